@@ -1,0 +1,1 @@
+"""The front end, shipped as it is written."""

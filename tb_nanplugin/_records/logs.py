@@ -1,0 +1,130 @@
+"""Series, from whichever reader, put together as streams and runs."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from tb_nanplugin._records import model
+from tb_nanplugin._records.codec import DamagedRecordError, decode
+from tb_nanplugin._records.series import Entry, stream_of
+
+_SPLIT_DIRECTORIES = ("train", "validation")
+
+
+@dataclass
+class StreamLog:
+    """What the verdict needs of one stream: every record but the bulk."""
+
+    id: str
+    directory: str
+    """Named as TensorBoard names a run."""
+    start: model.Start | None = None
+    progress: model.Progress | None = None
+    setting: model.Setting = field(default_factory=model.Setting)
+    spells: dict[int, model.Spell] = field(default_factory=dict)
+    courses: dict[int, model.Course] = field(default_factory=dict)
+    replays: dict[int, model.Replay] = field(default_factory=dict)
+    notes: dict[int, model.Notes] = field(default_factory=dict)
+    harmless: list[model.Harmless] = field(default_factory=list)
+    forecasts: list[model.Forecast] = field(default_factory=list)
+
+    def add(self, head: model.Record) -> None:
+        if isinstance(head, model.Start):
+            self.start = head
+        elif isinstance(head, model.Setting):
+            self.setting = model.Setting(self.setting.values | head.values, self.setting.hparams | head.hparams)
+        elif isinstance(head, model.Spell):
+            self.spells[head.id] = head
+        elif isinstance(head, model.Replay):
+            self.replays[head.spell] = head
+        elif isinstance(head, model.Notes):
+            self.notes[head.step] = head
+        elif isinstance(head, model.Harmless):
+            self.harmless.append(head)
+        elif isinstance(head, model.Forecast):
+            self.forecasts.append(head)
+
+    def update(self, head: model.Record, update: model.Record) -> None:
+        if isinstance(update, model.Progress):
+            self.progress = update
+        elif isinstance(head, model.Spell) and isinstance(update, model.Course):
+            self.courses[head.id] = update
+
+    def device_label(self, device: str) -> str:
+        """A device's name within the whole run."""
+        rank = self.start.rank if self.start else None
+        return device if rank is None else f"worker{rank}/{device}"
+
+    @property
+    def user_directory(self) -> str:
+        """The directory that the user gave to `watch` or to the summary writer."""
+        owned = self.start.own_directory if self.start else is_writer_directory(self.directory)
+        return _parent(self.directory) if owned else self.directory
+
+    @property
+    def is_validation(self) -> bool:
+        """Whether all of it is validation, whatever its records say: a summary knows only its writer."""
+        return posixpath.basename(self.user_directory) == "validation"
+
+
+@dataclass
+class RunLog:
+    name: str
+    streams: list[StreamLog] = field(default_factory=list)
+    damage: list[str] = field(default_factory=list)
+
+
+@dataclass
+class DirectoryLog:
+    """What a reader found in one directory."""
+
+    name: str
+    series: list[Entry] = field(default_factory=list)
+    """Of the `nan` plugin, each with its head and its last point."""
+    damage: list[str] = field(default_factory=list)
+
+
+def assemble(directories: Iterable[DirectoryLog]) -> list[RunLog]:
+    runs: dict[str, RunLog] = {}
+    for directory in directories:
+        streams, damage = _decode_streams(directory)
+        if not streams and not damage:
+            continue
+        for stream in streams:
+            name = run_name(stream.user_directory)
+            runs.setdefault(name, RunLog(name)).streams.append(stream)
+        name = run_name((streams[0] if streams else StreamLog("", directory.name)).user_directory)
+        runs.setdefault(name, RunLog(name)).damage += damage
+    return [runs[name] for name in sorted(runs)]
+
+
+def run_name(user_directory: str) -> str:
+    return _parent(user_directory) if posixpath.basename(user_directory) in _SPLIT_DIRECTORIES else user_directory
+
+
+def is_writer_directory(directory: str) -> bool:
+    """A guess from the name, for when the record that says so is lost."""
+    return posixpath.basename(directory).partition("-")[0] == "nan"
+
+
+def _parent(directory: str) -> str:
+    return posixpath.dirname(directory) or "."
+
+
+def _decode_streams(directory: DirectoryLog) -> tuple[list[StreamLog], list[str]]:
+    streams: dict[str, StreamLog] = {}
+    damage = list(directory.damage)
+    for series in sorted(directory.series, key=lambda series: (len(series.tag), series.tag)):
+        stream = streams.setdefault(stream_of(series.tag), StreamLog(stream_of(series.tag), directory.name))
+        try:
+            head = decode(series.head)
+            stream.add(head)
+            if series.point:
+                stream.update(head, decode(series.point))
+        except DamagedRecordError as error:
+            damage.append(f"{directory.name}: {error}")
+    if not damage and any(stream.start is None for stream in streams.values()):
+        damage.append(f"{directory.name}: the first record of a writer is missing")
+    return list(streams.values()), list(dict.fromkeys(damage))

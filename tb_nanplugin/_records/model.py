@@ -1,0 +1,301 @@
+"""The records of format 1. docs/format.md says how they lie in event files.
+
+Field names are the format: add fields with defaults, and never rename or remove one.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tb_nanplugin._records.kinds import NAN, NEGINF, POSINF
+
+Split = Literal["train", "validation"]
+Phase = Literal["input", "forward", "loss", "backward", "update", "state", "metric"]
+Role = Literal[
+    "input",
+    "target",  # labels and sample weights
+    "output",  # of a layer, or a probe
+    "loss",
+    "gradient",
+    "weight",
+    "slot",
+    "state",
+    "metric",  # a metric's result, or one of its variables
+    "logged",  # by the summary op or `record`, outside a watched step
+]
+Update = Literal[
+    "applied",  # or there was none to apply, as in validation
+    "scaler_skipped",  # by a loss scaler
+    "dropped",  # by `on_nan`
+]
+Ending = Literal["closed", "stopped", "raised", "interrupted"]
+Scalar = str | int | float | bool | None
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """One watched place on one device."""
+
+    name: str
+    role: Role
+    phase: Phase | None
+    device: str
+    dtype: str
+    order: int = 0
+    """Position in the step's execution order; the same on every replica."""
+    occurrence: int = 0
+    """Tells apart the calls of a shared layer, and the outputs of one call."""
+    expected: int = 0
+    """Kinds that the user declared harmless."""
+    magnitude: Literal["rms", "max"] = "rms"
+    layer_type: str | None = None
+
+
+@dataclass(frozen=True)
+class Counts:
+    nan: int = 0
+    posinf: int = 0
+    neginf: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.nan + self.posinf + self.neginf
+
+    @property
+    def kinds(self) -> int:
+        return NAN * (self.nan > 0) | POSINF * (self.posinf > 0) | NEGINF * (self.neginf > 0)
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Where the bad elements are. Each cell holds the OR of the kinds in a block of `pool` elements."""
+
+    shape: tuple[int, ...]
+    pool: tuple[int, ...]
+    cells: bytes
+    """One byte per cell in row-major order, deflated."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """An exact look at one tensor's value."""
+
+    counts: Counts
+    shape: tuple[int, ...]
+    first_index: tuple[int, ...] | None = None
+    magnitude: float | None = None
+    """RMS of the finite elements; None if there are none."""
+    mask: Mask | None = None
+
+
+@dataclass(frozen=True)
+class Start:
+    """Opens a stream: all that one writer records in one attempt."""
+
+    time: float
+    host: str
+    rank: int | None = None
+    own_directory: bool = True
+    """Whether the stream lies in a directory of its own below the run's."""
+    on_nan: str = "continue"
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a stream has come. Updates `Start`."""
+
+    time: float
+    first_step: int | None = None
+    last_step: int | None = None
+    last_validation_step: int | None = None
+    tensors: int = 0
+    ended: Ending | None = None
+    gaps: tuple[tuple[int, int], ...] = ()
+    """Ranges of steps whose history could not be written."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the run was made with. A later one adds to an earlier one."""
+
+    values: dict[str, Scalar] = field(default_factory=dict)
+    hparams: dict[str, Scalar] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Trend:
+    """A tensor's magnitude over the last steps before a spell."""
+
+    name: str
+    steps: tuple[int, ...]
+    magnitudes: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Spell:
+    """The first step of an unbroken series of harmful steps, as one writer saw it."""
+
+    id: int
+    step: int
+    split: Split
+    tensor: Tensor
+    kinds: int
+    devices: tuple[str, ...]
+    """All on which this tensor went bad in this step."""
+    reached: tuple[Role, ...]
+    """The roles harmed in this step."""
+    measurement: Measurement | None = None
+    clean_step: int | None = None
+    """The last step before this one at which the place was seen without harm."""
+    update: Update = "applied"
+    inherited: bool = False
+    """The value was there before the first watched step."""
+    epoch: int | None = None
+    batch: int | None = None
+    batch_size: int | None = None
+    followers: tuple[str, ...] = ()
+    """The next few tensors that went bad in this step."""
+    bad_tensors: int = 1
+    trend: Trend | None = None
+    weight_trend: Trend | None = None
+    """Of the weight that grew most."""
+
+
+@dataclass(frozen=True)
+class Notes:
+    """What the user noted about a step in which a spell opened. A later one replaces an earlier one."""
+
+    step: int
+    values: dict[str, Scalar | tuple[Scalar, ...]]
+
+
+@dataclass(frozen=True)
+class Course:
+    """How a spell went on. Updates `Spell`."""
+
+    last_step: int
+    steps: int
+    since: int
+    """Where the latest series began: past a limit, recurrences reopen their place's last spell."""
+    reached: tuple[Role, ...]
+    healthy_at: int | None = None
+    loss_step: int | None = None
+    """When the loss first showed it."""
+    holds: tuple[str, ...] = ()
+    """A few of the variables that are still bad."""
+
+
+@dataclass(frozen=True)
+class Harmless:
+    """The first sight of a non-finite value that did no harm."""
+
+    step: int
+    split: Split
+    tensor: Tensor
+    kinds: int
+    reason: Literal["expected", "initial", "loss_scale", "absorbed"]
+
+
+@dataclass(frozen=True)
+class Source:
+    file: str
+    line: int
+    function: str
+    code: str
+    context: tuple[str, ...] = ()
+    """The lines around it, the first of which is line `context_line`."""
+    context_line: int = 0
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One input of the blamed op."""
+
+    dtype: str
+    value: str | None = None
+    """At the result's first bad element, where that is defined. Text, since it may be NaN."""
+    largest: float | None = None
+    """The largest finite absolute value in the whole input."""
+    masked_row: bool = False
+    """The row of the first bad element holds nothing but -Inf."""
+
+
+@dataclass(frozen=True)
+class Replay:
+    """What running a spell's first step again showed. The place, where given, corrects the spell's."""
+
+    outcome: Literal["reproduced", "differs", "unavailable"]
+    reason: str | None = None
+    spell: int = 0
+    name: str | None = None
+    phase: Phase | None = None
+    op: str | None = None
+    forward_op: str | None = None
+    """For a backward birth, the op whose derivative it is."""
+    source: Source | None = None
+    dtype: str | None = None
+    measurement: Measurement | None = None
+    operands: tuple[Operand, ...] = ()
+    hidden_by_select: bool = False
+    """A `where` kept the forward pass finite at this place."""
+    capsule: str | None = None
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """A tensor that grows steadily toward its dtype's limit."""
+
+    step: int
+    tensor: Tensor
+    magnitude: float
+    factor: float
+    """Growth per step."""
+    overflow_step: int
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    """Tensors that the bulk records refer to by number, counted on from `first_id`."""
+
+    first_id: int
+    tensors: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True)
+class History:
+    """Windows of steps × tensors: the largest magnitude and the OR of the kinds in each. See `history.py`."""
+
+    split: Split
+    first_steps: tuple[int, ...]
+    last_steps: tuple[int, ...]
+    tensor_ids: bytes
+    magnitudes: bytes
+    kinds: bytes
+
+
+@dataclass(frozen=True)
+class Finding:
+    step: int
+    split: Split
+    tensor_id: int
+    measurement: Measurement
+
+
+@dataclass(frozen=True)
+class Findings:
+    findings: tuple[Finding, ...]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One call of the summary op, which has no last moment at which to write its `History`."""
+
+    step: int
+    tensor_id: int
+    magnitude: float | None
+    kinds: int = 0
+
+
+Bulk = Catalogue | History | Findings
+Record = Start | Progress | Setting | Spell | Course | Notes | Harmless | Replay | Forecast | Reading | Bulk

@@ -1,0 +1,43 @@
+"""What an adapter hands over for each step. Held in memory only."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tb_nanplugin._records.model import Measurement, Split, Tensor, Update
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """The tensors of a step, on all local devices. Reuse one for every step that has the same tensors."""
+
+    tensors: Sequence[Tensor]
+    feeds: Callable[[], Mapping[int, Collection[int]]] | None = None
+    """For each position, the positions that its value is computed from directly. Called only on harm.
+
+    A position that is left out may come from any earlier one.
+    """
+
+
+@dataclass
+class Step:
+    """One step's readings, position by position of its layout."""
+
+    number: int
+    layout: Layout
+    magnitudes: np.ndarray
+    """NaN where it is not known."""
+    kinds: np.ndarray | None = None
+    """uint8 bits of the kinds that each tensor surely holds. None if all are finite."""
+    measure: Callable[[int], Measurement | None] = lambda position: None
+    """The exact look at a bad tensor, where one can be had. Called for few, and only while the step is observed."""
+    split: Split = "train"
+    update: Update = "applied"
+    epoch: int | None = None
+    batch: int | None = None
+    """Like `epoch`, counted from 1 as a progress bar does."""
+    batch_size: int | None = None
+    """Rows on each device."""

@@ -1,0 +1,78 @@
+"""Turns one stream's records into entries for a sink."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Sequence
+from typing import Protocol
+
+from tb_nanplugin._records import model
+from tb_nanplugin._records.codec import encode
+from tb_nanplugin._records.logs import StreamLog
+from tb_nanplugin._records.series import BULK_PLUGIN, PLUGIN, READINGS_PLUGIN, Entry, make_tag
+
+
+class Sink(Protocol):
+    def write(self, entries: list[Entry], step: int, durable: bool) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class StreamWriter:
+    """Queues records until `commit`. `log` holds what a reader will find, so that both give one verdict."""
+
+    def __init__(self, sink: Sink, start: model.Start) -> None:
+        self._sink = sink
+        self._queue: list[Entry] = []
+        self._series = 0
+        self._spell_tags: dict[int, str] = {}
+        self._event_step = 0
+        self.log = StreamLog(uuid.uuid4().hex[:12], ".")
+        self._start_tag = self.add(start)
+
+    def add(self, head: model.Record) -> str:
+        """Opens a series, and returns its tag."""
+        tag = self._new_tag()
+        self._queue.append(Entry(PLUGIN, tag, head=encode(head)))
+        self.log.add(head)
+        if isinstance(head, model.Spell):
+            self._spell_tags[head.id] = tag
+        return tag
+
+    def add_progress(self, progress: model.Progress) -> None:
+        self._update(self._start_tag, progress)
+        self.log.progress = progress
+
+    def add_course(self, spell: int, course: model.Course) -> None:
+        self._update(self._spell_tags[spell], course)
+        self.log.courses[spell] = course
+
+    def add_bulk(self, record: model.Bulk) -> None:
+        self._queue.append(Entry(BULK_PLUGIN, self._new_tag(), point=encode(record)))
+
+    def add_readings(self, readings: Sequence[model.Reading]) -> None:
+        for reading in readings:
+            tag = make_tag(self.log.id, f"r{reading.tensor_id}")
+            self._queue.append(Entry(READINGS_PLUGIN, tag, point=encode(reading)))
+
+    def commit(self, step: int, durable: bool = False) -> None:
+        if self._queue:
+            # The fast loader drops a series' points when its step goes back, so the events' steps never do.
+            self._event_step = max(self._event_step, step)
+            entries, self._queue = self._queue, []
+            self._sink.write(entries, self._event_step, durable)
+
+    def close(self) -> None:
+        self._sink.close()
+
+    def _update(self, tag: str, update: model.Record) -> None:
+        head = b""
+        for index, queued in enumerate(self._queue):
+            if queued.tag == tag:  # One point per tag and event: the loaders differ on which of two they keep.
+                head = self._queue.pop(index).head
+                break
+        self._queue.append(Entry(PLUGIN, tag, head, encode(update)))
+
+    def _new_tag(self) -> str:
+        self._series += 1
+        return make_tag(self.log.id, self._series)

@@ -1,0 +1,1 @@
+"""From records to origin, status, forecast and wording. No files, no frameworks."""

@@ -1,0 +1,37 @@
+"""Which of a run's streams belong to one start of it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tb_nanplugin._records.logs import StreamLog
+
+
+def group_attempts(streams: Sequence[StreamLog]) -> list[list[StreamLog]]:
+    """Attempts in the order of their start. A new one begins when a writer takes the place of one that has ended."""
+    attempts: list[list[StreamLog]] = []
+    for stream in sorted(streams, key=lambda stream: (_started(stream), stream.id)):
+        current = attempts[-1] if attempts else []
+        holders = [other for other in current if _place(other) == _place(stream)]
+        ended = max(map(_last_heard, holders), default=math.inf)
+        if current and ended > _started(stream):
+            current.append(stream)
+            continue
+        # A restart's other writers may have been quicker than the one that gives it away.
+        early = [other for other in current if _started(other) > ended and _last_heard(other) > _started(stream)]
+        current[:] = [other for other in current if all(other is not moved for moved in early)]
+        attempts.append([*early, stream])
+    return attempts
+
+
+def _place(stream: StreamLog) -> tuple[str, int | None]:
+    return stream.directory, stream.start.rank if stream.start else None
+
+
+def _started(stream: StreamLog) -> float:
+    return stream.start.time if stream.start else 0.0
+
+
+def _last_heard(stream: StreamLog) -> float:
+    return stream.progress.time if stream.progress else _started(stream)

@@ -1,0 +1,49 @@
+"""Which of a step's bad tensors the harm came from."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+from tb_nanplugin._records.kinds import NEGINF
+from tb_nanplugin._records.step import Layout
+
+
+def find_birthplace(layout: Layout, suspects: Mapping[int, int], harmed: Collection[int]) -> list[int]:
+    """The earliest suspect that leads to a harmed position, and those that tie with it on other devices.
+
+    `suspects` maps positions to kinds. It holds the harmed ones, and none that is known to be harmless.
+    """
+    tensors = layout.tensors
+    feeds = layout.feeds() if layout.feeds else {}
+    guessed = {position for position in suspects if _may_reach_harm(layout, suspects, position)}
+    reached, frontier = set(harmed), list(harmed)
+    while frontier:
+        position = frontier.pop()
+        if position in feeds:
+            sources = {source for source in feeds[position] if source in suspects}
+        else:
+            sources = {source for source in guessed if tensors[source].order < tensors[position].order}
+        frontier += sources - reached
+        reached |= sources
+        guessed -= sources
+
+    first = min(reached, key=lambda position: (tensors[position].order, position))
+    place = (tensors[first].name, tensors[first].role, tensors[first].occurrence)
+    return [p for p in sorted(reached) if (tensors[p].name, tensors[p].role, tensors[p].occurrence) == place]
+
+
+def _may_reach_harm(layout: Layout, suspects: Mapping[int, int], position: int) -> bool:
+    """A judgement from the order alone, for where the flow of data is not known."""
+    tensors = layout.tensors
+    tensor = tensors[position]
+    if tensor.role == "target":  # Labels do not enter the model, so they cannot explain a fault inside it.
+        return not any(tensors[other].phase == "forward" and suspects[other] != NEGINF for other in suspects)
+    if suspects[position] == NEGINF and tensor.role in ("input", "output"):
+        # A mask looks like this, so it takes an unbroken trail of bad tensors to blame it.
+        for later in range(position + 1, len(tensors)):
+            if tensors[later].device == tensor.device and tensors[later].role in ("output", "loss"):
+                if later not in suspects:
+                    return False
+                if suspects[later] != NEGINF or tensors[later].role == "loss":
+                    return True
+    return True

@@ -1,0 +1,141 @@
+"""What `tb_nanplugin.report` returns. The fields are those of `report --json`; docs/report.md explains them."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tb_nanplugin._records.model import Counts, Phase, Scalar, Source, Split
+
+Status = Literal["failed", "recovered", "benign", "finite", "unknown"]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where an incident was born."""
+
+    attempt: int
+    step: int
+    step_range: list[int]
+    split: Split
+    phase: Phase | None
+    tensor: str
+    device: str
+    devices: list[str]
+    kind: str
+    counts: Counts | None
+    dtype: str
+    shape: list[int] | None
+    first_index: list[int] | None
+    op: str | None
+    source: Source | None
+    replay: Literal["reproduced", "differs", "unavailable"] | None
+    replay_reason: str | None
+    operands: list[str | None]
+    """The op's inputs at the first bad element."""
+    watched_tensor: str
+    """The first watched tensor that showed it. A replay may trace it to a place that is not watched."""
+    watched_phase: Phase | None
+    order: int
+    """The watched tensor's position in the step's execution order."""
+    layer_type: str | None
+    epoch: int | None
+    batch: int | None
+    rows: list[int] | None
+    """The rows of the device's batch that are at fault, where that is known."""
+    notes: dict[str, Any]
+    host: str | None
+    rank: int | None
+    capsule: str | None
+
+
+@dataclass(frozen=True)
+class Advice:
+    cause: str
+    """A stable name for the kind of fault."""
+    text: str
+
+
+@dataclass(frozen=True)
+class Incident:
+    """Harmful steps with one birthplace."""
+
+    origin: Origin
+    last_step: int
+    lasting: bool
+    abandoned: bool
+    """A later attempt has run past it."""
+    recurrences: int
+    reached: list[str]
+    verdict: str
+    facts: list[str]
+    advice: list[Advice]
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One start of a run."""
+
+    attempt: int
+    status: Status
+    first_step: int | None
+    last_step: int | None
+    started: float | None
+    """Seconds since 1970."""
+    ended: str | None
+    hosts: list[str]
+    writers: list[str]
+    tensors: int
+    gaps: list[list[int]]
+
+
+@dataclass(frozen=True)
+class HarmlessValue:
+    tensor: str
+    phase: Phase | None
+    device: str
+    kinds: list[str]
+    first_step: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class OverflowForecast:
+    tensor: str
+    device: str
+    step: int
+    overflow_step: int
+    factor: float
+    message: str
+
+
+@dataclass(frozen=True)
+class Run:
+    run: str
+    status: Status
+    verdict: str
+    origin: Origin | None
+    facts: list[str]
+    advice: list[Advice]
+    incidents: list[Incident]
+    attempts: list[Attempt]
+    harmless: list[HarmlessValue]
+    forecasts: list[OverflowForecast]
+    setting: dict[str, Scalar]
+    hparams: dict[str, Scalar]
+    damage: list[str]
+
+
+def to_json(value: Any) -> Any:
+    """Results as the dicts and lists of `report --json`."""
+    if isinstance(value, Counts):
+        return {"nan": value.nan, "+inf": value.posinf, "-inf": value.neginf}
+    if dataclasses.is_dataclass(value):
+        fields = (field.name for field in dataclasses.fields(value) if not field.name.startswith("_"))
+        return {name: to_json(getattr(value, name)) for name in fields}
+    if isinstance(value, dict):
+        return {key: to_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_json(item) for item in value]
+    return value

@@ -1,0 +1,48 @@
+"""The headline of a verdict, and the phrases that all messages share."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from tb_nanplugin._diagnosis.results import Advice, Origin
+
+KIND_LABELS = {"nan": "NaN", "+inf": "+Inf", "-inf": "-Inf"}
+
+# Control characters, line separators, and the marks that reorder text.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def headline(origin: Origin) -> str:
+    earliest, step = origin.step_range
+    when = f"at step {step:,}" if earliest == step else f"between steps {earliest:,} and {step:,}"
+    marks = [mark for mark in (origin.phase, "validation" if origin.split == "validation" else None) if mark]
+    place = f"{origin.tensor} ({', '.join(marks)})" if marks else origin.tensor
+    return f"first {KIND_LABELS[origin.kind]} {when} in {place} on {listing(origin.devices or [origin.device])}"
+
+
+def listing(items: Sequence[object], most: int = 4) -> str:
+    """`a`, `a and b`, or `a, b, c and 5 more`."""
+    words = [str(item) for item in items]
+    if len(words) > most:
+        words[most - 1 :] = [f"{len(words) - most + 1:,} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def printable(text: str) -> str:
+    """A user's text made safe for a terminal or a log: it cannot move the cursor or forge a line."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def explanation_lines(origin: Origin | None, facts: Sequence[str], advice: Sequence[Advice]) -> list[str]:
+    """What stands below a verdict in plain text: the source line, then facts, then advice."""
+    lines = []
+    if origin and (source := origin.source):
+        lines += [f"--> {source.file}:{source.line} in {source.function}", f"    {source.code}"]
+    lines += [f"note: {fact}" for fact in facts]
+    lines += [f"help: {item.text}" for item in advice]
+    return [f"  {printable(line)}" for line in lines]

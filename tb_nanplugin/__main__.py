@@ -1,0 +1,5 @@
+import sys
+
+from tb_nanplugin._surfaces.cli import main
+
+sys.exit(main())

@@ -1,0 +1,57 @@
+"""Finds the user's own line in a stack."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+import sysconfig
+from collections.abc import Sequence
+from types import FrameType
+from typing import NamedTuple
+
+from tb_nanplugin._records.model import Source
+
+_CONTEXT_LINES = 3
+_MAX_LINE_LENGTH = 240
+_OUR_DIRECTORY = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+def stack_between(innermost: FrameType | None, outermost: FrameType | None) -> list[Frame]:
+    """The frames from `innermost` out to just inside `outermost`, less our own."""
+    frames = []
+    frame = innermost
+    while frame is not None and frame is not outermost:
+        if not frame.f_code.co_filename.startswith(_OUR_DIRECTORY):
+            frames.append(Frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
+        frame = frame.f_back
+    return frames
+
+
+def choose_source(frames: Sequence[Frame], plumbing: Sequence[str] = ()) -> Source | None:
+    """The innermost line of the user's code, or else of a library's. `frames` run from the inside out.
+
+    A library file whose path holds one of `plumbing` only dispatches ops, so its caller says more.
+    """
+    frames = [frame for frame in frames if not frame.file.startswith(_OUR_DIRECTORY)]
+    own = [frame for frame in frames if not _is_library(frame.file)]
+    telling = [frame for frame in frames if not any(part in frame.file.replace(os.sep, "/") for part in plumbing)]
+    frame = next(iter(own or telling or frames), None)
+    if frame is None:
+        return None
+    lines = [line.rstrip()[:_MAX_LINE_LENGTH] for line in linecache.getlines(frame.file)]
+    first = max(1, frame.line - _CONTEXT_LINES)
+    code = "".join(lines[frame.line - 1 : frame.line]).strip()
+    return Source(*frame, code, tuple(lines[first - 1 : frame.line + _CONTEXT_LINES]), first)
+
+
+@functools.cache
+def _is_library(file: str) -> bool:
+    installed = not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+    return installed or file.startswith((sysconfig.get_path("stdlib") + os.sep, "<frozen"))

@@ -1,0 +1,61 @@
+"""The `tb-nanplugin` command."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import json
+import sys
+from collections.abc import Sequence
+
+from tb_nanplugin._diagnosis.wording import printable
+from tb_nanplugin._surfaces.report import report
+
+_EXIT_CODES = (
+    "Exits 1 if it found something harmful, else 2 if something could not be read or there was nothing to read, else 0."
+)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        return options.run(options)
+    except (OSError, ValueError) as error:
+        print(f"tb-nanplugin: {printable(str(error))}", file=sys.stderr)
+        return 2
+
+
+def exit_code(harmful: bool, unreadable: bool) -> int:
+    return 1 if harmful else 2 if unreadable else 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tb-nanplugin", description="Finds where the first harmful NaN or Inf came from.", epilog=_EXIT_CODES
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    command = commands.add_parser("report", help="give the verdict on each run below a logdir", epilog=_EXIT_CODES)
+    command.set_defaults(run=_report)
+    command.add_argument("logdir", metavar="LOGDIR")
+    output = command.add_mutually_exclusive_group()
+    output.add_argument("--json", action="store_true", help="print JSON instead of text")
+    command.add_argument(
+        "--fail-on",
+        choices=["harmful", "failed"],
+        default="harmful",
+        help='with "failed", a run that recovered passes (default: %(default)s)',
+    )
+    return parser
+
+
+def _report(options: argparse.Namespace) -> int:
+    result = report(options.logdir)
+    print(json.dumps(result.to_json(), indent=2) if options.json else result)
+    failing = ("failed",) if options.fail_on == "failed" else ("failed", "recovered")
+    return exit_code(
+        harmful=any(run.status in failing for run in result.runs),
+        unreadable=any(run.damage or run.status == "unknown" for run in result.runs),
+    )

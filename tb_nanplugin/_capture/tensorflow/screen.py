@@ -1,0 +1,40 @@
+"""Screening on the device: one reduction that keeps a NaN or an Inf, and otherwise gives the magnitude."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import tensorflow as tf
+
+_WIDE = (tf.float32, tf.float64, tf.complex64, tf.complex128)
+
+
+def stored_values(value: Any) -> tf.Tensor:
+    """The elements that a dense, sparse or ragged tensor, a variable or an `IndexedSlices` holds."""
+    if isinstance(value, tf.RaggedTensor):
+        return value.flat_values
+    if isinstance(value, tf.SparseTensor | tf.IndexedSlices):
+        value = value.values
+    return tf.convert_to_tensor(value)
+
+
+def widen(values: tf.Tensor) -> tf.Tensor:
+    """`values` with at least float32's range, since a float16 sum of finite values overflows."""
+    return values if values.dtype in _WIDE else tf.cast(values, tf.float32)
+
+
+def screen(values: tf.Tensor) -> tf.Tensor:
+    """Half the sum of squares: a float64 scalar for double precision, else float32. It compiles under XLA.
+
+    A result that is not finite is only a suspicion, since squares overflow. Float32 and float64 cost no temporary.
+    """
+    values = widen(values)
+    if values.dtype.is_complex:
+        return tf.nn.l2_loss(tf.math.real(values)) + tf.nn.l2_loss(tf.math.imag(values))
+    return tf.nn.l2_loss(values)
+
+
+def screened_rms(screened: float, size: int) -> float:
+    """The magnitude of `size` elements whose `screen` is finite."""
+    return math.sqrt(screened / size) * math.sqrt(2) if size else 0.0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import posixpath
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -84,11 +85,16 @@ class DirectoryLog:
     series: list[Entry] = field(default_factory=list)
     """Of the `nan` plugin, each with its head and its last point."""
     damage: list[str] = field(default_factory=list)
+    hparams: dict[str, model.Scalar] = field(default_factory=dict)
+    """As logged for the HParams plugin."""
 
 
 def assemble(directories: Iterable[DirectoryLog]) -> list[RunLog]:
     runs: dict[str, RunLog] = {}
+    hparams: dict[str, dict[str, model.Scalar]] = {}
     for directory in directories:
+        if directory.hparams:
+            hparams.setdefault(run_name(directory.name), {}).update(directory.hparams)
         streams, damage = _decode_streams(directory)
         if not streams and not damage:
             continue
@@ -97,6 +103,7 @@ def assemble(directories: Iterable[DirectoryLog]) -> list[RunLog]:
             runs.setdefault(name, RunLog(name)).streams.append(stream)
         name = run_name((streams[0] if streams else StreamLog("", directory.name)).user_directory)
         runs.setdefault(name, RunLog(name)).damage += damage
+    _attach_hparams(runs, hparams)
     return [runs[name] for name in sorted(runs)]
 
 
@@ -111,6 +118,19 @@ def is_writer_directory(directory: str) -> bool:
 
 def _parent(directory: str) -> str:
     return posixpath.dirname(directory) or "."
+
+
+def _attach_hparams(runs: dict[str, RunLog], hparams: dict[str, dict[str, model.Scalar]]) -> None:
+    """A run takes those of its own directory, else of its only subdirectory with any, else of the nearest above."""
+    below = defaultdict(list)
+    for name in hparams.keys() - runs.keys():  # PyTorch's `add_hparams` makes a subdirectory.
+        below[_parent(name)].append(name)
+    for name, run in runs.items():
+        source = below[name][0] if name not in hparams and len(below[name]) == 1 else name
+        while source not in hparams and source != _parent(source):
+            source = _parent(source)
+        for stream in run.streams:
+            stream.setting = model.Setting(stream.setting.values, hparams.get(source, {}) | stream.setting.hparams)
 
 
 def _decode_streams(directory: DirectoryLog) -> tuple[list[StreamLog], list[str]]:

@@ -1,0 +1,39 @@
+"""A run's settings as one flat table, and how two runs differ in it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tb_nanplugin._diagnosis.results import Run
+from tb_nanplugin._records.model import Scalar
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A setting in which two runs differ. None stands for one that is not recorded."""
+
+    key: str
+    left: Scalar
+    right: Scalar
+
+
+def settings_of(run: Run) -> dict[str, Scalar]:
+    """The user's hparams, then what the adapter saw, then the host. An hparam gets a prefix if its key is taken."""
+    observed = dict(run.setting)
+    numbered = [attempt for attempt in run.attempts if run.origin is None or attempt.attempt == run.origin.attempt]
+    if numbered and numbered[-1].hosts:
+        observed["host"] = ", ".join(numbered[-1].hosts)
+    given = {f"hparams.{key}" if key in observed else key: value for key, value in run.hparams.items()}
+    return {key: _rounded(value) for key, value in (given | observed).items() if value is not None}
+
+
+def setting_differences(left: Run, right: Run) -> list[Difference]:
+    ours, theirs = settings_of(left), settings_of(right)
+    return [
+        Difference(key, ours.get(key), theirs.get(key)) for key in ours | theirs if ours.get(key) != theirs.get(key)
+    ]
+
+
+def _rounded(value: Scalar) -> Scalar:
+    """A learning rate that has been through a float32 variable is still the one that the user typed."""
+    return float(f"{value:.6g}") if isinstance(value, float) and not value.is_integer() else value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tempfile
 import uuid
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,6 +13,7 @@ import numpy as np
 
 from tb_nanplugin._capture.session import Session
 from tb_nanplugin._records.model import Replay, Spell
+from tb_nanplugin._records.paths import is_remote, remote_store
 
 
 def with_capsule(
@@ -24,11 +26,28 @@ def with_capsule(
         arrays = {f"batch/{name}": _portable(value) for name, value in batch.items()}
         arrays |= {f"weights/{name}": _portable(value) for name, value in weights.items()}
         name = f"nan-capsules/step-{spell.step}-{uuid.uuid4().hex[:6]}.npz"
-        path = Path(session.options.logdir, name)
-        path.parent.mkdir(exist_ok=True)
-        np.savez(path, **arrays)  # type: ignore[arg-type]
+        _save(f"{session.options.logdir}/{name}", arrays)
         return replace(replay, capsule=name)
     return replay
+
+
+def _save(target: str, arrays: dict[str, Any]) -> None:
+    """A capsule is whole or absent: half of one would hold on to the last of a disk that checkpoints need."""
+    if is_remote(target):
+        store, key = remote_store(target)
+        with tempfile.TemporaryDirectory() as directory:  # A zip file is written by seeking, and may be gigabytes.
+            _save(local := f"{directory}/capsule.npz", arrays)
+            store.put_file(local, key)
+        return
+    path = Path(target)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    try:
+        with partial.open("wb") as file:
+            np.savez(file, **arrays)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _portable(value: Any) -> np.ndarray:

@@ -24,6 +24,10 @@ class FindingSampler:
         self._findings_left = MAX_FINDINGS
         self._mask_bytes_left = MASK_BUDGET_BYTES
 
+    @property
+    def pending(self) -> bool:
+        return bool(self._pending)
+
     def add(self, step: Step, ids: np.ndarray) -> None:
         if step.kinds is None or not self._findings_left:
             return

@@ -57,7 +57,7 @@ class _Table:
             for key, value in settings.items():
                 columns[key][value] |= 1 << number
         for key, column in columns.items():
-            numeric = all(type(value) in (int, float) for value in column)
+            numeric = all(type(value) in (int, float) for value in column if value is not None)
             if len(column) > 1 and (numeric or len(column) < self.size) and not _LABEL.search(key):
                 self.recorded[key] = sum(column.values())
                 self.meeting.update(_conditions(key, column, numeric))
@@ -93,13 +93,15 @@ def find_rules(failing: Sequence[Settings], healthy: Sequence[Settings], tries: 
 
 def _conditions(key: str, column: dict[Any, int], numeric: bool) -> Iterator[tuple[Condition, int]]:
     for value, runs in column.items():
-        if not numeric or runs.bit_count() > 1:
+        if not numeric or value is None or runs.bit_count() > 1:
             yield Condition(key, "=", value), runs
     if numeric:
-        rising = sorted(column)
+        rising = sorted(value for value in column if value is not None)
         orders: dict[Literal["≥", "≤"], list[Any]] = {"≥": rising[::-1], "≤": rising}
         for relation, values in orders.items():
-            for value, runs in zip(values[:-1], itertools.accumulate(map(column.__getitem__, values)), strict=False):
+            # The loosest bound holds for every run, unless some have None instead of a number.
+            bounds = values if None in column else values[:-1]
+            for value, runs in zip(bounds, itertools.accumulate(map(column.__getitem__, bounds)), strict=True):
                 yield Condition(key, relation, value), runs
 
 

@@ -10,7 +10,7 @@ from tb_nanplugin._records.model import Scalar
 
 @dataclass(frozen=True)
 class Difference:
-    """A setting in which two runs differ. None stands for one that is not recorded."""
+    """A setting in which two runs differ. None also stands for one that is not recorded."""
 
     key: str
     left: Scalar
@@ -19,12 +19,12 @@ class Difference:
 
 def settings_of(run: Run) -> dict[str, Scalar]:
     """The user's hparams, then what the adapter saw, then the host. An hparam gets a prefix if its key is taken."""
-    observed = dict(run.setting)
+    observed = {key: value for key, value in run.setting.items() if value is not None}
     numbered = [attempt for attempt in run.attempts if run.origin is None or attempt.attempt == run.origin.attempt]
     if numbered and numbered[-1].hosts:
         observed["host"] = ", ".join(numbered[-1].hosts)
     given = {f"hparams.{key}" if key in observed else key: value for key, value in run.hparams.items()}
-    return {key: _rounded(value) for key, value in (given | observed).items() if value is not None}
+    return {key: _rounded(value) for key, value in (given | observed).items()}
 
 
 def setting_differences(left: Run, right: Run) -> list[Difference]:

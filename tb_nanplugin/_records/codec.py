@@ -15,6 +15,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import google_crc32c
+import numpy as np
 
 from tb_nanplugin._records.model import Record
 
@@ -33,8 +34,16 @@ class DamagedRecordError(ValueError):
 
 def encode(record: Record) -> bytes:
     body = _ENCODER.encode({type(record).__name__: record}).encode()
-    if len(body) > _DEFLATE_ABOVE:
-        body = zlib.compress(body, 3)
+    return _seal(zlib.compress(body, 3) if len(body) > _DEFLATE_ABOVE else body)
+
+
+def encode_reading(step: int, tensor_id: int, magnitude: float | None, kinds: int) -> bytes:
+    """`encode(Reading(...))`, but quicker: the summary op pays for one in every call."""
+    size = repr(float(magnitude)) if magnitude is not None and math.isfinite(magnitude) else "null"
+    return _seal(f'{{"Reading":{{"step":{step},"tensor_id":{tensor_id},"magnitude":{size},"kinds":{kinds}}}}}'.encode())
+
+
+def _seal(body: bytes) -> bytes:
     return _HEADER.pack(_MAGIC, FORMAT, google_crc32c.value(body)) + body
 
 
@@ -50,12 +59,16 @@ def decode(data: bytes) -> Record:
     # TensorBoard's fast loader serves a record whose own checksum is wrong, as long as it parses.
     if google_crc32c.value(body) != checksum:
         raise DamagedRecordError("a record fails its checksum")
+    if len(body) > MAX_RECORD_BYTES:
+        raise DamagedRecordError(f"a record is larger than its limit of {MAX_RECORD_BYTES:,} bytes")
     text = body if body.startswith(b"{") else inflate(body, MAX_RECORD_BYTES)
     try:
         ((name, fields),) = json.loads(text).items()
-        return _parser(_RECORD_TYPES[name])(fields)
-    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
+        if name in _RECORD_TYPES:
+            return _parser(_RECORD_TYPES[name])(fields)
+    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise DamagedRecordError(f"a record is malformed ({type(error).__name__}: {error})") from error
+    raise DamagedRecordError(f"a record is of the type {name!r:.40}, which this release lacks: upgrade tb_nanplugin")
 
 
 def inflate(data: bytes, limit: int) -> bytes:
@@ -70,6 +83,8 @@ def inflate(data: bytes, limit: int) -> bytes:
 
 
 def _to_json(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
     return base64.b64encode(value).decode() if isinstance(value, bytes) else vars(value)
 
 

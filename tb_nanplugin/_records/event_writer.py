@@ -1,80 +1,159 @@
-"""Appends to an event file in a directory that no other live writer uses."""
+"""A watcher's sink. It never raises, and a store that is slow, full or gone holds training up only for moments."""
 
 from __future__ import annotations
 
-import itertools
 import os
-import socket
-import sys
+import threading
 import time
-from pathlib import Path
-from typing import IO
+from collections.abc import Callable
 
 from tensorboard.compat.proto import event_pb2
 
-from tb_nanplugin._records.framing import frame
-from tb_nanplugin._records.series import Entry, to_summary
+from tb_nanplugin._records.backlog import Backlog
+from tb_nanplugin._records.event_files import release_files, share_files
+from tb_nanplugin._records.paths import is_remote
+from tb_nanplugin._records.series import Entry, Steps, to_summary
 
-_DIRECTORY = "nan"
+PATIENCE_SECONDS = 10.0
+"""The longest that training waits for the files. What it has spent comes back at `_WAITING_SHARE` of the time."""
+CLOSING_SECONDS = 30.0
+RETRY_SECONDS = 1.0
+
+_WAITING_SHARE = 0.02
+_PATIENCE_KEPT_FOR_VERDICTS = 0.8
+# Each upload is an object of its own, so routine ones grow rarer as the run ages.
+_UPLOAD_SHARE_OF_AGE = 0.05
+_UPLOAD_SECONDS = (5.0, 600.0)
 
 
 class EventWriter:
-    """One new file in `<logdir>/nan`, or in the first sibling of it that is free.
+    """Hands entries to a thread that does all the I/O, and waits for it as long as patience lasts."""
 
-    A second live file in one directory makes TensorBoard's Python loader abandon the first, so the file never
-    lies beside the user's. A restart takes its predecessor's directory, so that the run list does not grow.
-    """
+    def __init__(self, logdir: str, rank: int | None, warn: Callable[[str], None] = lambda message: None) -> None:
+        self.predecessors = 0
+        """The earlier attempts in the directory. Known once something has been written."""
+        self._files = share_files(logdir, rank)
+        self._remote = is_remote(logdir)
+        self._warn, self._warned = warn, False
+        self._pid = os.getpid()
+        self._changed = threading.Condition()
+        self._backlog = Backlog()
+        self._step = 0
+        self._requests = self._tried = 0
+        self._urgent = self._closing = self._failing = False
+        self._losses: int | None = None
+        self._patience = PATIENCE_SECONDS
+        self._born = self._due = self._waited_last = time.monotonic()
+        self._thread = threading.Thread(target=self._run, name="tb_nanplugin writer", daemon=True)
+        try:
+            self._thread.start()
+        except RuntimeError:  # No thread is to be had, as while the interpreter exits: the caller writes.
+            self._patience = 0.0
 
-    def __init__(self, logdir: str, rank: int | None) -> None:
-        base = _DIRECTORY if rank is None else f"{_DIRECTORY}-worker{rank}"
-        for number in itertools.count(1):
-            self.directory = Path(logdir, base if number == 1 else f"{base}-{number}")
-            self.directory.mkdir(parents=True, exist_ok=True)
-            self._lock = open(self.directory / ".lock", "ab")  # noqa: SIM115
-            if _try_lock(self._lock):
-                break
-            self._lock.close()
-        earlier = [path.name for path in self.directory.glob("events.out.tfevents.*")]
-        self.predecessors = len(earlier)
-        self._file = open(self.directory / _next_name(earlier), "xb", buffering=0)  # noqa: SIM115
-        self._append(event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2"))
+    def gaps(self) -> tuple[Steps, ...]:
+        """The steps whose history had to be given up."""
+        return self._backlog.gaps
 
     def write(self, entries: list[Entry], step: int, durable: bool) -> None:
-        """Survives the death of the process once it returns, and if `durable` that of the machine."""
-        self._append(event_pb2.Event(wall_time=time.time(), step=step, summary=to_summary(entries)))
-        if durable:
-            os.fsync(self._file.fileno())
+        """Unless the store fails or is slow, a disk has the entries when this returns, and any store if `durable`."""
+        if os.getpid() != self._pid:
+            return
+        with self._changed:
+            self._backlog.add(entries)
+            self._step = step
+            self._requests += 1
+            self._urgent |= durable
+            self._changed.notify_all()
+            late = self._thread.is_alive() and (durable or not (self._remote or self._failing)) and self._wait(durable)
+        if not self._thread.is_alive() and self._seconds_until_due() == 0:
+            self._deliver()
+        if (late and durable) or self._backlog.gaps:
+            self._warn_once(f"{self._files.logdir} is slow to write to; the records follow in the background")
 
     def close(self) -> None:
-        self._file.close()
-        self._lock.close()
+        if os.getpid() != self._pid or self._closing:
+            return
+        with self._changed:
+            self._closing = True
+            self._changed.notify_all()
+        if self._thread.ident is None:
+            self._run()
+            return
+        self._thread.join(CLOSING_SECONDS)
+        if self._thread.is_alive():
+            self._warn_once(f"{self._files.logdir} does not answer, so the last records may be missing")
 
-    def _append(self, event: event_pb2.Event) -> None:
-        data = memoryview(frame(event.SerializeToString()))
-        while data:
-            data = data[self._file.write(data) :]
+    def _wait(self, durable: bool) -> bool:
+        """Whether patience ran out first."""
+        request, started = self._requests, time.monotonic()
+        self._patience = min(PATIENCE_SECONDS, self._patience + (started - self._waited_last) * _WAITING_SHARE)
+        spare = self._patience - (0 if durable else PATIENCE_SECONDS * _PATIENCE_KEPT_FOR_VERDICTS)
+        done = self._changed.wait_for(lambda: self._tried >= request, max(spare, 0))
+        self._waited_last = time.monotonic()
+        self._patience -= self._waited_last - started
+        return not done
 
+    def _run(self) -> None:
+        last = False
+        while not last:
+            with self._changed:
+                while not self._closing and (seconds := self._seconds_until_due()) != 0:
+                    self._changed.wait(seconds)
+                last = self._closing
+            if self._backlog:
+                self._deliver()
+        release_files(self._files)
 
-def _next_name(earlier: list[str]) -> str:
-    # The Python loader never reads a file that sorts before the one it is on, so names must rise.
-    stamps = [name.split(".")[3] for name in earlier]
-    stamp = max([int(time.time()), *(int(stamp) + 1 for stamp in stamps if stamp.isdecimal())])
-    return f"events.out.tfevents.{stamp:010d}.{socket.gethostname()}.{os.getpid()}"
+    def _seconds_until_due(self) -> float | None:
+        if not self._backlog:
+            return None
+        return 0 if self._urgent else max(0, self._due - time.monotonic())
 
+    def _deliver(self) -> None:
+        with self._changed:
+            entries, request, durable, self._urgent = self._backlog.take(), self._requests, self._urgent, False
+        try:
+            with self._files.lock:
+                if self._look_for_loss():
+                    with self._changed:
+                        self._backlog.put_back(entries)
+                        self._backlog.start_over()
+                        entries = self._backlog.take()
+                event = event_pb2.Event(wall_time=time.time(), step=self._step, summary=to_summary(entries))
+                self._files.append(event.SerializeToString(), durable)
+                self.predecessors = self._files.predecessors
+            failed = False
+        except Exception as error:  # Each store's driver has exceptions of its own.
+            failed = True
+            self._warn_once(
+                f"{self._files.logdir} cannot be written ({type(error).__name__}: {error!s:.200}). Training goes on, "
+                "verdicts still appear in this log, and recording resumes when it can"
+            )
+        with self._changed:
+            (self._backlog.put_back if failed else self._backlog.confirm)(entries)
+            self._failing, self._tried, self._due = failed, request, time.monotonic() + self._pause(failed)
+            self._changed.notify_all()
 
-def _try_lock(file: IO[bytes]) -> bool:
-    """Whether this process now holds the lock, which ends with it however it dies."""
-    try:
-        if sys.platform == "win32":
-            import msvcrt
+    def _look_for_loss(self) -> bool:
+        if self._losses is None:
+            self._files.begin_attempt()
+            self._losses = self._files.losses
+        self._files.check()
+        lost, self._losses = self._losses != self._files.losses, self._files.losses
+        if lost:
+            self._warn_once(
+                f"the records in {self._files.logdir} have vanished. The verdict is written again; "
+                "the history up to here is lost"
+            )
+        return lost
 
-            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
+    def _pause(self, failed: bool) -> float:
+        if not self._remote:
+            return RETRY_SECONDS * failed
+        shortest, longest = _UPLOAD_SECONDS
+        return min(max(shortest, (time.monotonic() - self._born) * _UPLOAD_SHARE_OF_AGE), longest)
 
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        return False
-    except OSError:
-        pass  # A file system without locks: ranks still keep workers apart.
-    return True
+    def _warn_once(self, message: str) -> None:
+        if not self._warned:
+            self._warned = True
+            self._warn(message)

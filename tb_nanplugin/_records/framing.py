@@ -1,19 +1,27 @@
 """The framing of event files: length, checksum of the length, data, checksum of the data.
 
-TensorBoard's own reader and writer import TensorFlow where it is installed, and checksum in pure Python where not.
+TensorBoard's own reader and writer import TensorFlow where it is installed, checksum in pure Python where not, and
+give up on a file at its first fault.
 """
 
 from __future__ import annotations
 
+import os
+import re
 import struct
 from collections.abc import Callable, Iterator
 from typing import IO
 
 import google_crc32c
 
+MAX_EVENT_BYTES = 256 << 20
+"""No event of ours comes near it, so a larger one is passed over unread."""
+
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
-_MAX_EVENT_BYTES = 1 << 31
+_SEARCH_BYTES = 1 << 20
+# The upper half of a length, its checksum, and the key of `wall_time`, with which every event begins.
+_LIKELY_HEADER = re.compile(rb"\0\0\0\0....\x09", re.DOTALL)
 
 
 def frame(data: bytes) -> bytes:
@@ -22,25 +30,54 @@ def frame(data: bytes) -> bytes:
 
 
 def read_frames(file: IO[bytes], on_damage: Callable[[str], None]) -> Iterator[bytes]:
-    """The data of each intact frame."""
-    offset = 0
-    while header := file.read(_HEADER.size):
-        if len(header) < _HEADER.size:
-            on_damage(f"cut short at byte {offset:,}")
+    """The data of each intact frame from the file's position on. After a fault it finds the next frame."""
+    offset = file.tell()
+    size = rereading_left = file.seek(0, os.SEEK_END)
+    file.seek(offset)
+    while offset < size:
+        length = _length(file.read(_HEADER.size))
+        end = offset + _HEADER.size + (length or 0) + _FOOTER.size
+        if length is not None and end <= size:
+            if length > MAX_EVENT_BYTES:
+                offset = file.seek(end)
+                continue
+            data = file.read(length)
+            if file.read(_FOOTER.size) == _FOOTER.pack(_checksum(data)):
+                yield data
+                offset = end
+                continue
+            rereading_left -= length
+        # Bytes may be missing, so the next frame may begin inside this one. The budget keeps the search linear.
+        found = _find_header(file, offset + 1 if rereading_left > 0 or end > size else end, size)
+        if found == size and end > size:
+            if file.seek(0, os.SEEK_END) == size:  # Otherwise a live writer was in the middle of this frame.
+                on_damage(f"cut short at byte {offset:,}")
             return
-        length, checksum = _HEADER.unpack(header)
-        if checksum != _checksum(header[:8]) or length > _MAX_EVENT_BYTES:
-            on_damage(f"unreadable from byte {offset:,} on")
-            return
-        data, footer = file.read(length), file.read(_FOOTER.size)
-        if len(footer) < _FOOTER.size:
-            on_damage(f"cut short at byte {offset:,}")
-            return
-        if _FOOTER.unpack(footer)[0] == _checksum(data):
-            yield data
-        else:
-            on_damage(f"the event at byte {offset:,} fails its checksum")
-        offset += _HEADER.size + length + _FOOTER.size
+        on_damage(f"bytes {offset:,} to {found - 1:,} fail their checksum")
+        offset = file.seek(found)
+
+
+def _length(header: bytes) -> int | None:
+    if len(header) < _HEADER.size:
+        return None
+    length, checksum = _HEADER.unpack(header)
+    return length if checksum == _checksum(header[:8]) else None
+
+
+def _find_header(file: IO[bytes], offset: int, size: int) -> int:
+    """Where the next intact header begins, or else `size`."""
+    span = 1 << 12
+    while offset < size:
+        file.seek(offset)
+        chunk, position = file.read(span + _HEADER.size), 4
+        while match := _LIKELY_HEADER.search(chunk, position):
+            start = match.start() - 4
+            if _length(chunk[start : start + _HEADER.size]) is not None:
+                return min(offset + start, size)
+            position = match.start() + 1
+        offset += span
+        span = min(2 * span, _SEARCH_BYTES)
+    return size
 
 
 def _checksum(data: bytes) -> int:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from tb_nanplugin._records import model
 from tb_nanplugin._records.codec import DamagedRecordError, decode
+from tb_nanplugin._records.file_names import is_writer_directory
 from tb_nanplugin._records.series import Entry, stream_of
 
 _SPLIT_DIRECTORIES = ("train", "validation")
@@ -47,7 +48,7 @@ class StreamLog:
         elif isinstance(head, model.Forecast):
             self.forecasts.append(head)
 
-    def update(self, head: model.Record, update: model.Record) -> None:
+    def update(self, head: model.Record | None, update: model.Record) -> None:
         if isinstance(update, model.Progress):
             self.progress = update
         elif isinstance(head, model.Spell) and isinstance(update, model.Course):
@@ -111,11 +112,6 @@ def run_name(user_directory: str) -> str:
     return _parent(user_directory) if posixpath.basename(user_directory) in _SPLIT_DIRECTORIES else user_directory
 
 
-def is_writer_directory(directory: str) -> bool:
-    """A guess from the name, for when the record that says so is lost."""
-    return posixpath.basename(directory).partition("-")[0] == "nan"
-
-
 def _parent(directory: str) -> str:
     return posixpath.dirname(directory) or "."
 
@@ -138,11 +134,14 @@ def _decode_streams(directory: DirectoryLog) -> tuple[list[StreamLog], list[str]
     damage = list(directory.damage)
     for series in sorted(directory.series, key=lambda series: (len(series.tag), series.tag)):
         stream = streams.setdefault(stream_of(series.tag), StreamLog(stream_of(series.tag), directory.name))
+        head = None
         try:
-            head = decode(series.head)
-            stream.add(head)
+            if series.head or not series.point:
+                stream.add(head := decode(series.head))
             if series.point:
                 stream.update(head, decode(series.point))
+            if head is None:
+                raise DamagedRecordError("a series has lost its first record")
         except DamagedRecordError as error:
             damage.append(f"{directory.name}: {error}")
     if not damage and any(stream.start is None for stream in streams.values()):

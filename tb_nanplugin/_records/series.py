@@ -7,15 +7,22 @@ that sampling keeps. Bulk records are one-point blobs, which the plugin fetches 
 
 from __future__ import annotations
 
+import re
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from tensorboard.compat.proto import summary_pb2, types_pb2
+
+from tb_nanplugin._records.model import Bulk, Findings
 
 PLUGIN = "nan"
 BULK_PLUGIN = "nan_bulk"
 READINGS_PLUGIN = "nan_readings"
 
 TAG_PREFIX = "_nan/"
+
+Steps = tuple[int, int]
+"""The first and the last of a range."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,8 @@ class Entry:
     tag: str
     head: bytes = b""
     point: bytes = b""
+    steps: Steps | None = None
+    """Of routine history, which a sink in trouble may give up and report as a gap. It is not written."""
 
 
 def make_tag(stream: str, number: int | str) -> str:
@@ -34,6 +43,20 @@ def make_tag(stream: str, number: int | str) -> str:
 
 def stream_of(tag: str) -> str:
     return tag.removeprefix(TAG_PREFIX).partition("/")[0]
+
+
+def bulk_label(record: Bulk) -> bytes:
+    """A bulk series' head: enough to tell whether it is worth fetching."""
+    if isinstance(record, Findings):
+        ids = [finding.tensor_id for finding in record.findings]
+        return b"Findings %d %d" % (min(ids), max(ids))
+    return type(record).__name__.encode()
+
+
+def findings_range(label: bytes) -> range | None:
+    """The tensor ids that a bulk series may hold findings of; None if it is of another type."""
+    match = re.fullmatch(rb"Findings (\d{1,10}) (\d{1,10})", label)
+    return range(int(match[1]), int(match[2]) + 1) if match else None
 
 
 def to_summary(entries: list[Entry]) -> summary_pb2.Summary:
@@ -52,7 +75,9 @@ def to_summary(entries: list[Entry]) -> summary_pb2.Summary:
     return summary
 
 
-def from_summary(summary: summary_pb2.Summary) -> list[Entry]:
+def from_summary(
+    summary: summary_pb2.Summary, plugins: Collection[str] = (PLUGIN, BULK_PLUGIN, READINGS_PLUGIN)
+) -> list[Entry]:
     """Our entries among a summary's values."""
     return [
         Entry(
@@ -62,5 +87,5 @@ def from_summary(summary: summary_pb2.Summary) -> list[Entry]:
             b"".join(value.tensor.string_val),
         )
         for value in summary.value
-        if value.metadata.plugin_data.plugin_name in (PLUGIN, BULK_PLUGIN, READINGS_PLUGIN)
+        if value.metadata.plugin_data.plugin_name in plugins
     ]

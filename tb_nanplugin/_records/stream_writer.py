@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Sequence
 from typing import Protocol
 
 from tb_nanplugin._records import model
-from tb_nanplugin._records.codec import encode
+from tb_nanplugin._records.codec import encode, encode_reading
 from tb_nanplugin._records.logs import StreamLog
-from tb_nanplugin._records.series import BULK_PLUGIN, PLUGIN, READINGS_PLUGIN, Entry, make_tag
+from tb_nanplugin._records.series import BULK_PLUGIN, PLUGIN, READINGS_PLUGIN, Entry, bulk_label, make_tag
 
 
 class Sink(Protocol):
@@ -23,7 +22,7 @@ class StreamWriter:
 
     def __init__(self, sink: Sink, start: model.Start) -> None:
         self._sink = sink
-        self._queue: list[Entry] = []
+        self._queue: dict[str, Entry] = {}
         self._series = 0
         self._spell_tags: dict[int, str] = {}
         self._event_step = 0
@@ -33,7 +32,7 @@ class StreamWriter:
     def add(self, head: model.Record) -> str:
         """Opens a series, and returns its tag."""
         tag = self._new_tag()
-        self._queue.append(Entry(PLUGIN, tag, head=encode(head)))
+        self._put(Entry(PLUGIN, tag, head=encode(head)))
         self.log.add(head)
         if isinstance(head, model.Spell):
             self._spell_tags[head.id] = tag
@@ -48,30 +47,34 @@ class StreamWriter:
         self.log.courses[spell] = course
 
     def add_bulk(self, record: model.Bulk) -> None:
-        self._queue.append(Entry(BULK_PLUGIN, self._new_tag(), point=encode(record)))
+        self._put(Entry(BULK_PLUGIN, self._new_tag(), bulk_label(record), encode(record)))
 
-    def add_readings(self, readings: Sequence[model.Reading]) -> None:
-        for reading in readings:
-            tag = make_tag(self.log.id, f"r{reading.tensor_id}")
-            self._queue.append(Entry(READINGS_PLUGIN, tag, point=encode(reading)))
+    def add_routine_history(self, history: model.History) -> None:
+        """Like `add_bulk`, for what a sink in trouble may give up."""
+        steps = min(history.first_steps), max(history.last_steps)
+        self._put(Entry(BULK_PLUGIN, self._new_tag(), bulk_label(history), encode(history), steps))
+
+    def add_reading(self, step: int, tensor_id: int, magnitude: float | None, kinds: int) -> None:
+        tag = make_tag(self.log.id, f"r{tensor_id}")
+        self._put(Entry(READINGS_PLUGIN, tag, b"", encode_reading(step, tensor_id, magnitude, kinds)))
 
     def commit(self, step: int, durable: bool = False) -> None:
         if self._queue:
             # The fast loader drops a series' points when its step goes back, so the events' steps never do.
             self._event_step = max(self._event_step, step)
-            entries, self._queue = self._queue, []
+            entries, self._queue = list(self._queue.values()), {}
             self._sink.write(entries, self._event_step, durable)
 
     def close(self) -> None:
         self._sink.close()
 
     def _update(self, tag: str, update: model.Record) -> None:
-        head = b""
-        for index, queued in enumerate(self._queue):
-            if queued.tag == tag:  # One point per tag and event: the loaders differ on which of two they keep.
-                head = self._queue.pop(index).head
-                break
-        self._queue.append(Entry(PLUGIN, tag, head, encode(update)))
+        # One point per tag and event: the loaders differ on which of two they keep.
+        head = self._queue[tag].head if tag in self._queue else b""
+        self._put(Entry(PLUGIN, tag, head, encode(update)))
+
+    def _put(self, entry: Entry) -> None:
+        self._queue[entry.tag] = entry
 
     def _new_tag(self) -> str:
         self._series += 1

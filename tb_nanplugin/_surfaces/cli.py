@@ -5,8 +5,10 @@ from __future__ import annotations
 import argparse
 import io
 import json
+import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from tb_nanplugin._diagnosis.wording import printable
 from tb_nanplugin._surfaces.report import report
@@ -39,9 +41,10 @@ def _parser() -> argparse.ArgumentParser:
 
     command = commands.add_parser("report", help="give the verdict on each run below a logdir", epilog=_EXIT_CODES)
     command.set_defaults(run=_report)
-    command.add_argument("logdir", metavar="LOGDIR")
+    command.add_argument("logdir", metavar="LOGDIR", help="a directory, or a URL such as s3://bucket/logs")
     output = command.add_mutually_exclusive_group()
     output.add_argument("--json", action="store_true", help="print JSON instead of text")
+    output.add_argument("--html", metavar="FILE", type=Path, help="also write the dashboard as one self-contained file")
     command.add_argument(
         "--fail-on",
         choices=["harmful", "failed"],
@@ -51,9 +54,20 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _print(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # As after `| head`. The exit code still tells, and Python must not flush again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def _report(options: argparse.Namespace) -> int:
     result = report(options.logdir)
-    print(json.dumps(result.to_json(), indent=2) if options.json else result)
+    if options.html:
+        from tb_nanplugin._surfaces.html import render_page  # It brings in the plugin, which text can do without.
+
+        options.html.expanduser().write_text(render_page(result.logdir), encoding="utf-8", errors="backslashreplace")
+    _print(json.dumps(result.to_json(), indent=2) if options.json else str(result))
     failing = ("failed",) if options.fail_on == "failed" else ("failed", "recovered")
     return exit_code(
         harmful=any(run.status in failing for run in result.runs),

@@ -13,7 +13,7 @@ setup(
     packages=[*find_packages(include=["tb_nanplugin*"]), "tb_nanplugin._static"],
     package_dir={"tb_nanplugin._static": "frontend/src"},
     package_data={"tb_nanplugin": ["py.typed"], "tb_nanplugin._static": ["**/*.js", "**/*.css"]},
-    install_requires=["google-crc32c>=1.5", "numpy>=1.26", "protobuf", "tensorboard>=2.18", "werkzeug>=2.2"],
+    install_requires=["cachetools>=5", "google-crc32c>=1.5", "numpy>=1.26", "protobuf", "tensorboard>=2.18", "werkzeug>=2.2"],
     extras_require={
         "tensorflow": ["tensorflow>=2.18", "keras>=3.8"],
         "dev": ["build", "hypothesis", "mypy", "playwright", "pytest", "pytest-xdist", "ruff"],

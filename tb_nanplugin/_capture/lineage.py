@@ -6,7 +6,7 @@ An adapter reports each op, and then the value that was harmed. An earlier value
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -37,6 +37,8 @@ class Value:
     """Whether it may hold a NaN or Inf. Only then is it fetched, or to describe a blamed op's inputs."""
     fetch: Callable[[], np.ndarray]
     """The elements, in a dtype that NumPy can compute with."""
+    shards: Callable[[], Mapping[str, np.ndarray]] | None = None
+    """Each device's part, where the value lies on several."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Site:
     """Where an op ran, or where a value entered the step."""
 
     name: str
+    """Empty where it is not known."""
     phase: Phase | None
     op: str | None = None
     frames: Sequence[Frame] = ()
@@ -59,9 +62,10 @@ class _Birth:
     site: Site
     deliberate: bool
     """An infinity that the user wrote down, as in a mask. Whatever turns it into something else is to blame."""
-    dtype: str | None = None
-    measurement: Measurement | None = None
-    operands: tuple[Operand, ...] = ()
+    dtype: str
+    measurement: Measurement
+    devices: tuple[str, ...]
+    operands: tuple[Operand, ...]
 
 
 @dataclass
@@ -87,7 +91,7 @@ class Lineage:
     def enter(self, value: Value, site: Site, deliberate: bool = False) -> None:
         """A value that the step was given. One that is never reported counts as a deliberate constant."""
         if value.bad and (kinds := element_kinds(array := value.fetch())).any():
-            self._births.append(_Birth(site, deliberate, value.dtype, measure(array)))
+            self._add_birth(site, deliberate, value, array, ())
             self._remember(value.key, kinds, np.array(len(self._births) - 1))
 
     def excuse(self, value: Value, kinds: int) -> None:
@@ -139,7 +143,7 @@ class Lineage:
         in_select = site.phase == "backward" and source is not None and "where(" in source.code
         return Replay(
             "reproduced",
-            name=site.name,
+            name=site.name or None,
             phase=site.phase,
             op=site.op,
             forward_op=site.forward_op,
@@ -147,6 +151,7 @@ class Lineage:
             dtype=birth.dtype,
             measurement=birth.measurement,
             operands=birth.operands,
+            devices=birth.devices,
             hidden_by_select=site.op is not None and (selected_out or in_select),
         )
 
@@ -183,9 +188,15 @@ class Lineage:
             only_infinite = not (kinds[made] == NAN).any()
             deliberate = only_infinite and (site.kind in ("fill", "select") or self._only_moves_masks(sources))
             operands = tuple(_describe(value, site, kinds.shape, index) for value in inputs[:_MAX_OPERANDS])
-            self._births.append(_Birth(site, deliberate, result.dtype, measure(array), operands))
+            self._add_birth(site, deliberate, result, array, operands)
             births[made] = len(self._births) - 1
         return births
+
+    def _add_birth(self, site: Site, deliberate: bool, value: Value, array: np.ndarray, operands: tuple[Operand, ...]) -> None:
+        shards = value.shards() if value.shards else {}
+        bad = {device: shard for device, shard in shards.items() if element_kinds(shard).any()}
+        measurement = measure(next(iter(bad.values()), array))
+        self._births.append(_Birth(site, deliberate, value.dtype, measurement, tuple(bad), operands))
 
     def _only_moves_masks(self, sources: list[_Taint]) -> bool:
         return bool(sources) and all(

@@ -37,6 +37,8 @@ class Options:
             raise ValueError(f'replay= got {self.replay!r}; give "auto", True or False')
         if not isinstance(self.capsule, bool):
             raise TypeError(f"capsule= got {self.capsule!r}; give True or False")
+        if self.capsule and self.replay is False:
+            raise ValueError("capsule=True saves what the replay keeps, but got replay=False; leave replay= out")
         if isinstance(self.hparams, argparse.Namespace) or dataclasses.is_dataclass(self.hparams):
             self.hparams = vars(self.hparams)
         if self.hparams is not None and not isinstance(self.hparams, Mapping):

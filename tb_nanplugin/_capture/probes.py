@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -29,7 +31,13 @@ def probe(name: str, value: T, *, expected: str | Iterable[str] = ()) -> T:
     for receiver in reversed(receivers):
         if (result := receiver(name, value, kinds)) is not None:
             return result
+    if "jax" in sys.modules:  # A trace is cached, so the mark must be in it before anyone watches.
+        return importlib.import_module("tb_nanplugin._capture.jax.marks").mark_probe(name, value, kinds)
     return value
+
+
+# Tells TensorFlow's AutoGraph that there is nothing to convert.
+probe.autograph_info__ = None  # type: ignore[attr-defined]
 
 
 def check_name(name: object, caller: str) -> None:

@@ -5,7 +5,10 @@ from __future__ import annotations
 import atexit
 import contextlib
 import logging
+import os
 import threading
+import uuid
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -56,12 +59,15 @@ class Session:
         self._warned: set[str] = set()
         self._announced: set[tuple[object, ...]] = set()
         self._introduced = False
-        self._attempt = 1
+        self._id = uuid.uuid4().hex[:12]
+        self._sink: EventWriter | None = None
         self._replays = 0
         self._drops = 0
+        self._last_was_dropped = False
         self._reminder = _FIRST_REMINDER
         self._ending: model.Ending = "closed"
         atexit.register(self.close)
+        _sessions.add(self)
 
     def describe(self, setting: Mapping[str, Any]) -> None:
         """Adds to the run's setting. docs/compare.md lists the keys that all adapters share."""
@@ -106,21 +112,31 @@ class Session:
         with self._recording() as recorder:
             if not self._introduced:
                 self._introduce(step)
-            if step.split == "train":
-                self._drops = self._drops + 1 if step.update == "dropped" else 0
             outcome = recorder.add_step(step)
-            if outcome.opened:
+            if step.received:  # This stream alone would blame its own weights.
+                if outcome.opened:
+                    self.warn_once(self._elsewhere)
+            elif outcome.opened:
                 self._announce(recorder, outcome, replay)
             elif outcome.harm is not None:
                 self._remind(recorder, outcome.harm)
+        if step.split == "train":
+            lost = step.update == "dropped" or (step.update == "scaler_skipped" and outcome.harm is not None)
+            self._drops = self._drops + 1 if lost else 0
+            self._last_was_dropped = step.update == "dropped"
+        own = Outcome() if step.received else outcome
         if self.options.on_nan == "skip":
             if self._drops >= MAX_DROPS_IN_A_ROW:
-                self._raise(outcome, f'on_nan="skip" gave up after {self._drops} dropped steps in a row; ')
+                self._raise(own, f'on_nan="skip" gave up after {self._drops} dropped steps in a row; ')
             return False
         # Workers validate apart, and one that left alone would make the others hang.
         if step.split == "validation" and self.rank is not None:
             return False
-        return (outcome.harm is not None or step.update == "dropped") and self._halt(outcome)
+        return (outcome.harm is not None or step.update == "dropped") and self._halt(own)
+
+    def halt_with_others(self) -> bool:
+        """Applies `on_nan` on a worker whose own step was clean while another's was not."""
+        return self._halt(Outcome())
 
     def observe_logged(
         self, name: str, device: str, dtype: str, expected: int, step: int, seen: model.Measurement
@@ -162,7 +178,7 @@ class Session:
             if self._recorder is None:
                 return
             with self.contained("the last records could not be written"):
-                if self._drops and self._ending == "closed":
+                if self._last_was_dropped and self._ending == "closed":
                     self._recorder.judge.end_after_drop(self.step)
                 self._recorder.close("interrupted" if interrupted and self._ending == "closed" else self._ending)
 
@@ -170,12 +186,17 @@ class Session:
     def _recording(self) -> Iterator[Recorder]:
         with self._lock:
             if self._recorder is None:
-                sink = EventWriter(self.options.logdir, self.rank)
-                self._attempt = sink.predecessors + 1
-                self._recorder = Recorder(sink, rank=self.rank, on_nan=self.options.on_nan)
+                sink = self._sink = EventWriter(self.options.logdir, self.rank, self.warn_once)
+                self._recorder = Recorder(
+                    sink, rank=self.rank, on_nan=self.options.on_nan, session=self._id, gaps=sink.gaps
+                )
                 self._recorder.add_record(model.Setting(library_versions(), plain_mapping(self.options.hparams or {})))
             with self.contained("a step could not be recorded"):
                 yield self._recorder
+
+    @property
+    def _elsewhere(self) -> str:
+        return f"a step was harmful on another worker; `tb-nanplugin report {self.options.logdir}` says where"
 
     def _introduce(self, step: Step) -> None:
         self._introduced = True
@@ -228,12 +249,12 @@ class Session:
                 )
 
     def _incident(self, spell: int | None) -> Incident | None:
-        if self._recorder is None:
+        if self._recorder is None or self._sink is None:
             return None
         log = self._recorder.writer.log
         for outbreak in find_outbreaks([log]):
             if any(episode.spell.id == spell for episode in outbreak.episodes):
-                return describe_incident(outbreak, self._attempt, log.setting.values)
+                return describe_incident(outbreak, self._sink.predecessors + 1, log.setting.values)
         return None
 
     def _halt(self, outcome: Outcome) -> bool:
@@ -251,9 +272,21 @@ class Session:
             recorder.flush("raised")
             incident = self._incident(outcome.harm)
         if incident is None:
-            elsewhere = f"a step was harmful on another worker; `tb-nanplugin report {self.options.logdir}` says where"
-            raise NonFiniteError(preamble + printable(elsewhere))
+            raise NonFiniteError(preamble + printable(self._elsewhere))
         raise NonFiniteError(preamble + _message(incident), incident.origin)
+
+
+_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+def _restart_after_fork() -> None:
+    """A child that records gets a stream of its own. The lock may have been copied while another thread held it."""
+    for session in _sessions:
+        session._lock, session._recorder = threading.RLock(), None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_restart_after_fork)
 
 
 def _message(incident: Incident) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tb_nanplugin._diagnosis.episodes import Outbreak
-from tb_nanplugin._diagnosis.facts import diverged, is_collapsed_scale
+from tb_nanplugin._diagnosis.facts import diverged, is_collapsed_scale, was_kept_out
 from tb_nanplugin._diagnosis.growth import steady_factor
 from tb_nanplugin._diagnosis.results import Advice, Origin
 from tb_nanplugin._records.model import Replay, Scalar, Spell
@@ -48,7 +48,8 @@ def advise(outbreak: Outbreak, origin: Origin, setting: dict[str, Scalar]) -> li
     first = outbreak.first
     evidence = _Evidence(outbreak, origin, first.spell, first.replay or Replay("unavailable"), setting)
     advice = [Advice(cause, text) for cause, fits, text in _CAUSES if fits(evidence)][:1]
-    if "state" in outbreak.reached and not first.spell.inherited and not _accumulator_ran_away(evidence):
+    poisoned = "state" in outbreak.reached and not first.spell.inherited and not was_kept_out(outbreak)
+    if poisoned and not _accumulator_ran_away(evidence):
         advice.append(Advice("running_statistics", _RUNNING_STATISTICS))
     return advice
 

@@ -12,6 +12,9 @@ def group_attempts(streams: Sequence[StreamLog]) -> list[list[StreamLog]]:
     """Attempts in the order of their start. A new one begins when a writer takes the place of one that has ended."""
     attempts: list[list[StreamLog]] = []
     for stream in sorted(streams, key=lambda stream: (_started(stream), stream.id)):
+        if home := next((attempt for attempt in attempts if any(_are_kin(stream, other) for other in attempt)), None):
+            home.append(stream)
+            continue
         current = attempts[-1] if attempts else []
         holders = [other for other in current if _place(other) == _place(stream)]
         ended = max(map(_last_heard, holders), default=math.inf)
@@ -23,6 +26,10 @@ def group_attempts(streams: Sequence[StreamLog]) -> list[list[StreamLog]]:
         current[:] = [other for other in current if all(other is not moved for moved in early)]
         attempts.append([*early, stream])
     return attempts
+
+
+def _are_kin(one: StreamLog, other: StreamLog) -> bool:
+    return bool(one.start and other.start and one.start.session and one.start.session == other.start.session)
 
 
 def _place(stream: StreamLog) -> tuple[str, int | None]:

@@ -134,12 +134,12 @@ def _the_spread(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
 def _the_outcome(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
     spell = outbreak.first.spell
     damaged = [noun for role, noun in _ROLE_NOUNS.items() if role in outbreak.reached]
-    if damaged and not spell.inherited:
+    if was_kept_out(outbreak):
+        yield "the step was dropped, so it did not reach the weights, the optimizer's slots or the layers' state"
+    elif damaged and not spell.inherited:
         guarded = outbreak.first.stream.start is not None and outbreak.first.stream.start.on_nan != "continue"
         born_there = guarded and origin.phase == "update"
         yield f"it reached {listing(damaged)}" + born_there * ": it was born in the update, so it could not be kept out"
-    elif spell.update == "dropped":
-        yield "the step was dropped, so the weights, the optimizer's slots and the layers' state are as before it"
     elif is_collapsed_scale(outbreak):
         yield f"the loss scaler skipped {SCALER_SKIP_LIMIT} or more steps in a row from here on: no scale avoids it"
     elif spell.update == "scaler_skipped":
@@ -148,6 +148,10 @@ def _the_outcome(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
         times = f" {counted(outbreak.recurrences, 'time')}" if outbreak.recurrences else ""
         lasts = ", and has lasted since" if outbreak.lasting else ""
         yield f"it came back{times}, last at step {outbreak.latest_start:,}{lasts}"
+
+
+def was_kept_out(outbreak: Outbreak) -> bool:
+    return outbreak.first.spell.update == "dropped" and not outbreak.holds
 
 
 def is_collapsed_scale(outbreak: Outbreak) -> bool:

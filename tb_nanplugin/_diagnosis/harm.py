@@ -121,7 +121,7 @@ class HarmJudge:
         metrics = [position for position in fresh if tensors[position].role == "metric"]
         blamed = None
         if harmed:
-            blamed = judgement.spell = self._blame(step, fresh, harmed, _LASTING_ROLES)
+            blamed = judgement.spell = self._blame(step, fresh, harmed, () if step.update == "dropped" else _LASTING_ROLES)
             # Running means stay NaN until they are reset, which is no harm of its own.
             self._tainted_metrics.update(keys[position] for position in metrics)
         elif metrics:
@@ -213,6 +213,8 @@ class HarmJudge:
         tensors = step.layout.tensors
         tensor = tensors[ties[0]]
         later = sorted((tensors[p] for p in suspects if tensors[p].order > tensor.order), key=lambda t: t.order)
+        sampled = tensor.role == "slot" and step.slots_clean_at is not None
+        clean_step = step.slots_clean_at if sampled else self._previous_training_step
         return Spell(
             id=0,
             step=step.number,
@@ -222,7 +224,7 @@ class HarmJudge:
             devices=tuple(dict.fromkeys(tensors[position].device for position in ties)),
             reached=tuple(dict.fromkeys(tensors[position].role for position in harmed)),
             measurement=step.measure(ties[0]),
-            clean_step=self._previous_training_step if step.split == "train" else None,
+            clean_step=clean_step if step.split == "train" else None,
             update=step.update,
             epoch=step.epoch,
             batch=step.batch,

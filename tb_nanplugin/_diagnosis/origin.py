@@ -22,6 +22,7 @@ def describe_origin(outbreak: Outbreak, attempt: int) -> Origin:
     kinds = replay.measurement.counts.kinds if replay.measurement else spell.kinds
     first_index = measurement.first_index if measurement else None
     notes = episode.stream.notes.get(spell.step) if spell.split == "train" else None
+    devices = [episode.stream.device_label(device) for device in replay.devices] or outbreak.devices
     return Origin(
         attempt=attempt,
         step=spell.step,
@@ -29,8 +30,8 @@ def describe_origin(outbreak: Outbreak, attempt: int) -> Origin:
         split=episode.split,
         phase=replay.phase or tensor.phase,
         tensor=replay.name or tensor.name,
-        device=outbreak.devices[0] if outbreak.devices else episode.stream.device_label(tensor.device),
-        devices=outbreak.devices,
+        device=devices[0] if devices else episode.stream.device_label(tensor.device),
+        devices=devices,
         kind=(kind_names(kinds) or ["nan"])[0],
         counts=measurement.counts if measurement else None,
         dtype=replay.dtype or tensor.dtype,

@@ -20,8 +20,8 @@ _AFTERMATH_STEPS = 32
 _WINDOWS_PER_DOUBLING = 128
 
 # A magnitude is stored as a 16-bit logarithm, which spans float64 in steps of 2.3%.
-_CODES_PER_OCTAVE = 30
-_CODE_OF_ONE = 32768
+CODES_PER_OCTAVE = 30
+CODE_OF_ONE = 32768
 _UNKNOWN, _ZERO = 0, 1
 
 
@@ -51,8 +51,15 @@ class Grid:
     first_steps: np.ndarray
     last_steps: np.ndarray
     tensor_ids: np.ndarray
-    magnitudes: np.ndarray
+    codes: np.ndarray
     kinds: np.ndarray
+
+    @property
+    def magnitudes(self) -> np.ndarray:
+        magnitudes = np.exp2(np.minimum((self.codes.astype(np.float64) - CODE_OF_ONE) / CODES_PER_OCTAVE, 1023.99))
+        magnitudes[self.codes == _ZERO] = 0.0
+        magnitudes[self.codes == _UNKNOWN] = np.nan
+        return magnitudes
 
 
 class HistoryBuffer:
@@ -124,18 +131,22 @@ def stack_magnitudes(windows: Sequence[Window]) -> np.ndarray:
     return np.stack([window.magnitudes for window in windows], axis=1)
 
 
+def to_codes(magnitudes: np.ndarray) -> np.ndarray:
+    with np.errstate(divide="ignore", invalid="ignore"):
+        codes = np.clip(np.rint(np.log2(magnitudes) * CODES_PER_OCTAVE) + CODE_OF_ONE, _ZERO, 0xFFFF)
+    return np.nan_to_num(codes, nan=_UNKNOWN).astype("<u2")
+
+
 def _pack(split: Split, windows: Sequence[Window]) -> History:
     magnitudes = stack_magnitudes(windows)
     kinds = np.stack([window.kinds for window in windows], axis=1)
     ids = np.flatnonzero(~np.isnan(magnitudes).all(axis=1) | kinds.any(axis=1))
-    with np.errstate(divide="ignore", invalid="ignore"):
-        codes = np.clip(np.rint(np.log2(magnitudes[ids]) * _CODES_PER_OCTAVE) + _CODE_OF_ONE, _ZERO, 0xFFFF)
     return History(
         split,
         tuple(window.first_step for window in windows),
         tuple(window.last_step for window in windows),
         ids.astype("<u4").tobytes(),
-        np.nan_to_num(codes, nan=_UNKNOWN).astype("<u2").tobytes(),
+        to_codes(magnitudes[ids]).tobytes(),
         kinds[ids].tobytes(),
     )
 
@@ -148,7 +159,4 @@ def unpack(history: History) -> Grid:
         kinds = np.frombuffer(history.kinds, np.uint8).reshape(codes.shape)
     except ValueError as error:
         raise DamagedRecordError(f"the parts of a history record do not fit together ({error})") from error
-    magnitudes = np.exp2(np.minimum((codes.astype(np.float64) - _CODE_OF_ONE) / _CODES_PER_OCTAVE, 1023.99))
-    magnitudes[codes == _ZERO] = 0.0
-    magnitudes[codes == _UNKNOWN] = np.nan
-    return Grid(first_steps, last_steps, ids, magnitudes, kinds)
+    return Grid(first_steps, last_steps, ids, codes, kinds)

@@ -99,6 +99,8 @@ class Start:
     own_directory: bool = True
     """Whether the stream lies in a directory of its own below the run's."""
     on_nan: str = "continue"
+    session: str | None = None
+    """Shared by the streams of a watcher and of the processes forked from it, which are one attempt."""
 
 
 @dataclass(frozen=True)
@@ -240,6 +242,8 @@ class Replay:
     hidden_by_select: bool = False
     """A `where` kept the forward pass finite at this place."""
     capsule: str | None = None
+    devices: tuple[str, ...] = ()
+    """Where the op's result was bad, if it lay on several devices."""
 
 
 @dataclass(frozen=True)

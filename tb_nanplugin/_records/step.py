@@ -41,3 +41,7 @@ class Step:
     """Like `epoch`, counted from 1 as a progress bar does."""
     batch_size: int | None = None
     """Rows on each device."""
+    slots_clean_at: int | None = None
+    """The last step known to have left the optimizer's slots finite, where they are not screened at every step."""
+    received: bool = False
+    """The harm came from another worker, through a collective."""

@@ -16,7 +16,7 @@ def group_attempts(streams: Sequence[StreamLog]) -> list[list[StreamLog]]:
             home.append(stream)
             continue
         current = attempts[-1] if attempts else []
-        holders = [other for other in current if _place(other) == _place(stream)]
+        holders = [other for other in current if _takes_over(stream, other)]
         ended = max(map(_last_heard, holders), default=math.inf)
         if current and ended > _started(stream):
             current.append(stream)
@@ -32,8 +32,11 @@ def _are_kin(one: StreamLog, other: StreamLog) -> bool:
     return bool(one.start and other.start and one.start.session and one.start.session == other.start.session)
 
 
-def _place(stream: StreamLog) -> tuple[str, int | None]:
-    return stream.directory, stream.start.rank if stream.start else None
+def _takes_over(stream: StreamLog, other: StreamLog) -> bool:
+    ranks = [log.start.rank if log.start else None for log in (stream, other)]
+    if ranks.count(None) == 1:  # A job is restarted on one machine after several, or the other way round.
+        return stream.user_directory == other.user_directory
+    return stream.directory == other.directory and ranks[0] == ranks[1]
 
 
 def _started(stream: StreamLog) -> float:

@@ -15,17 +15,19 @@ def find_birthplace(layout: Layout, suspects: Mapping[int, int], harmed: Collect
     """
     tensors = layout.tensors
     feeds = layout.feeds() if layout.feeds else {}
-    guessed = {position for position in suspects if _may_reach_harm(layout, suspects, position)}
+    guessed = [position for position in suspects if _may_reach_harm(layout, suspects, position)]
+    guessed.sort(key=lambda position: -tensors[position].order)
     reached, frontier = set(harmed), list(harmed)
     while frontier:
         position = frontier.pop()
         if position in feeds:
             sources = {source for source in feeds[position] if source in suspects}
         else:
-            sources = {source for source in guessed if tensors[source].order < tensors[position].order}
+            sources = set()
+            while guessed and tensors[guessed[-1]].order < tensors[position].order:
+                sources.add(guessed.pop())
         frontier += sources - reached
         reached |= sources
-        guessed -= sources
 
     first = min(reached, key=lambda position: (tensors[position].order, position))
     place = (tensors[first].name, tensors[first].role, tensors[first].occurrence)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from tb_nanplugin._diagnosis.birthplace import find_birthplace
 from tb_nanplugin._diagnosis.spells import SpellBook
-from tb_nanplugin._records.kinds import INFINITE
+from tb_nanplugin._records.kinds import INFINITE, NEGINF
 from tb_nanplugin._records.model import Harmless, Role, Spell, Split, Tensor
 from tb_nanplugin._records.step import Layout, Step
 
@@ -22,6 +22,8 @@ _LASTING_ROLES: tuple[Role, ...] = ("weight", "slot", "state")
 _HARMED_ROLES = ("loss", *_LASTING_ROLES)
 _FOLLOWERS = 3
 _NAMED_HOLDS = 8
+_HABIT = 3
+"""How often a thing must have happened before it is expected to happen again."""
 
 _Key = tuple[str, Role, str, int, Split | None]
 
@@ -55,6 +57,11 @@ class HarmJudge:
         self._previous_training_step: int | None = None
         self._validation_step: int | None = None
         self._skips = 0
+        self._absorbed: Counter[_Key] = Counter()
+        self._steps = 0
+        self._pattern: tuple[object, ...] = ()
+        self._repeats = 0
+        self._last_spell: int | None = None
         self._first_skip: Spell | None = None
         self._keys: dict[tuple[Layout, Split], list[_Key]] = {}
 
@@ -83,8 +90,16 @@ class HarmJudge:
         if step.split == "train":
             self._skips = self._skips + 1 if step.update == "scaler_skipped" else 0
             self._first_skip = self._first_skip if self._skips > 1 else None
-        if step.kinds is not None or self._open or self._tainted_metrics:
+        if self._is_routine(step):
+            judgement.spell = self._last_spell
+            for spell, state in self._open.items():
+                if state.split == "train":
+                    state.last_step = step.number
+                    self._book.extend(spell, step.number, (), self._book.courses[spell].holds)
+        elif step.kinds is not None or self._open or self._tainted_metrics:
             self._judge_suspicious(step, judgement)
+        self._last_spell = judgement.spell
+        self._steps += 1
         if step.split == "train":
             self._previous_training_step = step.number
         else:
@@ -105,6 +120,15 @@ class HarmJudge:
             if state.split == "train" and not state.holds:
                 self._close(spell, step)
 
+    def _is_routine(self, step: Step) -> bool:
+        """Whether it is as bad as the last few steps, whose judgement has settled: a dead run must stay cheap."""
+        if step.kinds is None or step.split != "train":
+            self._pattern = ()
+            return False
+        pattern = (step.layout, step.kinds.tobytes(), step.update, min(self._skips, SCALER_SKIP_LIMIT))
+        self._pattern, self._repeats = pattern, self._repeats + 1 if pattern == self._pattern else 0
+        return self._repeats >= _HABIT
+
     def _judge_suspicious(self, step: Step, judgement: Judgement) -> None:
         tensors, keys = step.layout.tensors, self._keys_of(step)
         bad = self._unexcused(step, judgement)
@@ -121,7 +145,9 @@ class HarmJudge:
         metrics = [position for position in fresh if tensors[position].role == "metric"]
         blamed = None
         if harmed:
-            blamed = judgement.spell = self._blame(step, fresh, harmed, () if step.update == "dropped" else _LASTING_ROLES)
+            blamed = judgement.spell = self._blame(
+                step, fresh, harmed, () if step.update == "dropped" else _LASTING_ROLES
+            )
             # Running means stay NaN until they are reset, which is no harm of its own.
             self._tainted_metrics.update(keys[position] for position in metrics)
         elif metrics:
@@ -155,6 +181,7 @@ class HarmJudge:
         if gradients and self._skips and self._first_skip is None:
             ties = find_birthplace(step.layout, self._suspects(step, fresh, gradients), gradients)
             self._first_skip = self._draft(step, fresh, ties, gradients)
+        self._absorbed.update(_key(tensors[position], None) for position in fresh)
         for position, kinds in fresh.items():
             if not (self._skips and position in gradients[1:]):  # One overflow reaches every gradient after it.
                 scaled = self._skips and tensors[position].role == "gradient"
@@ -176,6 +203,8 @@ class HarmJudge:
         for position, kinds in fresh.items():
             tensor = step.layout.tensors[position]
             known = 0 if tensor.role == "gradient" else self._harmless.get(_key(tensor, None), 0)
+            if tensor.role != "target" and self._absorbed[_key(tensor, None)] < min(_HABIT, self._steps):
+                known &= NEGINF  # A stray NaN that once did no harm may well do it now.
             if kinds & ~known and position not in suspects:
                 suspects[position] = kinds & ~known
         return suspects

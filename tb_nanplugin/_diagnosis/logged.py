@@ -47,8 +47,11 @@ class LoggedJudge:
                 spells.add(spell := self._book.open(draft))
             self._book.extend(spell, step.number)
             judgement.spell = spell
+            if (healthy_at := self._clean.get(key, step.number)) > self._book.courses[spell].last_step:
+                spells.remove(spell)  # It was logged late, after a later step that is finite.
+                self._book.close(spell, healthy_at)
         else:
-            self._clean[key] = step.number
+            self._clean[key] = max(step.number, self._clean.get(key, step.number))
             for spell in [spell for spell in spells if self._book.courses[spell].last_step < step.number]:
                 spells.remove(spell)
                 self._book.close(spell, step.number)

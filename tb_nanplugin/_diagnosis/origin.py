@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 import numpy as np
 
 from tb_nanplugin._diagnosis.episodes import Episode, Outbreak
@@ -20,7 +22,7 @@ def describe_origin(outbreak: Outbreak, attempt: int) -> Origin:
     replay = episode.replay or Replay("unavailable")
     measurement = blamed_measurement(episode)
     kinds = replay.measurement.counts.kinds if replay.measurement else spell.kinds
-    first_index = measurement.first_index if measurement else None
+    first_index = _first_index(measurement, 0 if replay.measurement else tensor.expected)
     notes = episode.stream.notes.get(spell.step) if spell.split == "train" else None
     devices = [episode.stream.device_label(device) for device in replay.devices] or outbreak.devices
     return Origin(
@@ -72,6 +74,14 @@ def bad_indices(measurement: Measurement | None) -> list[list[int] | None]:
     return [
         np.unique(hit).tolist() if pool == 1 else None for hit, pool in zip(hits, measurement.mask.pool, strict=False)
     ]
+
+
+def _first_index(measurement: Measurement | None, expected: int) -> tuple[int, ...] | None:
+    """Passes over the kinds that are expected, where the mask is exact."""
+    if measurement and expected and (mask := measurement.mask) and set(mask.pool) == {1}:
+        with contextlib.suppress(DamagedRecordError, IndexError):
+            return tuple(np.argwhere(mask_cells(mask) & np.uint8(~expected & 0xFF))[0].tolist())
+    return measurement.first_index if measurement else None
 
 
 def _rows_at_fault(episode: Episode) -> list[int] | None:

@@ -37,7 +37,9 @@ class _Start:
 
     @property
     def failure(self) -> Outbreak | None:
-        return next((outbreak for outbreak in self.outbreaks if outbreak.lasting), None)
+        """The first whose damage lasts. A metric that stays broken must not hide harm to the model."""
+        lasting = (outbreak for outbreak in self.outbreaks if outbreak.lasting)
+        return min(lasting, key=lambda outbreak: outbreak.reached == ["metric"], default=None)
 
     @property
     def progress(self) -> list[Progress]:

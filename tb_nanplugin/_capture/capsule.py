@@ -17,14 +17,19 @@ from tb_nanplugin._records.paths import is_remote, remote_store
 
 
 def with_capsule(
-    replay: Replay, session: Session, spell: Spell, batch: Mapping[str, Any], weights: Mapping[str, Any]
+    replay: Replay,
+    session: Session,
+    spell: Spell,
+    batch: Mapping[str, Any],
+    weights: Mapping[str, Any],
+    seeds: Mapping[str, Any] | None = None,
 ) -> Replay:
     """`replay`, with the path of a new capsule if the user asked for one. The values must convert to NumPy."""
     if not session.options.capsule:
         return replay
     with session.contained("the capsule could not be saved"):
-        arrays = {f"batch/{name}": _portable(value) for name, value in batch.items()}
-        arrays |= {f"weights/{name}": _portable(value) for name, value in weights.items()}
+        parts = {"batch": batch, "weights": weights, "seeds": seeds or {}}
+        arrays = {f"{part}/{key}": _portable(value) for part, values in parts.items() for key, value in values.items()}
         name = f"nan-capsules/step-{spell.step}-{uuid.uuid4().hex[:6]}.npz"
         _save(f"{session.options.logdir}/{name}", arrays)
         return replace(replay, capsule=name)

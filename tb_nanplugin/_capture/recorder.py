@@ -54,9 +54,11 @@ class Recorder:
         rank: int | None,
         own_directory: bool = True,
         on_nan: str = "continue",
+        session: str | None = None,
         gaps: Callable[[], tuple[Steps, ...]] = tuple,
     ) -> None:
-        self.writer = StreamWriter(sink, model.Start(time.time(), socket.gethostname(), rank, own_directory, on_nan))
+        start = model.Start(time.time(), socket.gethostname(), rank, own_directory, on_nan, session)
+        self.writer = StreamWriter(sink, start)
         self._own_directory = own_directory
         self._gaps = gaps
         self._pace = Pace()
@@ -84,7 +86,7 @@ class Recorder:
         return self._settle(step, self.judge.judge_initial(step))
 
     def add_step(self, step: Step) -> Outcome:
-        self._remember(step, self._registry.ids(step.layout))
+        self._remember(step)
         outcome = self._settle(step, self.judge.judge(step))
         self._write_what_is_due(step.split)
         return outcome
@@ -101,26 +103,41 @@ class Recorder:
     ) -> Outcome:
         """One tensor that was logged outside a watched step. By default `order` is that of the calls in its step."""
         known = len(self._registry.tensors)
-        layout = self._registry.logged_layout(name, device, dtype, expected)
-        ids, kinds = self._registry.ids(layout), seen.counts.kinds
+        outcome = self.catch_up(name, device, dtype, expected, number, seen, order)
+        self._write_what_is_due("train")
+        if not self._own_directory:
+            (tensor,) = self._registry.logged_layout(name, device, dtype, expected).tensors
+            self.writer.add_reading(number, self._registry.id_of(tensor), seen.magnitude, seen.counts.kinds)
+            if self._sampler.pending and self._pace.wants_findings():
+                self._queue_findings()
+            if self._advanced or len(self._registry.tensors) > known:
+                self._queue_catalogue()
+                self._queue_progress()
+            elif seen.counts.total:
+                self._queue_courses()
+            self.writer.commit(number)
+        return outcome
+
+    def catch_up(
+        self,
+        name: str,
+        device: str,
+        dtype: str,
+        expected: int,
+        number: int,
+        seen: model.Measurement,
+        order: int | None = None,
+    ) -> Outcome:
+        """`add_logged` for a healthy call whose reading the caller has written already."""
+        layout, kinds = self._registry.logged_layout(name, device, dtype, expected), seen.counts.kinds
         if self._logged_step != number:
             self._logged_step, self._logged_order = number, {}
         if order is None:
             order = self._logged_order.setdefault(name, len(self._logged_order))
         magnitudes = np.array([seen.magnitude], np.float64)
         step = Step(number, layout, magnitudes, np.array([kinds], np.uint8) if kinds else None, lambda _: seen)
-        self._remember(step, ids)
-        outcome = self._settle(step, self._logged_judge.judge(step, order))
-        self._write_what_is_due(step.split)
-        if not self._own_directory:
-            self.writer.add_reading(number, int(ids[0]), seen.magnitude, kinds)
-            if self._sampler.pending and self._pace.wants_findings():
-                self._queue_findings()
-            if self._advanced or len(self._registry.tensors) > known:
-                self._queue_catalogue()
-                self._queue_progress()
-            self.writer.commit(number)
-        return outcome
+        self._remember(step)
+        return self._settle(step, self._logged_judge.judge(step, order))
 
     def add_record(self, record: model.Setting | model.Notes | model.Replay) -> None:
         self.writer.add(record)
@@ -140,8 +157,8 @@ class Recorder:
         finally:
             self.writer.close()
 
-    def _remember(self, step: Step, ids: np.ndarray) -> None:
-        number, history = step.number, self._history[step.split]
+    def _remember(self, step: Step) -> None:
+        number, ids, history = step.number, self._registry.ids(step.layout), self._history[step.split]
         if step.split == "train" and history.recent and history.recent[-1].first_step != number:
             self._forecast(history)
         history.add(number, len(self._registry.tensors), ids, step.magnitudes, step.kinds)
@@ -179,7 +196,9 @@ class Recorder:
             self._commit()
 
     def _forecast(self, history: HistoryBuffer) -> None:
-        if forecast := self._forecaster.add(history.recent[-1], self._registry.tensors):
+        forecast = self._forecaster.add(history.recent[-1], self._registry.tensors)
+        # Beside a failure, a warning of one is noise.
+        if forecast and all(c.healthy_at is not None or c.reached == ("metric",) for c in self._book.courses):
             self.writer.add(forecast)
             self._commit(durable=True)
             say(printable(forecast_message(forecast, self.writer.log.setting.values)))
@@ -219,10 +238,13 @@ class Recorder:
             if history := buffer.take():
                 self.writer.add_routine_history(history)
 
-    def _queue_progress(self, ended: model.Ending | None = None) -> None:
+    def _queue_courses(self) -> None:
         self._queue_spells()  # There are some only if Ctrl-C has cut a step short.
         for spell, course in self._book.take_changes().items():
             self.writer.add_course(spell, course)
+
+    def _queue_progress(self, ended: model.Ending | None = None) -> None:
+        self._queue_courses()
         self._advanced = False
         self.writer.add_progress(
             model.Progress(

@@ -43,6 +43,12 @@ def encode_reading(step: int, tensor_id: int, magnitude: float | None, kinds: in
     return _seal(f'{{"Reading":{{"step":{step},"tensor_id":{tensor_id},"magnitude":{size},"kinds":{kinds}}}}}'.encode())
 
 
+def encode_progress(time: float, first_step: int, last_step: int, tensors: int) -> bytes:
+    """Likewise for a `Progress` whose other fields have their defaults."""
+    fields = f'"time":{time!r},"first_step":{first_step},"last_step":{last_step},"tensors":{tensors}'
+    return _seal(f'{{"Progress":{{{fields}}}}}'.encode())
+
+
 def _seal(body: bytes) -> bytes:
     return _HEADER.pack(_MAGIC, FORMAT, google_crc32c.value(body)) + body
 

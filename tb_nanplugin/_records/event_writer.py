@@ -36,7 +36,8 @@ class EventWriter:
         self._remote = is_remote(logdir)
         self._warn, self._warned = warn, False
         self._pid = os.getpid()
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()  # Entered directly: Ctrl-C can strike inside a condition's `__exit__`.
+        self._changed = threading.Condition(self._lock)
         self._backlog = Backlog()
         self._step = 0
         self._requests = self._tried = 0
@@ -58,7 +59,7 @@ class EventWriter:
         """Unless the store fails or is slow, a disk has the entries when this returns, and any store if `durable`."""
         if os.getpid() != self._pid:
             return
-        with self._changed:
+        with self._lock:
             self._backlog.add(entries)
             self._step = step
             self._requests += 1
@@ -73,7 +74,7 @@ class EventWriter:
     def close(self) -> None:
         if os.getpid() != self._pid or self._closing:
             return
-        with self._changed:
+        with self._lock:
             self._closing = True
             self._changed.notify_all()
         if self._thread.ident is None:
@@ -96,7 +97,7 @@ class EventWriter:
     def _run(self) -> None:
         last = False
         while not last:
-            with self._changed:
+            with self._lock:
                 while not self._closing and (seconds := self._seconds_until_due()) != 0:
                     self._changed.wait(seconds)
                 last = self._closing
@@ -110,12 +111,12 @@ class EventWriter:
         return 0 if self._urgent else max(0, self._due - time.monotonic())
 
     def _deliver(self) -> None:
-        with self._changed:
+        with self._lock:
             entries, request, durable, self._urgent = self._backlog.take(), self._requests, self._urgent, False
         try:
             with self._files.lock:
                 if self._look_for_loss():
-                    with self._changed:
+                    with self._lock:
                         self._backlog.put_back(entries)
                         self._backlog.start_over()
                         entries = self._backlog.take()
@@ -129,7 +130,7 @@ class EventWriter:
                 f"{self._files.logdir} cannot be written ({type(error).__name__}: {error!s:.200}). Training goes on, "
                 "verdicts still appear in this log, and recording resumes when it can"
             )
-        with self._changed:
+        with self._lock:
             (self._backlog.put_back if failed else self._backlog.confirm)(entries)
             self._failing, self._tried, self._due = failed, request, time.monotonic() + self._pause(failed)
             self._changed.notify_all()

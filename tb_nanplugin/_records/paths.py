@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 # `pathlib` turns s3://bucket into s3:/bucket.
@@ -47,4 +50,18 @@ def remote_store(url: str) -> tuple[Any, str]:
 
     store, path = fsspec.core.url_to_fs(url)
     store.invalidate_cache()  # fsspec shares its file systems, and they remember listings for good.
+    if store.async_impl and not threading.main_thread().is_alive():
+        store.loop.set_default_executor(_InlineExecutor())
     return store, path
+
+
+class _InlineExecutor(ThreadPoolExecutor):
+    """Python shuts thread pools down before it runs exit handlers, and a driver needs one even to connect."""
+
+    def submit(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        try:
+            future.set_result(function(*arguments, **options))
+        except Exception as error:
+            future.set_exception(error)
+        return future

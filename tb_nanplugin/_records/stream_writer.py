@@ -33,9 +33,9 @@ class StreamWriter:
         """Opens a series, and returns its tag."""
         tag = self._new_tag()
         self._put(Entry(PLUGIN, tag, head=encode(head)))
-        self.log.add(head)
         if isinstance(head, model.Spell):
             self._spell_tags[head.id] = tag
+        self.log.add(head)
         return tag
 
     def add_progress(self, progress: model.Progress) -> None:
@@ -62,8 +62,8 @@ class StreamWriter:
         if self._queue:
             # The fast loader drops a series' points when its step goes back, so the events' steps never do.
             self._event_step = max(self._event_step, step)
-            entries, self._queue = list(self._queue.values()), {}
-            self._sink.write(entries, self._event_step, durable)
+            self._sink.write(list(self._queue.values()), self._event_step, durable)
+            self._queue.clear()  # Only now: after Ctrl-C, an entry that is written twice does no harm.
 
     def close(self) -> None:
         self._sink.close()

@@ -1,0 +1,158 @@
+"""A pretend adapter that hands a real session the steps that a test describes, and ways to look at the result."""
+
+import logging
+import math
+import subprocess
+import sys
+import textwrap
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+import tb_nanplugin
+from tb_nanplugin._capture.options import Options
+from tb_nanplugin._capture.session import Session
+from tb_nanplugin._records.codec import decode
+from tb_nanplugin._records.file_reader import read_entries
+from tb_nanplugin._records.measure import element_kinds, measure
+from tb_nanplugin._records.model import Tensor
+from tb_nanplugin._records.series import BULK_PLUGIN
+from tb_nanplugin._records.step import Layout, Step
+
+NAN, INF = math.nan, math.inf
+
+# What tests call a place: its name, role and phase, in execution order.
+PLACES = {
+    "x": ("x", "input", "input"),
+    "y": ("y", "target", "input"),
+    "dense": ("dense", "output", "forward"),
+    "bn": ("bn", "output", "forward"),
+    "variance": ("bn/moving_variance", "state", "state"),
+    "head": ("head", "output", "forward"),
+    "loss": ("loss", "loss", "loss"),
+    "d_head": ("head/kernel", "gradient", "backward"),
+    "d_dense": ("dense/kernel", "gradient", "backward"),
+    "slot": ("adam/dense_kernel_velocity", "slot", "update"),
+    "w_dense": ("dense/kernel", "weight", "update"),
+    "w_head": ("head/kernel", "weight", "update"),
+    "f1": ("f1", "metric", "metric"),
+}
+VARIABLES = ("variance", "slot", "w_dense", "w_head")
+GRADIENTS = {"d_head": INF, "d_dense": INF}
+DEAD = dict.fromkeys(list(PLACES)[2:], NAN)
+"""A step over weights that are NaN."""
+
+
+def spreading(place, value=NAN, until="f1"):
+    """`value` in one place, and NaN in those after it."""
+    names = list(PLACES)
+    later = names[names.index(place) + 1 : names.index(until) + 1]
+    return {place: value} | {name: NAN for name in later if name != "y"}
+
+
+def passing(place, value=NAN):
+    """Harm that reaches the loss and no variable."""
+    return {name: bad for name, bad in spreading(place, value, "d_dense").items() if name not in VARIABLES}
+
+
+class Training:
+    """Every tensor is a 4 × 3 array of ones. `bad` maps a place, or (place, device), to its element [2, 1]."""
+
+    def __init__(self, logdir, devices=("CPU:0",), rank=None, names=None, expected=None, dtype="float32", **options):
+        self.session = Session(Options(logdir, **options))
+        self.session.rank = rank
+        self._tensors = {
+            (place, device): Tensor(
+                (names or {}).get(name, name),
+                role,
+                phase,
+                device,
+                dtype,
+                order,
+                expected=(expected or {}).get(place, 0),
+            )
+            for device in devices
+            for order, (place, (name, role, phase)) in enumerate(PLACES.items())
+        }
+        self._layouts = {}
+
+    def start_with(self, bad):
+        self.session.observe_initial(self._step(VARIABLES, bad, {}))
+        return self
+
+    def train(self, steps=1, bad=None, *, sizes=None, replay=None, **fields):
+        for _ in range(steps):
+            step = self._step(tuple(PLACES), bad or {}, sizes or {}, **fields)
+            self.stopped = self.session.observe(step, replay)
+            self.session.step += 1
+        return self
+
+    def validate(self, batches=1, bad=None):
+        for _ in range(batches):
+            self.session.observe(
+                self._step(("x", "y", "dense", "head", "loss", "f1"), bad or {}, {}, split="validation")
+            )
+        return self
+
+    def close(self):
+        self.session.close()
+
+    def finish(self):
+        """The one run of the logdir."""
+        self.close()
+        return only_run(self.session.options.logdir)
+
+    def _step(self, places, bad, sizes, **fields):
+        keys = [key for key in self._tensors if key[0] in places]
+        layout = self._layouts.setdefault(places, Layout([self._tensors[key] for key in keys]))
+        planted = np.array([bad.get(key, bad.get(key[0], 1.0)) for key in keys])
+        kinds = element_kinds(planted)
+        magnitudes = np.where(kinds, NAN, [sizes.get(place, 1.0) for place, _ in keys])
+
+        def look(position):
+            array = np.ones((4, 3), np.float32)
+            array[2, 1] = planted[position]
+            return measure(array)
+
+        return Step(self.session.step, layout, magnitudes, kinds if kinds.any() else None, look, batch_size=4, **fields)
+
+
+def record_run(logdir, steps, bad_from=None, name="x", **options):
+    with tb_nanplugin.watch(logdir, **options) as watcher:
+        for step in range(steps):
+            watcher.record(name, [1.0, NAN if bad_from is not None and step >= bad_from else 2.0], step=step)
+
+
+def only_run(logdir):
+    (run,) = tb_nanplugin.report(logdir).runs
+    return run
+
+
+def where(run_or_incident):
+    origin = run_or_incident.origin
+    return origin.step, origin.tensor, origin.device
+
+
+def warnings(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def event_files(logdir):
+    return sorted(Path(logdir).rglob("*tfevents*"))
+
+
+def bulk_records(logdir, kind, directory="nan"):
+    records = (decode(entry.point) for entry in read_entries(str(logdir), directory) if entry.plugin == BULK_PLUGIN)
+    return [record for record in records if isinstance(record, kind)]
+
+
+def series_counts(logdir, directory="nan"):
+    return Counter(
+        plugin for plugin, _ in {(entry.plugin, entry.tag) for entry in read_entries(str(logdir), directory)}
+    )
+
+
+def run_python(source, *arguments, **options):
+    command = [sys.executable, "-c", textwrap.dedent(source), *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, check=False, **options)

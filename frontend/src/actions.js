@@ -1,0 +1,160 @@
+/** All the ways in which the selection changes. Keys and controls share them. */
+
+import { columnAt, firstBadOrder } from "./model/grid.js";
+import { selectionOf } from "./model/selection.js";
+import { centred, clamp, including, zoomed } from "./model/zoom.js";
+
+/** @import { Zoom } from "./model/zoom.js" */
+/** @import { Store } from "./store.js" */
+/** @import { Attempt, Choice, Incident } from "./types.js" */
+
+export class Actions {
+  #store;
+
+  /**
+   * @param {Store} store
+   * @param {(() => void) | null} reload Null in a saved page.
+   */
+  constructor(store, reload) {
+    this.#store = store;
+    this.reload = reload;
+  }
+
+  /**
+   * Changes part of the selection, and pins the rest so that no new data moves it.
+   * @param {Choice} change
+   */
+  choose(change) {
+    const { state } = this.#store;
+    const { run, scope, tensor, step, zoom, grid } = selectionOf(state);
+    const view = grid && zoom && zoom.count < grid.first.length ? this.#stepsOf(zoom) : {};
+    const pinned = { ...state.choice, ...view, run: run?.run, ...scope, tensor, step };
+    this.#store.update({ choice: { ...pinned, ...change } });
+  }
+
+  /**
+   * Like `choose`, and brings the cell into view.
+   * @param {Choice} change
+   */
+  jump(change) {
+    this.choose(change);
+    const { grid, zoom, column } = selectionOf(this.#store.state);
+    const hidden = grid && zoom && including(zoom, column, grid.first.length) !== zoom;
+    if (hidden) this.choose({ from: undefined, to: undefined });
+    this.#reveal();
+  }
+
+  /** @param {string | undefined} run */
+  openRun(run) {
+    const { other, tab } = this.#store.state.choice;
+    this.#replace({ run, tab, other });
+  }
+
+  toOrigin() {
+    this.openRun(selectionOf(this.#store.state).run?.run);
+  }
+
+  /** @param {Incident} incident */
+  openIncident({ origin: { attempt, split, device, step }, key }) {
+    this.#open({ attempt, split, device, step, tensor: key, tab: undefined });
+  }
+
+  /**
+   * @param {Attempt} attempt
+   * @param {string} [split]
+   */
+  openAttempt({ attempt, splits, device }, split) {
+    const incidents = selectionOf(this.#store.state).run?.incidents ?? [];
+    const own = incidents.filter(
+      ({ origin }) => origin.attempt === attempt && origin.split === (split ?? origin.split),
+    );
+    const incident = own.find(({ lasting }) => lasting) ?? own[0];
+    if (incident) this.openIncident(incident);
+    else this.#open({ attempt, split: split ?? splits[0], device });
+  }
+
+  /** @param {Pick<Choice, "tab" | "other">} change */
+  show(change) {
+    const { state } = this.#store;
+    this.#store.update({ choice: { ...state.choice, run: selectionOf(state).run?.run, ...change } });
+  }
+
+  /** @param {number} columns */
+  moveStep(columns) {
+    const { grid, zoom, column } = selectionOf(this.#store.state);
+    if (!grid || !zoom) return;
+    const target = clamp(column + columns, 0, grid.first.length - 1);
+    this.choose({ step: grid.first[target] });
+    this.setZoom(including(zoom, target, grid.first.length));
+  }
+
+  /** @param {number} by */
+  moveDevice(by) {
+    const { state } = this.#store;
+    const names = ["", ...(state.devices.value ?? []).map(({ device }) => device)];
+    const index = Math.max(0, names.indexOf(selectionOf(state).scope?.device ?? ""));
+    if (names.length > 2) this.choose({ device: names.at((index + by) % names.length) });
+  }
+
+  /**
+   * Goes to the tensor that went bad after or before the selected one.
+   * @param {number} by
+   */
+  followSpread(by) {
+    const { grid, row, incident } = selectionOf(this.#store.state);
+    if (!grid) return;
+    const order = firstBadOrder(grid, incident ? columnAt(grid, incident.origin.step) : 0);
+    const next = order[clamp(order.findIndex((entry) => entry.row === row) + by, 0, order.length - 1)];
+    if (next) this.jump({ tensor: next.row.key, step: grid.first[next.column] });
+  }
+
+  /**
+   * @param {number} factor Below 1 to zoom in.
+   * @param {number} [pivot] The column that stays in place; by default the selected one.
+   */
+  zoomBy(factor, pivot) {
+    const { grid, zoom, column } = selectionOf(this.#store.state);
+    if (grid && zoom) this.setZoom(zoomed(zoom, factor, pivot ?? column, grid.first.length));
+  }
+
+  showWholeRun() {
+    this.choose({ from: 0, to: undefined });
+  }
+
+  fitSelection() {
+    const { grid, column } = selectionOf(this.#store.state);
+    if (grid) this.setZoom(centred(column, grid.first.length));
+    this.#reveal();
+  }
+
+  /** @param {Zoom} zoom */
+  setZoom(zoom) {
+    if (zoom.count === selectionOf(this.#store.state).grid?.first.length) this.showWholeRun();
+    else this.choose(this.#stepsOf(zoom));
+  }
+
+  /**
+   * The view is kept in steps, since a live run's columns change.
+   * @param {Zoom} zoom
+   */
+  #stepsOf({ start, count }) {
+    const { grid } = selectionOf(this.#store.state);
+    return { from: grid?.first[start], to: grid?.last[start + count - 1] };
+  }
+
+  /** @param {Choice} choice */
+  #open(choice) {
+    const { state } = this.#store;
+    this.#replace({ run: selectionOf(state).run?.run, other: state.choice.other, tab: state.choice.tab, ...choice });
+  }
+
+  /** @param {Choice} choice */
+  #replace(choice) {
+    this.#store.update({ choice });
+    this.#reveal();
+  }
+
+  #reveal() {
+    this.#store.update({ reveals: this.#store.state.reveals + 1 });
+  }
+}

@@ -1,0 +1,160 @@
+/** The server's resources, from TensorBoard or from the answers saved in the page. */
+
+/** @import { Device, Finding, Grid, Parting, Row, Run, RunList, Scope } from "./types.js" */
+/**
+ * @typedef {Record<string, string | number>} Query
+ * @typedef {(resource: string, query: Query) => Promise<any>} Transport
+ * @typedef {{run: string, attempt: number, split: string, tensor: string}} RowQuery
+ */
+
+const TRIES_WHILE_GROWING = 3;
+
+/** @type {Transport} */
+export async function fetchAnswer(resource, query) {
+  // Relative to the frame's <base>, which carries any --path_prefix.
+  const response = await fetch(`${resource}?${new URLSearchParams(pairsOf(query))}`).catch(() => {
+    throw new Error("TensorBoard does not answer");
+  });
+  if (!response.ok) throw new Error((await response.text()).slice(0, 300) || `HTTP ${response.status}`);
+  return response.json();
+}
+
+/**
+ * @param {Record<string, unknown>} answers As tb_nanplugin/_surfaces/html_answers.py saves them.
+ * @returns {Transport}
+ */
+export function savedAnswers(answers) {
+  const byKey = new Map(Object.entries(answers).map(([key, answer]) => [JSON.stringify(JSON.parse(key)), answer]));
+  return async (resource, query) => {
+    const answer = byKey.get(savedKey(resource, query));
+    if (!answer) throw new Error("this was left out to keep the file small; TensorBoard shows it");
+    return answer;
+  };
+}
+
+/**
+ * @param {string} resource
+ * @param {Query} query
+ */
+function savedKey(resource, query) {
+  return JSON.stringify([resource, ...pairsOf(query).sort(([a], [b]) => (a < b ? -1 : 1))]);
+}
+
+/** @param {Query} query */
+function pairsOf(query) {
+  return Object.entries(query).map(([name, value]) => [name, String(value)]);
+}
+
+export class Api {
+  #ask;
+
+  /** @param {Transport} transport */
+  constructor(transport) {
+    this.#ask = transport;
+  }
+
+  /** @returns {Promise<RunList>} */
+  async runs() {
+    const pages = await this.#pages("runs", {});
+    return { ...pages[0], runs: pages.flatMap((page) => page.runs) };
+  }
+
+  /**
+   * @param {{run: string}} query
+   * @returns {Promise<Run>}
+   */
+  async run(query) {
+    const run = await this.#ask("run", query);
+    const incidents = run.incidents.map(async (/** @type {any} */ incident) => ({
+      ...incident,
+      measurement: incident.measurement && (await withMask(incident.measurement)),
+    }));
+    return { ...run, incidents: await Promise.all(incidents) };
+  }
+
+  /**
+   * @param {Scope & {run: string}} query
+   * @returns {Promise<Grid>}
+   */
+  async grid(query) {
+    for (let tries = 0; tries < TRIES_WHILE_GROWING; tries++) {
+      const pages = await this.#pages("grid", query);
+      const { version, first, last, code_of_one, codes_per_octave, damage } = pages[0];
+      if (pages.some((page) => page.version !== version)) continue;
+      const rows = (await Promise.all(pages.map(rowsOf))).flat();
+      return { rows, first, last, codeOfOne: code_of_one, codesPerOctave: codes_per_octave, damage };
+    }
+    throw new Error("the run kept changing while it was read");
+  }
+
+  /**
+   * @param {RowQuery} query
+   * @returns {Promise<Device[]>}
+   */
+  async devices(query) {
+    return (await this.#ask("devices", query)).devices;
+  }
+
+  /**
+   * @param {RowQuery & {devices: string[]}} query
+   * @returns {Promise<Map<string, Finding[]>>}
+   */
+  async findings({ devices, ...query }) {
+    const answers = await Promise.all(devices.map((device) => this.#ask("findings", { ...query, device })));
+    const findings = await Promise.all(answers.map((answer) => Promise.all(answer.findings.map(withMask))));
+    return new Map(devices.map((device, index) => [device, findings[index]]));
+  }
+
+  /**
+   * @param {{run: string, other: string}} query
+   * @returns {Promise<Parting>}
+   */
+  parting(query) {
+    return this.#ask("parting", query);
+  }
+
+  /**
+   * @param {string} resource
+   * @param {Query} query
+   */
+  async #pages(resource, query) {
+    const first = await this.#ask(resource, query);
+    const rest = Array.from({ length: first.pages - 1 }, (_, i) => this.#ask(resource, { ...query, page: i + 1 }));
+    return [first, ...(await Promise.all(rest))];
+  }
+}
+
+/**
+ * @param {{rows: Omit<Row, "codes" | "kinds">[], first: number[], cells: string}} page
+ * @returns {Promise<Row[]>}
+ */
+async function rowsOf({ rows, first, cells }) {
+  const planes = await inflate(cells);
+  const size = rows.length * first.length;
+  const codes = new Uint16Array(size);
+  for (let cell = 0; cell < size; cell++) codes[cell] = (planes[cell] << 8) | planes[size + cell];
+  const kinds = planes.slice(2 * size);
+  return rows.map((row, index) => {
+    const [start, stop] = [index * first.length, (index + 1) * first.length];
+    return { ...row, codes: codes.subarray(start, stop), kinds: kinds.subarray(start, stop) };
+  });
+}
+
+/** @param {any} measurement */
+async function withMask({ mask, ...measurement }) {
+  return { ...measurement, mask: mask && { ...mask, cells: await inflate(mask.cells) } };
+}
+
+/** @param {string} base64 */
+async function inflate(base64) {
+  const text = atob(base64);
+  const bytes = new Uint8Array(text.length);
+  for (let index = 0; index < text.length; index++) bytes[index] = text.charCodeAt(index);
+  const stream = new ReadableStream({
+    start(controller) {
+      controller.enqueue(bytes);
+      controller.close();
+    },
+  });
+  return new Uint8Array(await new Response(stream.pipeThrough(new DecompressionStream("deflate"))).arrayBuffer());
+}

@@ -1,0 +1,92 @@
+/** Keeps the state's remote parts in step with the selection. */
+
+import { inspectedDevice, isBadAt } from "./model/devices.js";
+import { runNameOf, selectionOf } from "./model/selection.js";
+
+/** @import { Api } from "./api.js" */
+/** @import { Store } from "./store.js" */
+/** @import { Remote, State } from "./types.js" */
+/** @typedef {"list" | "run" | "grid" | "devices" | "findings" | "otherRun" | "parting" | "otherGrid"} Slot */
+
+/** @type {Remote<never>} */
+export const IDLE = { value: null, error: null, loading: false };
+
+const DEVICES_COUNTED = 8;
+const UNSETTLED_DELAY_MS = 500;
+
+/**
+ * @param {Store} store
+ * @param {Api} api
+ * @returns {() => void} Asks for everything again. What is on show stays until its successor has come.
+ */
+export function keepLoaded(store, api) {
+  /** @type {Map<Slot, {key: string, epoch: unknown}>} */
+  const requests = new Map();
+  let reloads = 0;
+
+  /**
+   * @template {Slot} S
+   * @template Q
+   * @param {S} slot
+   * @param {Q | null | undefined | false | ""} query Nothing, where nothing is needed.
+   * @param {(query: Q) => Promise<NonNullable<State[S]["value"]>>} load
+   * @param {unknown} epoch When this changes, the same query is asked again.
+   */
+  function need(slot, query, load, epoch) {
+    const request = { key: JSON.stringify(query || null), epoch };
+    const previous = requests.get(slot);
+    if (previous?.key === request.key && (previous.epoch === epoch || !query)) return;
+    requests.set(slot, request);
+    if (!query) return store.update({ [slot]: IDLE });
+    const value = previous?.key === request.key ? store.state[slot].value : null;
+    /** @param {Remote<unknown>} remote */
+    const settle = (remote) => requests.get(slot) === request && store.update({ [slot]: remote });
+    settle({ value, error: null, loading: true });
+    load(query).then(
+      (fresh) => settle({ value: fresh, error: null, loading: false }),
+      (error) => settle({ value, error: error.message, loading: false }),
+    );
+  }
+
+  function sync() {
+    need("list", {}, () => api.runs(), reloads);
+    const list = store.state.list.value;
+    const run = runNameOf(store.state);
+    need("run", run && { run }, (query) => api.run(query), list);
+
+    const { scope } = selectionOf(store.state);
+    need("grid", run && scope && { run, ...scope }, (query) => api.grid(query), list);
+
+    // The rest waits for the heat map, which would otherwise share the server's time with it.
+    const { tensor, row, steps } = selectionOf(store.state);
+    const waiting = store.state.grid.loading && !store.state.devices.value;
+    const known = row || store.state.grid.loading;
+    const place = run && scope && known && !waiting && tensor;
+    const rowQuery = place && { run, attempt: scope.attempt, split: scope.split, tensor: place };
+    need("devices", rowQuery, (query) => api.devices(query), list);
+
+    const devices = store.state.devices.value ?? [];
+    const inspected = scope && steps && inspectedDevice(devices, scope.device, steps);
+    const counted = devices.length > DEVICES_COUNTED ? devices.filter((device) => device === inspected) : devices;
+    const bad = counted.filter((device) => isBadAt(device, [0, Infinity])).map(({ device }) => device);
+    need("findings", rowQuery && bad.length > 0 && { ...rowQuery, devices: bad }, (query) => api.findings(query), list);
+
+    const other = list?.runs.find((listed) => listed.run === store.state.choice.other && listed.run !== run)?.run;
+    need("otherRun", other && { run: other }, (query) => api.run(query), list);
+    need("parting", run && other && { run, other }, (query) => api.parting(query), list);
+    const otherScope = store.state.parting.value?.scopes?.[1];
+    need("otherGrid", other && otherScope && { run: other, ...otherScope }, (query) => api.grid(query), list);
+  }
+
+  function reload() {
+    reloads++;
+    sync();
+  }
+
+  store.watch((state) => [state], sync);
+  store.watch(
+    (state) => [state.list.value],
+    ({ list }) => list.value?.settled === false && setTimeout(reload, UNSETTLED_DELAY_MS),
+  );
+  return reload;
+}

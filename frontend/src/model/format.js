@@ -1,0 +1,79 @@
+/** Numbers and names as the page writes them. */
+
+import { KINDS } from "./kinds.js";
+
+/** @import { KindName, Row } from "../types.js" */
+
+const WHOLE = new Intl.NumberFormat("en-US");
+const TWO_DIGITS = new Intl.NumberFormat("en-US", { maximumSignificantDigits: 2 });
+
+/** @param {number} number */
+export function whole(number) {
+  return WHOLE.format(number);
+}
+
+/**
+ * @param {number} number
+ * @param {string} noun
+ */
+export function counted(number, noun) {
+  return `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
+}
+
+/** @param {number[]} steps The first and the last. */
+export function stepRange([first, last]) {
+  return first === last ? whole(first) : `${whole(first)}–${whole(last)}`;
+}
+
+/** @param {number[]} steps */
+export function stepPhrase(steps) {
+  return `${steps[0] === steps[1] ? "step" : "steps"} ${stepRange(steps)}`;
+}
+
+/**
+ * With two digits, which is what the history keeps.
+ * @param {number} value
+ */
+export function magnitude(value) {
+  if (value === 0 || (value >= 0.01 && value < 1e4)) return TWO_DIGITS.format(value);
+  return value.toExponential(1).replace(".0e", "e").replace("e+", "e");
+}
+
+/** @param {Record<KindName, number>} counts */
+export function describeCounts(counts) {
+  return KINDS.filter(({ name }) => counts[name])
+    .map(({ name, label }) => `${whole(counts[name])} ${label}`)
+    .join(", ");
+}
+
+/**
+ * @param {Pick<Row, "name" | "occurrence">} row
+ * @param {string} [name] A shorter name to use in its place.
+ */
+export function rowLabel(row, name = row.name) {
+  return row.occurrence ? `${name} #${row.occurrence + 1}` : name;
+}
+
+/** @param {Row} row */
+export function rowTitle(row) {
+  return row.role === "logged" ? rowLabel(row) : `${rowLabel(row)} (${row.role})`;
+}
+
+/** @param {string} device Empty for all, and "worker3/" for all of a worker's. */
+export function deviceLabel(device) {
+  return device.replace(/\/$/, "") || "all devices";
+}
+
+/**
+ * A regular expression, or the text itself while it is not one.
+ * @param {string} pattern
+ * @returns {(text: string) => boolean}
+ */
+export function matcher(pattern) {
+  try {
+    const expression = new RegExp(pattern, "i");
+    return (text) => text.includes(pattern) || expression.test(text);
+  } catch {
+    return (text) => text.toLowerCase().includes(pattern.toLowerCase());
+  }
+}

@@ -1,0 +1,116 @@
+/** The selection in full: what the user chose, completed from the data that has come so far. */
+
+import { columnAt } from "./grid.js";
+import { centred, within } from "./zoom.js";
+
+/** @import { Choice, Grid, Incident, Row, Run, Scope, State } from "../types.js" */
+/** @import { Zoom } from "./zoom.js" */
+
+/**
+ * @typedef {object} Selection
+ * @property {Run} [run]
+ * @property {Scope} [scope]
+ * @property {Incident} [incident] Of those in this attempt and split, the last to begin by the selected step.
+ * @property {string} [tensor]
+ * @property {number} [step]
+ * @property {[number, number]} [steps] Those that share the selected cell.
+ * @property {Grid} [grid] Only one that has cells.
+ * @property {Row} [row]
+ * @property {number} column
+ * @property {Zoom} [zoom]
+ */
+
+/** @param {State} state */
+export function runNameOf({ list, choice }) {
+  const runs = list.value?.runs ?? [];
+  return (runs.find(({ run }) => run === choice.run) ?? runs.at(0))?.run;
+}
+
+/**
+ * @param {State} state
+ * @returns {Selection}
+ */
+export function selectionOf(state) {
+  const run = state.run.value;
+  if (!run || run.run !== runNameOf(state)) return { column: 0 };
+  // A link to a run that is not here says nothing about the one shown in its place.
+  const choice = (state.choice.run ?? run.run) === run.run ? state.choice : {};
+  const scope = scopeOf(run, choice);
+  if (!scope) return { run, column: 0 };
+
+  const incidents = incidentsIn(run, scope);
+  const opening = incidents.find((incident) => incident === mainIncident(run)) ?? incidents.at(0);
+  const grid = state.grid.value?.rows.length ? state.grid.value : undefined;
+  const wanted = choice.tensor ?? opening?.key;
+  const row = grid && (grid.rows.find(({ key }) => key === wanted) ?? noteworthyRow(run, grid));
+  const step = choice.step ?? opening?.origin.step ?? (grid && row && noteworthyStep(grid, row));
+  const incident = incidents.findLast(({ origin }) => origin.step <= (step ?? 0)) ?? opening;
+  if (step === undefined) return { run, scope, column: 0 };
+  if (!grid) return { run, scope, incident, tensor: wanted, step, steps: [step, step], column: 0 };
+
+  const column = columnAt(grid, step);
+  const zoom = zoomOf(grid, choice, opening || choice.step !== undefined ? column : null);
+  /** @type {[number, number]} */
+  const steps = [grid.first[column], grid.last[column]];
+  return { run, scope, incident, tensor: row?.key, step, steps, grid, row, column, zoom };
+}
+
+/** @param {Run} run */
+export function mainIncident(run) {
+  return run.main === null ? undefined : run.incidents[run.main];
+}
+
+/**
+ * @param {Run} run
+ * @param {Scope} scope
+ */
+export function incidentsIn(run, { attempt, split }) {
+  return run.incidents.filter(({ origin }) => origin.attempt === attempt && origin.split === split);
+}
+
+/**
+ * @param {Run} run
+ * @param {Choice} choice
+ * @returns {Scope | undefined}
+ */
+function scopeOf({ opening, attempts }, choice) {
+  const attempt = attempts.find(({ attempt }) => attempt === choice.attempt) ?? attempts[(opening?.attempt ?? 0) - 1];
+  if (!opening || !attempt) return undefined;
+  const split = [choice.split, opening.split].find((split) => split && attempt.splits.includes(split));
+  return { attempt: attempt.attempt, split: split ?? attempt.splits[0], device: choice.device ?? opening.device };
+}
+
+/**
+ * What a run without harm opens on.
+ * @param {Run} run
+ * @param {Grid} grid
+ */
+function noteworthyRow(run, { rows }) {
+  return (
+    rows.find(({ name }) => name === run.forecasts.at(0)?.tensor) ??
+    rows.find(({ kinds }) => kinds.some(Boolean)) ??
+    rows.find(({ role }) => role === "loss") ??
+    rows[0]
+  );
+}
+
+/**
+ * @param {Grid} grid
+ * @param {Row} row
+ */
+function noteworthyStep(grid, row) {
+  const firstBad = row.kinds.findIndex(Boolean);
+  return grid.first[firstBad >= 0 ? firstBad : Math.max(0, row.codes.findLastIndex(Boolean))];
+}
+
+/**
+ * @param {Grid} grid
+ * @param {Choice} choice
+ * @param {number | null} focus The column to open on, or null for the whole run.
+ */
+function zoomOf(grid, { from, to }, focus) {
+  const columns = grid.first.length;
+  if (from === undefined) return focus === null ? within(0, columns, columns) : centred(focus, columns);
+  const start = columnAt(grid, from);
+  return within(start, columnAt(grid, to ?? Infinity) - start + 1, columns);
+}

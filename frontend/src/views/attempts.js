@@ -1,0 +1,52 @@
+/** A run's restarts on one time line. */
+
+import { button, fill, h } from "../dom.js";
+import { stepPhrase, whole } from "../model/format.js";
+import { selectionOf } from "../model/selection.js";
+import { statusMark } from "./marks.js";
+import { lastStepOf, timeLine } from "./time-line.js";
+
+/** @import { Actions } from "../actions.js" */
+/** @import { Store } from "../store.js" */
+/** @import { Attempt } from "../types.js" */
+
+/**
+ * @param {Store} store
+ * @param {Actions} actions
+ */
+export function attemptsView(store, actions) {
+  const element = h("section", { class: "attempts", "aria-label": "Attempts" });
+  store.watch(
+    (state) => [state.run.value, selectionOf(state).scope?.attempt],
+    (state) => {
+      const { run, scope } = selectionOf(state);
+      const attempts = run?.attempts ?? [];
+      element.hidden = attempts.length < 2;
+      const lastStep = lastStepOf(attempts);
+      const lines = attempts.map((attempt) => {
+        const content = [
+          statusMark(attempt.status, attempt.harm.at(0)?.[2]),
+          h("b", {}, `Attempt ${attempt.attempt}`),
+          timeLine(attempt, lastStep),
+          h("span", {}, describe(attempt)),
+        ];
+        return button(content, () => actions.openAttempt(attempt), {
+          "aria-pressed": attempt.attempt === scope?.attempt,
+          "data-focus": attempt.attempt,
+          title: attempt.started && `Started ${new Date(attempt.started * 1000).toLocaleString()}`,
+        });
+      });
+      fill(element, ...lines);
+      lines[(scope?.attempt ?? 0) - 1]?.scrollIntoView({ block: "nearest" });
+    },
+  );
+  return element;
+}
+
+/** @param {Attempt} attempt */
+function describe({ first, last, status, harm, abandoned, hosts }) {
+  const steps = first === null ? "no step" : stepPhrase([first, last ?? first]);
+  const outcome = harm.length ? `${status === "failed" ? status : "harm"} at ${whole(harm[0][0])}` : status;
+  const where = hosts.length ? ` on ${hosts[0]}${hosts.length > 1 ? " and others" : ""}` : "";
+  return `${outcome}${abandoned ? ", abandoned" : ""} · ${steps}${where}`;
+}

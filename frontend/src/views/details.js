@@ -1,0 +1,63 @@
+/** The selected cell up close: in words, on each device, element by element, and over time. */
+
+import { button, fill, h } from "../dom.js";
+import { deviceLabel, magnitude, rowTitle, stepPhrase } from "../model/format.js";
+import { magnitudeOf } from "../model/grid.js";
+import { BLURRED, describeKinds } from "../model/kinds.js";
+import { selectionOf } from "../model/selection.js";
+import { devicesView } from "./devices.js";
+import { maskView } from "./mask.js";
+import { trendView } from "./trend.js";
+
+/** @import { Actions } from "../actions.js" */
+/** @import { Store } from "../store.js" */
+/** @import { Grid, Row } from "../types.js" */
+
+/**
+ * @param {Store} store
+ * @param {Actions} actions
+ */
+export function detailsView(store, actions) {
+  const text = h("p", { class: "selected-cell", "aria-live": "polite" });
+  const spread = h(
+    "span",
+    { class: "button-group" },
+    button("‹", () => actions.followSpread(-1), {
+      "aria-label": "Previous to go bad",
+      title: "Previous to go bad (,)",
+    }),
+    button("Next to go bad ›", () => actions.followSpread(1), { title: "The next tensor to go bad (.)" }),
+    button("Back to origin", () => actions.toOrigin(), { title: "Back to the origin (o)" }),
+  );
+  store.watch(
+    (state) => [state.choice, state.grid, state.run.value],
+    (state) => {
+      const { grid, row, column, scope, incident } = selectionOf(state);
+      const fresh = grid && row && scope ? cellText(grid, row, column, deviceLabel(scope.device)) : "";
+      if (fresh !== text.textContent) fill(text, fresh); // Or a screen reader would repeat it at every reload.
+      spread.hidden = !incident;
+    },
+  );
+  const panels = [devicesView(store, actions), maskView(store), trendView(store, actions)];
+  const header = h("header", {}, text, spread);
+  return h(
+    "section",
+    { class: "details", "aria-label": "Selected cell" },
+    header,
+    h("div", { class: "panels" }, ...panels),
+  );
+}
+
+/**
+ * @param {Grid} grid
+ * @param {Row} row
+ * @param {number} column
+ * @param {string} [device]
+ */
+export function cellText(grid, row, column, device) {
+  const [kinds, value] = [row.kinds[column], magnitudeOf(grid, row.codes[column])];
+  const where = [rowTitle(row), stepPhrase([grid.first[column], grid.last[column]]), device].filter(Boolean).join(", ");
+  if (kinds) return `${where}: ${describeKinds(kinds)}${kinds & BLURRED ? ", here or in a neighbouring column" : ""}`;
+  if (value === null) return `${where}: not recorded`;
+  return `${where}: finite, ${row.magnitude === "rms" ? "RMS" : "largest"} ${magnitude(value)}`;
+}

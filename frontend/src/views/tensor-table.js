@@ -1,0 +1,63 @@
+/** The heat map in words: every tensor that holds a NaN or Inf, in the order in which they went bad. */
+
+import { button, fill, h, table } from "../dom.js";
+import { deviceLabel, magnitude, rowLabel, stepRange, whole } from "../model/format.js";
+import { magnitudeOf } from "../model/grid.js";
+import { describeKinds, isHarmful } from "../model/kinds.js";
+import { selectionOf } from "../model/selection.js";
+import { kindsMark, placeholder } from "./marks.js";
+
+/** @import { Actions } from "../actions.js" */
+/** @import { Store } from "../store.js" */
+/** @import { Grid } from "../types.js" */
+
+const MOST_ROWS = 2000;
+
+/**
+ * @param {Store} store
+ * @param {Actions} actions
+ */
+export function tensorTableView(store, actions) {
+  const element = h("div", { class: "sheet" });
+  store.watch(
+    (state) => [state.grid, state.choice.tab === "table"],
+    (state) => {
+      const { grid, scope } = selectionOf(state);
+      if (state.choice.tab !== "table") return fill(element);
+      if (!grid || !scope) return fill(element, placeholder(state.grid, "No history has been written."));
+      const affected = affectedRows(grid);
+      const where = `${deviceLabel(scope.device)}, ${scope.split}`;
+      if (!affected.length) return fill(element, placeholder(state.grid, `No NaN or Inf was recorded (${where}).`));
+      const rows = affected.slice(0, MOST_ROWS).map(({ row, column }) => {
+        const before = column ? magnitudeOf(grid, row.codes[column - 1]) : null;
+        const select = () => actions.jump({ tensor: row.key, step: grid.first[column] });
+        return [
+          button(rowLabel(row), select, { class: "link", "data-focus": row.key }),
+          row.phase ? `${row.phase}, ${row.role}` : row.role,
+          h("span", {}, kindsMark(row.kinds[column]), describeKinds(row.kinds[column])),
+          stepRange([grid.first[column], grid.last[column]]),
+          whole(grid.last[row.kinds.findLastIndex(Boolean)]),
+          before === null ? "" : magnitude(before),
+        ];
+      });
+      const headings = [`Tensor (${where})`, "Phase", "Kind", "First step", "Last step", "Magnitude before"];
+      const rest = affected.length - rows.length;
+      fill(element, table("Affected tensors", headings, rows), rest > 0 && h("p", {}, `And ${whole(rest)} more.`));
+    },
+  );
+  return element;
+}
+
+/**
+ * Those with only harmless values come last.
+ * @param {Grid} grid
+ */
+function affectedRows(grid) {
+  return grid.rows
+    .map((row) => {
+      const harmful = row.kinds.findIndex(isHarmful);
+      return { row, harmless: harmful < 0, column: harmful < 0 ? row.kinds.findIndex(Boolean) : harmful };
+    })
+    .filter(({ column }) => column >= 0)
+    .sort((a, b) => Number(a.harmless) - Number(b.harmless) || a.column - b.column);
+}

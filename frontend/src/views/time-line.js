@@ -1,0 +1,33 @@
+/** Attempts as bars on an axis of steps. Each ends where its data ends. */
+
+import { h } from "../dom.js";
+import { CLASSES } from "./marks.js";
+
+/** @import { Span } from "../types.js" */
+
+/** @param {Span[]} spans */
+export function lastStepOf(spans) {
+  return spans.reduce((most, { last }) => Math.max(most, last ?? 0), 0);
+}
+
+/**
+ * @param {Span} span
+ * @param {number} lastStep Of the axis.
+ */
+export function timeLine({ first, last, harm, abandoned }, lastStep) {
+  /**
+   * @param {number} from
+   * @param {number} to
+   * @param {string} kind
+   */
+  const bar = (from, to, kind) => {
+    const [left, width] = [from, to - from + 1].map((steps) => (100 * steps) / (lastStep + 1));
+    return h("i", { class: kind, style: `left: min(${left}%, 100% - 3px); width: ${width}%` });
+  };
+  return h(
+    "span",
+    { class: `time-line${abandoned ? " abandoned" : ""}`, "aria-hidden": true },
+    first !== null && bar(first, last ?? first, "ran"),
+    ...harm.map(([from, to, kind]) => bar(from, to, CLASSES[kind])),
+  );
+}

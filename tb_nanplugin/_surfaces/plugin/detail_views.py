@@ -1,0 +1,95 @@
+"""The heat map, and one of its rows on each device."""
+
+from __future__ import annotations
+
+import zlib
+from typing import Any
+
+import numpy as np
+
+from tb_nanplugin._records.detail_sheet import Sheet
+from tb_nanplugin._records.history import CODE_OF_ONE, CODES_PER_OCTAVE
+from tb_nanplugin._records.measure import dtype_limit
+from tb_nanplugin._records.model import Tensor
+from tb_nanplugin._surfaces.plugin.query import Query
+from tb_nanplugin._surfaces.plugin.scope import HARMLESS, natural_order, row_key
+from tb_nanplugin._surfaces.plugin.wire import deflated, measurement_json, pages_of
+
+_BYTES_PER_CELL = 4
+"""Three in base64, should they not deflate at all."""
+_SPANS_PER_RESPONSE = 30_000
+_TENSOR = 'a row of the grid, as in "dense/kernel@weight"'
+
+
+def grid_view(query: Query) -> dict[str, Any]:
+    table = query.scope().table(query.parameters.get("device", ""))
+    windows, rows = table.sheet.windows, [_row_json(tensor) for tensor in table.tensors]
+    pages = pages_of(rows, _BYTES_PER_CELL * len(windows))
+    page = pages[query.number("page", range(len(pages)), default=0)]
+    codes = table.sheet.codes[page]
+    # Planes of like bytes deflate to about half of what whole cells do.
+    planes = (codes >> 8).astype(np.uint8), codes.astype(np.uint8), table.sheet.kinds[page]
+    return {
+        "pages": len(pages),
+        "version": zlib.crc32(windows.last.tobytes(), len(rows)),
+        "first": windows.first.tolist(),
+        "last": windows.last.tolist(),
+        "rows": rows[page],
+        "cells": deflated(b"".join(plane.tobytes() for plane in planes)),
+        "code_of_one": CODE_OF_ONE,
+        "codes_per_octave": CODES_PER_OCTAVE,
+        "damage": table.damage[:20],
+    }
+
+
+def devices_view(query: Query) -> dict[str, Any]:
+    scope = query.scope()
+    histories = [
+        (copy.device, copy.stream.start.host if copy.stream.start else None, scope.history_of(copy))
+        for copy in scope.copies(query.text("tensor", _TENSOR))
+    ]
+    if not histories:
+        query.refuse("tensor", _TENSOR)
+    devices = [
+        {"device": device, "host": host, **_course(history, _SPANS_PER_RESPONSE // len(histories))}
+        for device, host, history in sorted(histories, key=lambda entry: natural_order(entry[0]))
+        if history.recorded.any()
+    ]
+    return {"devices": devices}
+
+
+def findings_view(query: Query) -> dict[str, Any]:
+    scope, key, wanted = query.scope(), query.text("tensor", _TENSOR), "a device that has this tensor"
+    copies = list(scope.copies(key, query.text("device", wanted) or query.refuse("device", wanted)))
+    if not copies:
+        query.refuse(*(("device", wanted) if any(scope.copies(key)) else ("tensor", _TENSOR)))
+    measurements = {step: seen for copy in copies for step, seen in scope.measurements_of(copy).items()}
+    findings = [{"step": step, **measurement_json(measurements[step])} for step in sorted(measurements)]
+    return {"findings": findings[pages_of(findings)[0]]}
+
+
+def _row_json(tensor: Tensor) -> dict[str, Any]:
+    return {
+        "key": row_key(tensor),
+        "name": tensor.name,
+        "role": tensor.role,
+        "phase": tensor.phase,
+        "occurrence": tensor.occurrence,
+        "dtype": tensor.dtype,
+        "limit": dtype_limit(tensor.dtype),
+        "magnitude": tensor.magnitude,
+    }
+
+
+def _course(history: Sheet, most: int) -> dict[str, Any]:
+    """One row as spans of steps with the same kinds. Steps that are in no span were not recorded, or did not fit."""
+    windows, kinds = history.windows, history.kinds[0]
+    states = np.where(history.recorded[0], kinds.astype(np.int16), -1)
+    starts = np.flatnonzero(np.diff(states, prepend=-2))
+    stops = np.append(starts[1:], len(states)) - 1
+    spans = np.stack([windows.first[starts], windows.last[stops], states[starts]], axis=1)
+    harmful = np.flatnonzero((kinds > 0) & (kinds & HARMLESS == 0))[:1]
+    return {
+        "spans": spans[spans[:, 2] >= 0][: max(most, 1)].tolist(),
+        "first_bad": next(([int(windows.first[i]), int(windows.last[i]), int(kinds[i])] for i in harmful), None),
+    }

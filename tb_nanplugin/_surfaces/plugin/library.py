@@ -1,0 +1,73 @@
+"""What the dashboard holds between requests: the latest diagnosis, and a bounded cache of decoded history."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import cachetools
+
+from tb_nanplugin._diagnosis.compare import Comparison, compare_runs
+from tb_nanplugin._diagnosis.results import Run
+from tb_nanplugin._diagnosis.verdict import diagnose, sort_runs
+from tb_nanplugin._records.detail import Source
+from tb_nanplugin._records.logs import RunLog
+
+CACHE_BYTES = 192 << 20
+
+_logger = logging.getLogger("tb_nanplugin")
+
+
+class _Sized(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+_Value = TypeVar("_Value", bound=_Sized)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    runs: dict[str, Run]
+    """The earliest failure first."""
+    logs: dict[str, RunLog]
+    comparison: Comparison
+
+
+class Library:
+    """Safe to share among the server's threads."""
+
+    def __init__(self, cache_bytes: int = CACHE_BYTES) -> None:
+        self._snapshot: Snapshot | None = None
+        self._cache: cachetools.LRUCache[Hashable, Any] = cachetools.LRUCache(cache_bytes, lambda value: value.nbytes)
+        self._lock = threading.Lock()
+
+    def snapshot(self, source: Source, refresh: bool = False) -> Snapshot:
+        """Only the run list refreshes it, so that all panels of a page show one moment."""
+        if refresh or self._snapshot is None:
+            logs = {log.name: log for log in source.runs()}
+            runs = sort_runs(map(_diagnose_alone, logs.values()))
+            self._snapshot = Snapshot({run.run: run for run in runs}, logs, compare_runs(runs))
+        return self._snapshot
+
+    def cached(self, key: Hashable, make: Callable[[], _Value]) -> _Value:
+        with self._lock:
+            value = self._cache.get(key)
+        if value is None:
+            value = make()
+            with self._lock, contextlib.suppress(ValueError):  # It is larger than the whole cache.
+                self._cache[key] = value
+        return value
+
+
+def _diagnose_alone(log: RunLog) -> Run:
+    """One run whose records make no sense must not take the others with it."""
+    try:
+        return diagnose(log)
+    except Exception as error:
+        _logger.debug("tb_nanplugin: a run could not be diagnosed", exc_info=True)
+        return diagnose(RunLog(log.name, damage=[*log.damage, f"the records contradict each other ({error!r})"]))

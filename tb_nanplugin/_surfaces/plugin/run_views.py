@@ -1,0 +1,163 @@
+"""The run table, and one run's verdict. Neither needs a bulk record."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from tb_nanplugin._diagnosis.compare_settings import settings_of
+from tb_nanplugin._diagnosis.episodes import Episode, find_outbreaks
+from tb_nanplugin._diagnosis.origin import blamed_measurement
+from tb_nanplugin._diagnosis.results import Attempt, Incident, Run, to_json
+from tb_nanplugin._records.detail import split_of
+from tb_nanplugin._records.logs import StreamLog
+from tb_nanplugin._records.model import Split
+from tb_nanplugin._surfaces.plugin.query import Query
+from tb_nanplugin._surfaces.plugin.scope import natural_order, row_key
+from tb_nanplugin._surfaces.plugin.wire import measurement_json, pages_of
+
+MAX_INCIDENTS = 50
+
+_MAX_ATTEMPTS_IN_TABLE = 20
+_MAX_LISTED = 200
+
+
+def runs_view(query: Query) -> dict[str, Any]:
+    snapshot = query.library.snapshot(query.source, refresh=query.parameters.get("page", "0") == "0")
+    comparison = snapshot.comparison
+    groups = {
+        name: {"index": index, "text": group.text}
+        for index, group in enumerate(comparison.groups)
+        for name in group.runs
+    }
+    too_short = set(comparison.too_short)
+    rows = [_table_row(run, groups.get(run.run), run.run in too_short) for run in snapshot.runs.values()]
+    pages = pages_of(rows)
+    return {
+        "pages": len(pages),
+        "runs": rows[pages[query.number("page", range(len(pages)), default=0)]],
+        "separations": [separation.text for separation in comparison.separations[:_MAX_LISTED]],
+        "settled": query.source.settled,
+    }
+
+
+def run_view(query: Query) -> dict[str, Any]:
+    run = query.run()
+    streams = {attempt.attempt: query.scope_of(run, attempt.attempt, "train").streams for attempt in run.attempts}
+    main = next((incident for incident in run.incidents if incident.origin is run.origin), None)
+    shown = [incident for index, incident in enumerate(run.incidents) if index < MAX_INCIDENTS or incident is main]
+    firsts = {
+        attempt: [outbreak.first for outbreak in find_outbreaks(streams[attempt])]
+        for attempt in {incident.origin.attempt for incident in shown}
+    }
+    recurrences = query.snapshot.comparison.recurrences
+    return {
+        "run": run.run,
+        "status": run.status,
+        "verdict": run.verdict,
+        "facts": run.facts[:_MAX_LISTED],
+        "advice": [advice.text for advice in run.advice],
+        "forecasts": to_json(run.forecasts[:_MAX_LISTED]),
+        "harmless": to_json(run.harmless[:_MAX_LISTED]),
+        "damage": run.damage[:_MAX_LISTED],
+        "recurrences": [recurrence.text for recurrence in recurrences if recurrence.run == run.run],
+        "settings": settings_of(run),
+        "attempts": [_attempt_json(run, attempt, streams[attempt.attempt]) for attempt in run.attempts],
+        "incidents": [_incident_json(incident, firsts[incident.origin.attempt]) for incident in shown],
+        "incident_count": len(run.incidents),
+        "main": next((index for index, incident in enumerate(shown) if incident is main), None),
+        "opening": opening_of(query, run),
+    }
+
+
+def opening_of(query: Query, run: Run) -> dict[str, Any] | None:
+    """The attempt, split and device that a run opens on."""
+    if run.origin:
+        return {"attempt": run.origin.attempt, "split": run.origin.split, "device": run.origin.device}
+    attempt = next((attempt for attempt in reversed(run.attempts) if attempt.first_step is not None), None)
+    attempt = attempt or next(reversed(run.attempts), None)
+    if attempt is None:
+        return None
+    streams = query.scope_of(run, attempt.attempt, "train").streams
+    return {"attempt": attempt.attempt, "split": _splits(streams)[0], "device": _first_worker(streams)}
+
+
+def _first_worker(streams: list[StreamLog]) -> str:
+    """Of many workers, one is read until the user asks for all."""
+    workers = {stream.device_label("") for stream in streams}
+    return min(workers, key=natural_order) if len(workers) > 1 else ""
+
+
+def _table_row(run: Run, group: dict[str, Any] | None, too_short: bool) -> dict[str, Any]:
+    origin = run.origin
+    return {
+        "run": run.run,
+        "status": run.status,
+        "origin": origin and {key: getattr(origin, key) for key in ("step", "kind", "tensor", "device", "op")},
+        "group": group,
+        "too_short": too_short,
+        "damaged": bool(run.damage),
+        "overflow_step": min((forecast.overflow_step for forecast in run.forecasts), default=None),
+        "spans": [_span(run, attempt) for attempt in run.attempts[-_MAX_ATTEMPTS_IN_TABLE:]],
+    }
+
+
+def _span(run: Run, attempt: Attempt) -> dict[str, Any]:
+    """An attempt on a time line, with the steps that its incidents cover."""
+    incidents = [incident for incident in run.incidents if incident.origin.attempt == attempt.attempt]
+    incidents.sort(key=lambda incident: not incident.lasting)
+    return {
+        "first": attempt.first_step,
+        "last": attempt.last_step,
+        "abandoned": any(incident.abandoned for incident in incidents),
+        "harm": [[incident.origin.step, incident.last_step, incident.origin.kind] for incident in incidents[:5]],
+    }
+
+
+def _attempt_json(run: Run, attempt: Attempt, streams: list[StreamLog]) -> dict[str, Any]:
+    return _span(run, attempt) | {
+        "attempt": attempt.attempt,
+        "status": attempt.status,
+        "started": attempt.started,
+        "ended": attempt.ended,
+        "hosts": attempt.hosts[:4],
+        "splits": _splits(streams),
+        "device": _first_worker(streams),
+    }
+
+
+def _splits(streams: list[StreamLog]) -> list[Split]:
+    def recorded(stream: StreamLog) -> Iterator[Split]:
+        if stream.progress and stream.progress.last_step is not None:
+            yield "train"
+        if stream.progress and stream.progress.last_validation_step is not None:
+            yield "validation"
+        yield from (spell.split for spell in stream.spells.values())
+
+    return sorted({split_of(stream, split) for stream in streams for split in recorded(stream)}) or ["train"]
+
+
+def _incident_json(incident: Incident, firsts: list[Episode]) -> dict[str, Any]:
+    origin = incident.origin
+    born = (origin.watched_tensor, origin.watched_phase, origin.order, origin.step, origin.split)
+    episode = next(
+        episode
+        for episode in firsts
+        if (tensor := episode.spell.tensor)
+        and (tensor.name, tensor.phase, tensor.order, episode.spell.step, episode.split) == born
+    )
+    measurement = blamed_measurement(episode)
+    return {
+        # The facts give the notes and the rows in short; in full they can be very long.
+        "origin": to_json(replace(origin, notes={}, rows=None)),
+        "key": row_key(episode.spell.tensor),
+        "measurement": measurement and measurement_json(measurement),
+        "of_op": measurement is not episode.spell.measurement,
+        "verdict": incident.verdict,
+        "last_step": incident.last_step,
+        "lasting": incident.lasting,
+        "abandoned": incident.abandoned,
+        "facts": incident.facts,
+        "advice": [advice.text for advice in incident.advice],
+    }

@@ -1,0 +1,48 @@
+"""What an op depends on besides its arguments: grad mode, autocast and the random generators."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+
+class RandomState:
+    def __init__(self, accelerators: Sequence[torch.device]) -> None:
+        self._host = torch.get_rng_state()
+        self._devices = {device: torch.get_device_module(device).get_rng_state(device) for device in accelerators}
+        self._python = random.getstate()
+        self._numpy = np.random.get_state(legacy=False)
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._host)
+        for device, state in self._devices.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+
+
+class Ambient(NamedTuple):
+    grad_enabled: bool
+    autocast: dict[str, Any]
+    random_state: RandomState | None
+
+    @classmethod
+    def now(cls, accelerators: Sequence[torch.device], with_random_state: bool) -> Ambient:
+        kinds = ["cpu", *(device.type for device in accelerators)]
+        autocast = {kind: torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in kinds}
+        return cls(torch.is_grad_enabled(), autocast, RandomState(accelerators) if with_random_state else None)
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(self.grad_enabled))
+            for kind, dtype in self.autocast.items():
+                stack.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None, cache_enabled=False))
+            if self.random_state:
+                self.random_state.restore()
+            yield

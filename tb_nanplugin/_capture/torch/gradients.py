@@ -1,0 +1,40 @@
+"""Reads each gradient as autograd delivers it: before it is accumulated, clipped or reduced across ranks."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+
+import torch
+from torch.utils.hooks import RemovableHandle, unserializable_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from tb_nanplugin._capture.torch import internals
+from tb_nanplugin._capture.torch.inventory import Named, place
+from tb_nanplugin._capture.torch.screen import Place
+
+
+class GradientHooks:
+    def __init__(self, receive: Callable[[Place, torch.Tensor], None]) -> None:
+        self._receive = receive
+        self._handles: WeakIdKeyDictionary = WeakIdKeyDictionary()
+
+    def cover(self, weights: Iterable[Named]) -> None:
+        """Call it before each backward pass: a weight may have been unfrozen, made or replaced."""
+        for name, weight in weights:
+            if weight.requires_grad and weight not in self._handles and not torch.nn.parameter.is_lazy(weight):
+                hook = functools.partial(self._deliver, place(name, "gradient", "backward"))
+                self._handles[weight] = weight.register_hook(unserializable_hook(hook))
+
+    def remove(self) -> None:
+        handle: RemovableHandle
+        for handle in self._handles.values():
+            handle.remove()
+        self._handles.clear()
+
+    def _deliver(self, place: Place, gradient: torch.Tensor | None) -> None:
+        if gradient is not None and not torch.compiler.is_dynamo_compiling():
+            self._receive(place, gradient)
+
+
+internals.never_compile_alone(GradientHooks._deliver)

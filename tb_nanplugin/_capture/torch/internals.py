@@ -1,0 +1,147 @@
+"""Every use of PyTorch's private API, with its reason. tests/on_torch/test_internals.py fails when one moves."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode  # Documented, though it lives in a private module.
+
+__all__ = ["TorchDispatchMode"]
+
+# GradScaler has no hooks, and a step that it skips shows only in these two ops.
+UNSCALE_OP = "_amp_foreach_non_finite_check_and_unscale_"
+UPDATE_SCALE_OP = "_amp_update_scale_"
+
+# The wrappers that add a segment to a module's path that the user never wrote.
+WRAPPED_ATTRIBUTES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+MODULE_REGISTRIES = frozenset(vars(nn.Module()))
+"""The attributes that `nn.Module` itself keeps."""
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The live dict: `named_parameters` is too slow for every step, and hides tied weights."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Such hooks run after the global ones, and may replace the output."""
+    return bool(module._forward_hooks)
+
+
+def call_keywords(hook_caller: FrameType) -> dict[str, Any]:
+    """The keyword arguments of a module call, which a global pre-hook is not given."""
+    return hook_caller.f_locals["kwargs"]
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Counts the writes to a tensor. Inference tensors keep no count."""
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def stored_values(sparse: torch.Tensor) -> torch.Tensor:
+    """`values` insists on coalescing a sparse gradient first, which sorts it."""
+    return sparse._values() if sparse.is_sparse else sparse.values()
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Inside `vmap` or `torch.func.grad`, where nothing may be written to an outside tensor."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def is_scaling_loss(caller: FrameType) -> bool:
+    """Whether this frame is `GradScaler.scale`, whose product is not the loss."""
+    return caller.f_code.co_name == "scale" and caller.f_code.co_filename.endswith("grad_scaler.py")
+
+
+def lift_mode(mode: TorchFunctionMode) -> bool:
+    """Takes a mode off this thread's stack, wherever it lies: `__exit__` pops the top one, whoever's that is."""
+    above = []
+    found = False
+    while not found and torch._C._len_torch_function_stack():
+        top = torch._C._pop_torch_function_stack()
+        found = top is mode
+        if not found:
+            above.append(top)
+    for other in reversed(above):
+        torch._C._push_on_torch_function_stack(other)
+    return found
+
+
+def running_node() -> Any:
+    """The autograd node whose derivative is being computed, or None."""
+    return torch._C._current_autograd_node()
+
+
+def node_number(node: Any) -> int:
+    """With `newest_node_number`, this leads from a backward node to the forward op that made it."""
+    return node._sequence_nr()
+
+
+def newest_node_number() -> int:
+    return torch.autograd._get_sequence_nr() - 1
+
+
+def is_recomputing(frame: FrameType | None) -> bool:
+    """Whether an op that runs during the backward pass belongs to a checkpointed forward pass."""
+    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
+        if frame.f_code.co_name in ("recompute_fn", "backward") and frame.f_code.co_filename.endswith("checkpoint.py"):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an aten op changes. Batch norm changes its running statistics without declaring so."""
+    declared = op._schema.arguments
+    given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
+    return [
+        given.get(argument.name)
+        for argument in declared
+        if (argument.alias_info and argument.alias_info.is_write)
+        or (argument.name in ("running_mean", "running_var") and "backward" not in op.name())
+    ]
+
+
+def is_compiled(module: nn.Module) -> bool:
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    return module._compiled_call_impl is not None or (frames is not None and isinstance(module, frames.OptimizedModule))
+
+
+def never_compile_alone(*functions: Callable[..., Any]) -> None:
+    """Keeps Dynamo from compiling a hook that eager code calls. `torch.compiler.disable` would break the graph."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for function in functions:
+        frames.set_code_exec_strategy(function.__code__, skip)
+
+
+def is_tracing_subgraph() -> bool:
+    """Inside a compiled `checkpoint` or `cond`, where a side effect breaks the graph. Dynamo runs it as it traces."""
+    translator = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
+    return not translator.output.is_root_tracer()
+
+
+# What `torch.compiler.assume_constant_result` does, without the seconds that it takes to import Dynamo.
+is_tracing_subgraph._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def is_nested_step() -> bool:
+    """Whether an optimizer's `step` was called by its subclass's, in which case the hooks run twice."""
+    frame: FrameType | None = sys._getframe()
+    optimizers = []
+    while frame is not None:
+        if frame.f_code.co_name == "wrapper" and frame.f_globals.get("__name__") == "torch.optim.optimizer":
+            optimizers += [frame.f_locals["self"]] if "profile_name" in frame.f_code.co_varnames else []
+        frame = frame.f_back
+    return any(outer is optimizers[0] for outer in optimizers[1:])

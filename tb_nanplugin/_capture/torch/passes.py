@@ -1,0 +1,128 @@
+"""Reads a forward pass: the inputs of the module that the loop calls, and the output of each module inside it."""
+
+from __future__ import annotations
+
+import weakref
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from tb_nanplugin._capture.torch import internals
+from tb_nanplugin._capture.torch.compiled import Traced
+from tb_nanplugin._capture.torch.gradients import GradientHooks
+from tb_nanplugin._capture.torch.inventory import Inventory, place, unwrap
+from tb_nanplugin._capture.torch.loop import Loop
+from tb_nanplugin._capture.torch.round import Round
+from tb_nanplugin._capture.torch.screen import Place, Reading
+from tb_nanplugin._capture.torch.tape import Call, Given
+from tb_nanplugin._capture.torch.tensors import tensors_in
+
+PROBE = "probe"
+
+_MAX_OUTPUTS = 16
+"""Of one call: a model may return every layer's cache."""
+
+
+class PassReader:
+    """The tap's listener."""
+
+    def __init__(self, inventory: Inventory, loop: Loop, gradients: GradientHooks) -> None:
+        self._inventory, self._loop, self._gradients = inventory, loop, gradients
+        self._round: Round | None = None
+        self._call: Call | None = None
+        self._strangers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._latest: list[Reading] = []
+        self._last: tuple[weakref.ref[torch.Tensor], int, Reading] | None = None
+
+    def begin_call(self, module: nn.Module, args: Any, kwargs: Any, caller: FrameType) -> None:
+        self._round = self._call = self._last = None
+        tensors = tensors_in((args, kwargs))
+        if not self._holds_watched(module):  # A criterion, say. It is taped like an op.
+            if round_ := self._loop.round_of(tensors):
+                self._round, self._call = round_, round_.tape.begin(module, args, kwargs, caller, random=True)
+            return
+        round_ = self._round = self._loop.begin_pass(module, tensors, torch.is_grad_enabled())
+        round_.compiled |= internals.is_compiled(module)
+        self._call = round_.tape.begin(module, args, kwargs, caller, random=True)
+        self._call.is_pass = True
+        for name, tensor in self._inventory.inputs(module, args, kwargs):
+            if not isinstance(tensor, nn.Parameter) and isinstance(given := round_.tape.source_of(tensor), Given):
+                given.name = name
+                round_.ledger.add(round_.screen.read(place(name, "input", "input"), given.tensor, round_.tape.copies))
+                if round_.batch_size is None and tensor.ndim and not tensor.is_nested:
+                    round_.batch_size = len(tensor)
+
+    def enter(self, module: nn.Module) -> None:
+        if self._call is None or self._round is None:
+            return
+        if self._round.tape.copies and module not in self._call.attributes:
+            self._call.attributes[module] = vars(module).copy()
+        if module not in self._inventory.outputs:
+            self._meet(module)
+        elif self._inventory.sharded and torch.is_grad_enabled():
+            self._gradients.cover(self._inventory.weights_in_use(module))
+
+    def leave(self, module: nn.Module, output: Any) -> None:
+        if self._round is not None and (output_place := self._inventory.outputs.get(module)):
+            if self._inventory.sharded:  # The outermost module's weights are gathered only after it is entered.
+                self._gradients.cover(self._inventory.weights_in_use(module))
+            readings = (self._read(self._round, output_place, tensor) for tensor in tensors_in(output)[:_MAX_OUTPUTS])
+            self._latest = [reading for reading in readings if reading]
+
+    def end_call(self, output: Any) -> None:
+        round_, call = self._round, self._call
+        self._round = self._call = self._last = None
+        if round_ is not None and call is not None:
+            round_.tape.end(call, output)
+            if call.is_pass:
+                round_.predictions = self._latest
+            for tensor in tensors_in(output):
+                if not tensor.ndim:
+                    round_.note_scalar(call, "", tensor)
+
+    def take_probe(self, name: str, value: torch.Tensor, expected: int) -> None:
+        round_ = self._round or self._loop.round_of([value]) or self._loop.train
+        phase = "forward" if self._round else "loss"
+        round_.ledger.add(round_.screen.read(place(name, "output", phase, PROBE, expected), value))
+
+    def take_traced(self, traced: list[Traced]) -> None:
+        round_ = self._round
+        for entry in traced:
+            if isinstance(entry.place, tuple):
+                places = [place(entry.place[0], "output", "forward", PROBE, entry.place[1])]
+            elif entry.opens_pass and self._holds_watched(entry.place):
+                round_ = self._loop.begin_compiled_pass(entry.place, entry.grad_enabled)
+                places = [place(name, "input", "input") for name in self._inventory.argument_names(entry.place)]
+                places += [place("input", "input", "input")] * _MAX_OUTPUTS
+            elif not entry.opens_pass and entry.place in self._inventory.outputs:
+                places = [self._inventory.outputs[entry.place]] * _MAX_OUTPUTS
+            else:
+                continue
+            round_ = round_ or self._loop.train
+            round_.compiled = True
+            readings = [round_.screen.read_extremes(*pair) for pair in zip(places, entry.extremes, strict=False)]
+            round_.predictions = self._latest = [reading for reading in readings if reading]
+            round_.ledger.stretches[-1] += self._latest
+
+    def _read(self, round_: Round, output_place: Place, tensor: torch.Tensor) -> Reading | None:
+        """A container returns what its last module did, and that need not be read twice."""
+        version = internals.version(tensor)
+        if self._last and self._last[0]() is tensor and self._last[1] == version >= 0:
+            reading: Reading | None = round_.screen.repeat(output_place, self._last[2])
+        elif reading := round_.screen.read(output_place, tensor):
+            self._last = (weakref.ref(tensor), version, reading)
+        round_.ledger.add(reading)
+        return reading
+
+    def _holds_watched(self, module: nn.Module) -> bool:
+        watched = self._inventory.outputs
+        return module in watched or any(inner in watched for inner in module.modules())
+
+    def _meet(self, module: nn.Module) -> None:
+        """A module that was added after watching began has weights that nobody knows of yet."""
+        if module not in self._strangers:
+            self._strangers.add(module)
+            if unwrap(module) is module and (internals.own_parameters(module) or internals.own_buffers(module)):
+                self._inventory.refresh()

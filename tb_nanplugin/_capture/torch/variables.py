@@ -1,0 +1,103 @@
+"""Reads, copies and restores the weights, the optimizers' slots and the buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from tb_nanplugin._capture.torch import internals
+from tb_nanplugin._capture.torch.inventory import Inventory, Named, place, updated_by
+from tb_nanplugin._capture.torch.ledger import Ledger
+from tb_nanplugin._capture.torch.screen import Place, Reading, Screen
+from tb_nanplugin._capture.torch.tensors import local_part
+from tb_nanplugin._records.kinds import NAN
+from tb_nanplugin._records.model import Phase, Role
+
+_ALWAYS_COPIED_ELEMENTS = 1 << 16
+"""Batch norm writes to its statistics without counting the write. A larger buffer's count is trusted."""
+
+
+class Variables:
+    def __init__(self, inventory: Inventory, screen: Screen) -> None:
+        self._inventory, self._screen = inventory, screen
+        self._versions: dict[int, int] = {}
+        self._large_buffers: dict[str, tuple[torch.Tensor, int, torch.Tensor]] = {}
+        self._accepted: dict[Place, int] = {}
+
+    def read_updated(self, ledger: Ledger, optimizer: Any) -> set[int]:
+        """The weights that an optimizer trains and their slots. Returns the weights' ids."""
+        own = {id(weight) for weight in updated_by(optimizer) if weight.requires_grad}
+        weights = [(name, weight) for name, weight in self._inventory.weights() if id(weight) in own]
+        self._read(ledger, weights, "weight", "update")
+        self._read(ledger, self._inventory.slots(optimizer, weights), "slot", "update")
+        return own
+
+    def read_others(self, ledger: Ledger, already_read: set[int], even_unchanged: bool) -> None:
+        """A frozen weight costs a pass only when something has written to it."""
+        due = []
+        for name, weight in self._inventory.weights():
+            if id(weight) not in already_read and not torch.nn.parameter.is_lazy(weight):
+                version = internals.version(weight)
+                if even_unchanged or weight.requires_grad or self._versions.get(id(weight)) != version:
+                    self._versions[id(weight)] = version
+                    due.append((name, weight))
+        self._read(ledger, due, "weight", "update")
+
+    def read_buffers(self, ledger: Ledger) -> None:
+        self._read(ledger, self._inventory.buffers(), "state", "state")
+
+    def read_gradients(self, optimizers: Iterable[Any]) -> list[Reading]:
+        """As an optimizer gets them: accumulated, reduced across the ranks, and clipped."""
+        own = {id(weight) for optimizer in optimizers for weight in updated_by(optimizer)}
+        weights = self._inventory.weights()
+        ledger = Ledger()
+        gradients = [(name, weight.grad) for name, weight in weights if id(weight) in own and weight.grad is not None]
+        self._read(ledger, gradients, "gradient", "update")
+        return ledger.stretches[0]
+
+    def is_new(self, reading: Reading) -> bool:
+        """Whether a variable holds a kind that it did not hold after the last step."""
+        return bool(reading.kinds & ~self._accepted.get(reading.place, 0))
+
+    def accept(self, ledger: Ledger) -> None:
+        self._accepted = {reading.place: reading.kinds for reading in ledger.bad()}
+
+    @property
+    def dead(self) -> bool:
+        return any(place.role == "weight" and kinds & NAN for place, kinds in self._accepted.items())
+
+    def weight_bytes(self) -> int:
+        parts = (local_part(tensor) for _, tensor in self._inventory.weights() + self._inventory.buffers())
+        return sum(part.numel() * part.dtype.itemsize for part in parts if part is not None)
+
+    def copy_weights(self, optimizers: Iterable[Any]) -> dict[int, torch.Tensor]:
+        return {id(weight): weight.detach().clone() for optimizer in optimizers for weight in updated_by(optimizer)}
+
+    def copy_buffers(self) -> dict[str, torch.Tensor]:
+        return {
+            name: self._copy_buffer(name, buffer)
+            for name, buffer in self._inventory.buffers()
+            if not torch.nn.parameter.is_lazy(buffer)
+        }
+
+    def restore_buffers(self, copies: dict[str, torch.Tensor]) -> None:
+        for name, buffer in self._inventory.buffers():
+            if name in copies:
+                if copies[name].shape == buffer.shape:
+                    buffer.data.copy_(copies[name])  # Through `data`, since a graph may have saved the buffer.
+                else:
+                    buffer.data = copies[name].clone()
+
+    def _copy_buffer(self, name: str, buffer: torch.Tensor) -> torch.Tensor:
+        if buffer.numel() <= _ALWAYS_COPIED_ELEMENTS:
+            return buffer.detach().clone()
+        held, version = self._large_buffers.get(name), internals.version(buffer)
+        if held is None or held[0] is not buffer or held[1] != version:
+            held = self._large_buffers[name] = (buffer, version, buffer.detach().clone())
+        return held[2]
+
+    def _read(self, ledger: Ledger, variables: list[Named], role: Role, phase: Phase) -> None:
+        for name, variable in variables:
+            ledger.add(self._screen.read(place(name, role, phase), variable, stays=True))

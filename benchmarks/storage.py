@@ -30,6 +30,7 @@ from tb_nanplugin._records.step import Layout, Step
 
 RUNS = ("healthy", "benign", "dead", "flapping")
 FIRST_BAD_STEP = 500
+FLAP_STEPS = 25
 BLOCK = 100
 
 
@@ -45,7 +46,7 @@ def make_layout(size: int) -> Layout:
 def kinds_at(run: str, number: int, roles: np.ndarray) -> np.ndarray | None:
     if run == "benign":
         return np.uint8(NAN) * (np.arange(len(roles)) == 0)
-    if run == "healthy" or number < FIRST_BAD_STEP or (run == "flapping" and number % 2):
+    if run == "healthy" or number < FIRST_BAD_STEP or (run == "flapping" and number % FLAP_STEPS):
         return None
     return np.uint8(NAN) * ((roles != "weight") | (run == "dead"))
 

@@ -22,8 +22,10 @@ _CHANCE_LIMIT_IF_ALL_ELSE_IS_EQUAL = 0.4
 _MAX_RULES = 4
 _MAX_CONDITIONS_PAIRED = 400
 
-_LABEL = re.compile(r"(^|[^a-z])(seed|id|uuid|timestamp|logdir|(run|trial|fold)(_?(name|number|index))?)$", re.I)
-"""Keys that only tell runs apart. Failures that follow a seed's size, or a run's number, do so by accident."""
+_LABEL = re.compile(
+    r"(^|[^a-z])(seed|random_state|timestamp|(run|job|trial|fold)(_?(id|name|number|index))?)$|^id$", re.IGNORECASE
+)
+"""Keys that tell repeats apart. Failures may share a seed, but they follow its size only by accident."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,8 @@ class _Table:
                 columns[key][value] |= 1 << number
         for key, column in columns.items():
             numeric = all(type(value) in (int, float) for value in column if value is not None)
-            if len(column) > 1 and (numeric or len(column) < self.size) and not _LABEL.search(key):
+            numeric &= not _LABEL.search(key)
+            if len(column) > 1 and (numeric or len(column) < self.size):  # Text that is unique to a run is its name.
                 self.recorded[key] = sum(column.values())
                 self.meeting.update(_conditions(key, column, numeric))
 
@@ -68,27 +71,35 @@ def find_rules(failing: Sequence[Settings], healthy: Sequence[Settings], tries: 
     if not failing or not healthy:
         return []
     runs = [*failing, *healthy]
-    table, failures = _Table(runs), (1 << len(failing)) - 1
+    labels = set(filter(_LABEL.search, set().union(*runs)))
+    unlabelled = [{key: value for key, value in settings.items() if key not in labels} for settings in runs]
+    rules = _find_rules(unlabelled, len(failing), tries, _CHANCE_LIMIT_IF_ALL_ELSE_IS_EQUAL)
+    return rules or (_find_rules(runs, len(failing), tries, CHANCE_LIMIT) if labels else [])
+
+
+def _find_rules(runs: Sequence[Settings], failing: int, tries: int, limit_if_all_else_is_equal: float) -> list[Rule]:
+    """The first `failing` of the runs are the failures."""
+    table, failures = _Table(runs), (1 << failing) - 1
     separating = _separating(table, failures, 1) or _separating(table, failures, 2)
     if not separating:
         return []
     # A run that does not record a setting is no evidence about it, so it is left out of the count.
     witnesses = max(separating.values(), key=int.bit_count)
-    if 2 * (witnesses.bit_count() - len(failing)) < len(healthy):
+    if 2 * (witnesses.bit_count() - failing) < len(runs) - failing:
         return []
     rules = [conditions for conditions, recorded in separating.items() if recorded == witnesses]
     if witnesses.bit_count() < len(runs):
         table = _Table([settings for number, settings in enumerate(runs) if witnesses >> number & 1])
 
-    chance = min(1.0, tries * _chance(table, len(failing), len(rules[0])))
+    chance = min(1.0, tries * _chance(table, failing, len(rules[0])))
     all_else_is_equal = table.recorded.keys() <= {condition.key for rule in rules for condition in rule}
-    if chance > (_CHANCE_LIMIT_IF_ALL_ELSE_IS_EQUAL if all_else_is_equal else CHANCE_LIMIT):
+    if chance > (limit_if_all_else_is_equal if all_else_is_equal else CHANCE_LIMIT):
         return []
     # The same setting often comes twice, as the user's `lr` and as the adapter's `learning_rate`.
     distinct: dict[frozenset[object], tuple[Condition, ...]] = {}
     for rule in rules:
         distinct.setdefault(frozenset((c.relation, c.value, table.meeting.get(c)) for c in rule), rule)
-    return [Rule(rule, table.size - len(failing), chance) for rule in distinct.values()][:_MAX_RULES]
+    return [Rule(rule, table.size - failing, chance) for rule in distinct.values()][:_MAX_RULES]
 
 
 def _conditions(key: str, column: dict[Any, int], numeric: bool) -> Iterator[tuple[Condition, int]]:

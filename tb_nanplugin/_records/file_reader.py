@@ -22,7 +22,10 @@ from tb_nanplugin._records.logs import DirectoryLog, RunLog, assemble
 from tb_nanplugin._records.paths import is_remote, remote_store
 from tb_nanplugin._records.series import PLUGIN, TAG_PREFIX, Entry, from_summary
 
-_OUR_MARK, _HPARAMS_MARK = TAG_PREFIX.encode(), HPARAMS_TAG.encode()
+# Events are parsed only if they hold one of these. The second is the plugin's name as protobuf spells it.
+_OUR_MARK = TAG_PREFIX.encode()
+_VERDICT_MARK = summary_pb2.SummaryMetadata.PluginData(plugin_name=PLUGIN).SerializeToString()
+_HPARAMS_MARK = HPARAMS_TAG.encode()
 _FAULTS_NAMED = 3
 _DOWNLOADS = 16
 _SNIFFED_BYTES = 1 << 20
@@ -48,7 +51,7 @@ def read_directory(logdir: str, directory: str) -> DirectoryLog:
 def read_entries(logdir: str, directory: str) -> Iterator[Entry]:
     """Every entry in one directory as it was written, the bulk and the readings too."""
     for name in _list_directory(logdir, directory):
-        for summary in _read_summaries(_join(logdir, directory, name), []):
+        for summary in _read_summaries(_join(logdir, directory, name), _OUR_MARK, []):
             yield from from_summary(summary)
 
 
@@ -134,7 +137,7 @@ def _read_file(logdir: str, directory: str, name: str) -> _FileLog:
     log, path = _FileLog(directory), _join(logdir, directory, name)
     series: dict[str, Entry] = {}
     faults: list[str] = []
-    for summary in _read_summaries(path, faults):
+    for summary in _read_summaries(path, _VERDICT_MARK, faults):
         _keep_latest(series, from_summary(summary, (PLUGIN,)))
         for value in summary.value:
             if value.tag == HPARAMS_TAG:
@@ -154,11 +157,11 @@ def _keep_latest(series: dict[str, Entry], entries: list[Entry]) -> None:
         series[entry.tag] = Entry(PLUGIN, entry.tag, earlier.head or entry.head, entry.point or earlier.point)
 
 
-def _read_summaries(path: str, faults: list[str]) -> Iterator[summary_pb2.Summary]:
+def _read_summaries(path: str, mark: bytes, faults: list[str]) -> Iterator[summary_pb2.Summary]:
     try:
         with _open(path) as file:
             for data in read_frames(file, faults.append):
-                if _OUR_MARK in data or _HPARAMS_MARK in data:
+                if mark in data or _HPARAMS_MARK in data:
                     try:
                         yield event_pb2.Event.FromString(data).summary
                     except (DecodeError, UnicodeDecodeError):

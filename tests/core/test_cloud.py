@@ -8,38 +8,39 @@ from pathlib import Path
 import boto3
 import numpy as np
 import pytest
-import s3fs
 from moto.server import ThreadedMotoServer
 
 from tb_nanplugin._capture.capsule import with_capsule
 from tb_nanplugin._records.model import Replay
 from tb_nanplugin._surfaces.cli import main
 from tests.core.helpers import DEAD, Training, only_run, record_run, run_python, spreading, warnings, where
+from tests.dashboard.servers import eventually, tensorboard
 
 
 @pytest.fixture(scope="module")
 def client():
-    """With its own endpoint and made-up credentials, so that no client looks for real ones anywhere."""
-    with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_")) or "proxy" in name.lower()]:
-            patch.delenv(name)
-        for name, value in {
-            "AWS_ACCESS_KEY_ID": "testing",
-            "AWS_SECRET_ACCESS_KEY": "testing",
-            "AWS_DEFAULT_REGION": "us-east-1",
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "AWS_CONFIG_FILE": os.devnull,
-            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-        }.items():
-            patch.setenv(name, value)
-        server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-        server.start()
-        endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-        patch.setenv("AWS_ENDPOINT_URL", endpoint)
-        s3fs.S3FileSystem.clear_instance_cache()
-        yield boto3.client("s3", endpoint_url=endpoint)
-        s3fs.S3FileSystem.clear_instance_cache()
-        server.stop()
+    """With its own endpoint and made-up credentials, so that no client looks for real ones anywhere.
+
+    They are never taken back: a watcher that a failing test leaves open uploads again when the process exits.
+    """
+    for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+        del os.environ[name]
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    os.environ.update(
+        AWS_ENDPOINT_URL=endpoint,
+        S3_ENDPOINT=endpoint,  # TensorBoard's name for it.
+        AWS_ACCESS_KEY_ID="testing",
+        AWS_SECRET_ACCESS_KEY="testing",
+        AWS_DEFAULT_REGION="us-east-1",
+        AWS_EC2_METADATA_DISABLED="true",
+        AWS_CONFIG_FILE=os.devnull,
+        AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+        no_proxy="127.0.0.1",
+    )
+    yield boto3.client("s3", endpoint_url=endpoint)
+    server.stop()
 
 
 @pytest.fixture
@@ -122,6 +123,29 @@ def test_the_command_reads_a_store_and_says_when_there_is_nothing(bucket, capsys
     for missing in (f"s3://{bucket}/ru", "s3://no-such-bucket/run"):
         assert main(["report", missing]) == 2
         assert "does not exist" in capsys.readouterr().err
+
+
+def shows(board, status, last_step):
+    rows = [(name, row["status"], row["spans"][0]["last"]) for name, row in board.runs().items()]
+    assert rows == [("run", status, last_step)]
+    return True
+
+
+def test_tensorboard_follows_a_live_run_in_the_store(bucket):
+    training = Training(f"s3://{bucket}/logs/run").train(3).train(1, spreading("head"))
+    with tensorboard(f"--logdir=s3://{bucket}/logs") as board:
+        eventually(lambda: shows(board, "failed", 3))
+        training.train(4).close()
+        eventually(lambda: shows(board, "recovered", 7))
+
+
+def test_the_fast_loader_reads_a_run_that_is_in_parts(client, bucket, tmp_path):
+    Training(f"s3://{bucket}/run").train(3).train(1, spreading("head")).train(4).close()
+    (tmp_path / "run" / "nan").mkdir(parents=True)
+    for key in uploads(client, bucket):
+        client.download_file(bucket, key, tmp_path / key)
+    with tensorboard(f"--logdir={tmp_path}", "--load_fast=true") as board:
+        eventually(lambda: shows(board, "recovered", 7))
 
 
 def test_a_missing_driver_is_named_before_training_starts():

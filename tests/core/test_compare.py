@@ -125,6 +125,11 @@ def test_what_only_tells_runs_apart_separates_nothing(key):
     assert rules([{key: n} for n in range(10)], [{key: n} for n in range(10, 20)]) == []
 
 
+def test_a_seed_that_all_failures_share_is_named():
+    runs = [{"seed": seed, "lr": rate} for seed in (3, 1, 2) for rate in RATES]
+    assert rules(runs[:5], runs[5:]) == ["seed = 3"]
+
+
 def test_a_setting_that_only_the_failures_record_separates_nothing():
     assert rules([{"lr": 1.0}] * 8, [{}] * 7 + [{"lr": 0.1}]) == []
 

@@ -25,7 +25,7 @@ def test_the_step_is_the_one_given_to_the_writer(op, session, tmp_path):
     op("x", x)
     with tf.device("CPU:1"), v1.name_scope("layer"):
         op("logits", tf.math.log(x))
-    v1.summary.scalar("mean", tf.reduce_mean(x))
+    v1.summary.scalar("average", tf.reduce_mean(x))
     merged, writer = v1.summary.merge_all(), v1.summary.FileWriter(tmp_path)
     for step in range(1, 50):
         result = session.run(merged, {x: [[1, 1], [25 - step, 1]]})
@@ -38,7 +38,7 @@ def test_the_step_is_the_one_given_to_the_writer(op, session, tmp_path):
     origin = result.origin
     assert (origin.step_range, origin.counts, origin.first_index) == ([21, 30], model.Counts(nan=1), [1, 0])
     assert (result.status, result.incidents[0].last_step) == ("failed", 40)
-    assert [step for step, value in stock_values(tmp_path) if value.tag == "mean"] == [10, 20, 30, 40]
+    assert [step for step, value in stock_values(tmp_path) if value.tag == "average"] == [10, 20, 30, 40]
 
 
 def test_one_op_may_feed_several_writers(session, tmp_path):

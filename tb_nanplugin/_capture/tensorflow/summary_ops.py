@@ -12,8 +12,8 @@ from tb_nanplugin._capture import probes
 from tb_nanplugin._capture.tensorflow import summary_internals as internals
 from tb_nanplugin._capture.tensorflow import summary_places as places
 from tb_nanplugin._capture.tensorflow.summary_histogram import as_bucket_count
-from tb_nanplugin._capture.tensorflow.summary_streams import Subject, warn_once
-from tb_nanplugin._capture.tensorflow.summary_values import Screened, as_tensor
+from tb_nanplugin._capture.tensorflow.summary_streams import warn_once
+from tb_nanplugin._capture.tensorflow.summary_values import Screened, Subject, as_tensor
 from tb_nanplugin._capture.tensorflow.summary_writing import log_tensor, write_histogram
 from tb_nanplugin._records.kinds import parse_expected
 

@@ -5,29 +5,20 @@ from __future__ import annotations
 import logging
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from tb_nanplugin._capture.environment import launcher_rank
 from tb_nanplugin._capture.log import describe_error, logger, say
 from tb_nanplugin._capture.recorder import Recorder
+from tb_nanplugin._capture.tensorflow.summary_shortcut import Shortcut
+from tb_nanplugin._capture.tensorflow.summary_values import Subject
 from tb_nanplugin._records.model import Measurement
-from tb_nanplugin._records.series import READINGS_PLUGIN, Entry, to_summary
+from tb_nanplugin._records.series import PLUGIN, READINGS_PLUGIN, Entry, to_summary
 
 WriteDurably = Callable[[bytes, int], object]
 """Writes a serialized `Summary` at a step, and flushes."""
-
-
-@dataclass(frozen=True)
-class Subject:
-    """What a call logs, apart from its value."""
-
-    name: str
-    device: str
-    dtype: str
-    expected: int
-    description: str | None = None
 
 
 class Stream:
@@ -37,6 +28,7 @@ class Stream:
         self._lock = threading.Lock()
         self._sink = _PendingEntries()
         self._recorder = Recorder(self._sink, rank=launcher_rank(), own_directory=False)
+        self._shortcut: Shortcut | None = None
         self._harmful: dict[tuple[str, str], bool] = {}
         self._described: set[Subject] = set()
 
@@ -46,11 +38,18 @@ class Stream:
         What opens a series or turns the verdict is written before the lock is released: TensorBoard keeps only a
         tag's first metadata, so no other thread may overtake it, and no failing op may cancel it.
         """
-        place, harmful = (subject.name, subject.device), bool(seen.counts.kinds & ~subject.expected)
         with self._lock:
+            if self._shortcut and (summary := self._shortcut.take(subject, step, seen)):
+                self._sink.step = max(self._sink.step, step)
+                return summary, self._sink.step
+            place, harmful = (subject.name, subject.device), bool(seen.counts.kinds & ~subject.expected)
+            if self._shortcut:
+                self._shortcut.catch_up()
             entries = self._record(subject, step, seen)
+            self._shortcut = self._shortcut or Shortcut(self._recorder, self._sink.opening.tag)
+            self._shortcut.learn(subject, step, harmful, entries)
             turned, self._harmful[place] = self._harmful.get(place, False) != harmful, harmful
-            if turned or any(entry.head for entry in entries):
+            if turned or any(entry.head and entry.plugin == PLUGIN for entry in entries):
                 write_durably(self._serialize(entries, subject), self._sink.step)
                 return b"", self._sink.step
             return self._serialize(entries, subject), self._sink.step
@@ -86,7 +85,7 @@ class _PendingEntries:
         self._entries: dict[str, Entry] = {}
 
     def write(self, entries: list[Entry], step: int, durable: bool) -> None:
-        self.step = step
+        self.step = max(self.step, step)
         if not self.opening.tag:
             self.opening = entries[0]
         for entry in entries:

@@ -19,8 +19,8 @@ from tb_nanplugin._capture.tensorflow import summary_internals as internals
 from tb_nanplugin._capture.tensorflow import summary_places as places
 from tb_nanplugin._capture.tensorflow.summary_histogram import as_bucket_count, finite_values
 from tb_nanplugin._capture.tensorflow.summary_ops import Call, summarize
-from tb_nanplugin._capture.tensorflow.summary_streams import Subject, report_fault, stream_of
-from tb_nanplugin._capture.tensorflow.summary_values import Screened
+from tb_nanplugin._capture.tensorflow.summary_streams import report_fault, stream_of
+from tb_nanplugin._capture.tensorflow.summary_values import Screened, Subject
 from tb_nanplugin._records import model
 from tb_nanplugin._records.codec import decode, encode
 

@@ -14,8 +14,8 @@ from tensorboard.plugins.histogram.metadata import create_summary_metadata
 
 from tb_nanplugin._capture.tensorflow import summary_internals as internals
 from tb_nanplugin._capture.tensorflow.summary_histogram import bucket_rows, finite_values
-from tb_nanplugin._capture.tensorflow.summary_streams import Stream, Subject, report_fault, stream_of
-from tb_nanplugin._capture.tensorflow.summary_values import Screened
+from tb_nanplugin._capture.tensorflow.summary_streams import Stream, report_fault, stream_of
+from tb_nanplugin._capture.tensorflow.summary_values import Screened, Subject
 from tb_nanplugin._records.model import Measurement
 
 _built = itertools.count()

@@ -1,0 +1,124 @@
+"""From the paths that a user gives to checkpoints, each of which may lie in several files."""
+
+from __future__ import annotations
+
+import glob
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tb_nanplugin._checkpoints.formats import KNOWN, SUFFIXES
+
+_TENSORFLOW_PART = re.compile(r"(.+)\.(index|data-\d{5}-of-\d{5})")
+_SHARD = re.compile(r"(.+)-(\d{5,6})-of-(\d{5,6})(\.\w+)")
+_SHARD_LISTS = (".safetensors.index.json", ".bin.index.json", ".weights.json")
+_TORCH_BIN = re.compile(r".*(model|optimizer).*\.bin")
+_SAVED_MODELS = ("saved_model.pb", "saved_model.pbtxt")
+
+
+@dataclass
+class Candidate:
+    path: Path | str
+    """What the user would load."""
+    files: list[Path] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        data = [part for file in self.files if file.suffix == ".index" for part in _tensorflow_data(file)]
+        return sum(os.path.getsize(file) for file in (*self.files, *data) if os.path.isfile(file))
+
+
+def discover(paths: Iterable[str]) -> list[Candidate]:
+    """Each checkpoint once, however many of the paths lead to it."""
+    found: dict[str, Candidate] = {}
+    for path in paths:
+        for candidate in _candidates(path):
+            known = found.setdefault(os.path.realpath(candidate.path), candidate)
+            known.files += [file for file in candidate.files if not _among(file, known.files)]
+    listed = {file for candidate in found.values() for file in candidate.files if file != candidate.path}
+    return [candidate for candidate in found.values() if candidate.path not in listed]
+
+
+def _candidates(given: str) -> list[Candidate]:
+    path = Path(given)
+    if re.match(r"\w{2,}://", given):
+        return [Candidate(given, errors=["scan reads local files only; download or mount it first"])]
+    if os.path.isdir(path):
+        return list(_walk(path)) or [Candidate(path, errors=[f"holds no checkpoint; scan reads {KNOWN}"])]
+    if path.name in _SAVED_MODELS and os.path.isfile(path):
+        return [_saved_model(path.parent)]
+    if os.path.isfile(f"{path}.index"):
+        return [Candidate(path, [Path(f"{path}.index")])]
+    return [_of_file(path, whole=False) if os.path.exists(path) else Candidate(path, [path])]
+
+
+def _walk(root: Path) -> Iterator[Candidate]:
+    faults: list[OSError] = []
+    seen, roots = set(), [str(root)]
+    for top in roots:  # Links come last, so that a checkpoint keeps its name rather than that of a `latest`.
+        for directory, subdirectories, names in os.walk(top, onerror=faults.append):
+            is_new, is_saved_model = (real := os.path.realpath(directory)) not in seen, set(_SAVED_MODELS) & set(names)
+            seen.add(real)
+            wanted = (name for name in subdirectories if not (is_saved_model and name in ("variables", "assets")))
+            subdirectories[:] = sorted(name for name in wanted if is_new and not name.startswith("."))
+            roots += filter(os.path.islink, (os.path.join(directory, name) for name in subdirectories))
+            if is_new and is_saved_model:
+                yield _saved_model(Path(directory))
+            if is_new:
+                files = sorted((Path(directory, name) for name in names), key=lambda file: (file.is_symlink(), file))
+                yield from (_of_file(file, whole=True) for file in files if _looks_like_checkpoint(file))
+    yield from (Candidate(Path(fault.filename), errors=[f"cannot be listed ({fault.strerror})"]) for fault in faults)
+
+
+def _looks_like_checkpoint(file: Path) -> bool:
+    name = file.name
+    if name.startswith("._"):  # macOS puts these beside every file that it copies.
+        return False
+    return name.endswith((*SUFFIXES, *_SHARD_LISTS)) or any(
+        pattern.fullmatch(name) for pattern in (_TENSORFLOW_PART, _TORCH_BIN)
+    )
+
+
+def _of_file(file: Path, whole: bool) -> Candidate:
+    """With `whole`, a shard stands for all of its set."""
+    if part := _TENSORFLOW_PART.fullmatch(file.name):
+        prefix, index = file.with_name(part[1]), file.with_name(f"{part[1]}.index")
+        return Candidate(prefix, [index]) if index.exists() else Candidate(prefix, errors=[f"{index.name} is missing"])
+    if file.name.endswith(_SHARD_LISTS):
+        return _listed_shards(file)
+    if not (shard := _SHARD.fullmatch(file.name)):
+        return Candidate(file, [file])
+    stem, number, count, suffix = shard.groups()
+    first = 0 if file.with_name(f"{stem}-{0:0{len(number)}}-of-{count}{suffix}").exists() else 1
+    names = [f"{stem}-{first + n:0{len(number)}}-of-{count}{suffix}" for n in range(int(count))] if whole else []
+    listing = file.with_name(f"{stem}{suffix}.index.json")
+    path = listing if whole and listing.exists() else file.with_name(f"{stem}-*-of-{count}{suffix}")
+    return Candidate(path, [file.with_name(name) for name in dict.fromkeys([*names, file.name])])
+
+
+def _listed_shards(listing: Path) -> Candidate:
+    try:
+        places = json.loads(listing.read_bytes())["weight_map"].values()
+        names = {name for place in places for name in (place if isinstance(place, list) else [place])}
+        return Candidate(listing, [listing.with_name(Path(name).name) for name in sorted(names)])
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        return Candidate(listing, errors=[f"the list of shards is damaged ({type(error).__name__}: {error})"])
+
+
+def _saved_model(directory: Path) -> Candidate:
+    index = directory / "variables" / "variables.index"
+    if not index.exists():
+        return Candidate(directory, errors=["the SavedModel has no variables/variables.index"])
+    return Candidate(directory, [index])
+
+
+def _tensorflow_data(index: Path) -> Iterator[Path]:
+    return index.parent.glob(f"{glob.escape(index.stem)}.data-*")
+
+
+def _among(file: Path, files: list[Path]) -> bool:
+    return file in files or os.path.realpath(file) in map(os.path.realpath, files)

@@ -1,0 +1,99 @@
+"""Scans each checkpoint, one tensor at a time. What cannot be read never stops the rest."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from tb_nanplugin._checkpoints.by_design import excuse, is_bookkeeping
+from tb_nanplugin._checkpoints.discovery import Candidate, discover
+from tb_nanplugin._checkpoints.formats import READERS, identify
+from tb_nanplugin._checkpoints.results import BadTensor, Checkpoint, Scan, Status
+from tb_nanplugin._checkpoints.series import arrange
+from tb_nanplugin._checkpoints.stored import StoredTensor, UnreadableError
+from tb_nanplugin._checkpoints.tally import Tally
+
+_ERRORS_NAMED = 3
+
+
+def scan(paths: Sequence[str], expected: Sequence[str] = ()) -> Scan:
+    """`expected` has shell-style patterns for tensors whose non-finite values are harmless."""
+    candidates = discover(paths)
+    sizes = [candidate.size for candidate in candidates]
+    checkpoints = []
+    with tqdm(total=sum(sizes), unit="B", unit_scale=True, leave=False, disable=None, desc="scanning") as bar:
+        for candidate, size in zip(candidates, sizes, strict=True):
+            end = bar.n + size  # A file holds more than its tensors, or less if it is compressed.
+            checkpoints.append(_Scanner(candidate, expected, functools.partial(_advance, bar, end)).run())
+            _advance(bar, end, size)
+    return Scan(*arrange(checkpoints))
+
+
+def _advance(bar: tqdm, end: float, read: int) -> None:
+    bar.update(min(read, end - bar.n))
+
+
+class _Scanner:
+    def __init__(self, candidate: Candidate, expected: Sequence[str], on_read: Callable[[int], object]) -> None:
+        self._files = candidate.files
+        self._expected = expected
+        self._on_read = on_read
+        self._result = Checkpoint(str(candidate.path), errors=list(candidate.errors))
+
+    def run(self) -> Checkpoint:
+        result = self._result
+        for file in self._files:
+            try:
+                self._scan_file(file)
+            except Exception as error:  # Each library has exceptions of its own for a damaged file.
+                self._note_error(file, error)
+        if not result.tensors and not result.errors:
+            result.errors.append("holds no tensors")
+        if (more := len(result.errors) - _ERRORS_NAMED) > 1:
+            result.errors[_ERRORS_NAMED:] = [f"and {more:,} more faults"]
+        result.status = _status(result)
+        return result
+
+    def _scan_file(self, file: Path) -> None:
+        self._result.format = identify(file)
+        for item in READERS[self._result.format](file):
+            try:
+                if isinstance(item, UnreadableError):
+                    raise item
+                self._scan_tensor(item)
+            except Exception as error:
+                self._note_error(file, error)
+
+    def _scan_tensor(self, tensor: StoredTensor) -> None:
+        result, tally = self._result, Tally()
+        for chunk in tensor.chunks:
+            tally.add(chunk)
+            self._on_read(chunk.nbytes)
+        result.tensors += 1
+        reason = None
+        if tally.first_bad is not None:
+            position, reason = tally.first_bad, excuse(tensor, tally, self._expected)
+            index = tensor.locate(position) if tensor.locate else map(int, np.unravel_index(position, tensor.shape))
+            described = (tensor.name, tensor.alias, tensor.dtype, tensor.shape)
+            result.bad_tensors.append(BadTensor(*described, tally.counts, tuple(index), reason is None, reason))
+        is_largest = tally.largest is not None and (
+            result.largest_magnitude is None or tally.largest > result.largest_magnitude
+        )
+        if is_largest and not reason and not is_bookkeeping(tensor):
+            result.largest_magnitude, result.largest_tensor = tally.largest, tensor.name
+
+    def _note_error(self, file: Path, error: Exception) -> None:
+        cause = str(UnreadableError.wrapping(error))
+        message = f"{file.name}: {cause}" if len(self._files) > 1 else cause
+        if message not in self._result.errors:
+            self._result.errors.append(message)
+
+
+def _status(checkpoint: Checkpoint) -> Status:
+    if any(tensor.harmful for tensor in checkpoint.bad_tensors):
+        return "failed"
+    return "unknown" if checkpoint.errors else "benign" if checkpoint.bad_tensors else "finite"

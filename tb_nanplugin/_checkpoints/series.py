@@ -1,0 +1,86 @@
+"""Reads steps out of paths, and so sorts checkpoints into series."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tb_nanplugin._checkpoints.results import Checkpoint, Series
+
+_SUFFIX = re.compile(r"(-(\d+|\*)-of-\d+)?(\.(h5|hdf5|[a-z]+))*$")
+_SCORE = re.compile(r"-?\d+\.\d+(e[-+]?\d+)?|-?(?<![a-z])(nan|inf)(?![a-z])")
+"""A metric in a name, as in `weights.03-0.52.h5` and then `weights.04-nan.h5`."""
+_LABELLED = [
+    re.compile(rf"(?:{labels})[-_=. ]?(\d+)") for labels in ("steps?|iter(?:ation)?s?", "epochs?", "ckpt|checkpoint")
+]
+"""The finest count first."""
+
+
+@dataclass(frozen=True)
+class Position:
+    series: tuple[str, str]
+    """The directory, and the name with its changing parts taken out."""
+    order: tuple[int, ...]
+    step: int
+    path: str
+    """The file, or the directory if that is what bears the step."""
+    is_labelled: bool
+
+
+def arrange(checkpoints: Sequence[Checkpoint]) -> tuple[list[Checkpoint], list[Series]]:
+    """Sets each checkpoint's step. Returns them in step order, and the series among them."""
+    positions = _positions([Path(checkpoint.path) for checkpoint in checkpoints])
+    placed = [(position, checkpoint) for position, checkpoint in zip(positions, checkpoints, strict=True) if position]
+    placed.sort(key=lambda pair: (_natural(pair[0].series[0]), pair[0].series, pair[0].order, pair[1].path))
+    grouped: dict[tuple[str, str], dict[str, list[Checkpoint]]] = defaultdict(lambda: defaultdict(list))
+    for position, checkpoint in placed:
+        grouped[position.series][position.path].append(checkpoint)
+    for position, checkpoint in placed:
+        is_step = position.is_labelled or len(grouped[position.series]) > 1
+        checkpoint.step = position.step if is_step else None
+    others = [checkpoint for position, checkpoint in zip(positions, checkpoints, strict=True) if not position]
+    ordered = [checkpoint for _, checkpoint in placed] + sorted(others, key=lambda other: _natural(other.path))
+    return ordered, [_judge(members) for members in grouped.values() if len(members) > 1]
+
+
+def _judge(members: dict[str, list[Checkpoint]]) -> Series:
+    paths = list(members)
+    finite = [path for path in paths if all(part.status in ("finite", "benign") for part in members[path])]
+    failed = [path for path in paths if any(part.status == "failed" for part in members[path])]
+    recovered = bool(finite and failed) and paths.index(finite[-1]) > paths.index(failed[-1])
+    return Series(paths, finite[-1] if finite else None, failed[0] if failed else None, recovered)
+
+
+def _positions(paths: list[Path]) -> list[Position | None]:
+    """A file's own number counts, unless its directory is one of a series: `checkpoint-500/rng_state_0.pth`."""
+    of_parents = [_position(path.parent, path.parent.name) for path in paths]
+    siblings = defaultdict(set)
+    for directory in filter(None, of_parents):
+        siblings[directory.series].add(directory.path)
+    positions = []
+    for path, parent in zip(paths, of_parents, strict=True):
+        own = _position(path, _SUFFIX.sub("", path.name, count=1))
+        in_series = parent and len(siblings[parent.series]) > 1 and (parent.is_labelled or path.parent.name.isdecimal())
+        positions.append(parent if in_series and not (own and own.is_labelled) else own)
+    return positions
+
+
+def _position(path: Path, name: str) -> Position | None:
+    name = _SCORE.sub("~", name.lower())
+    labelled = [match for pattern in _LABELLED for match in pattern.finditer(name)]
+    numbers = list(re.finditer(r"(\d+)", name))
+    if not numbers:
+        return None
+    # A number before the count tells models apart: `resnet50_epoch3`, `seed1_200`.
+    start = min((match.start(1) for match in labelled), default=numbers[-1].start())
+    pattern = name[:start] + re.sub(r"\d+", "#", name[start:])
+    order = tuple(int(match[1]) for match in numbers if match.start() >= start)
+    step = int(labelled[0][1]) if labelled else order[0]
+    return Position((str(path.parent), pattern), order, step, str(path), bool(labelled))
+
+
+def _natural(text: str) -> list[tuple[int, str]]:
+    return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", text)]

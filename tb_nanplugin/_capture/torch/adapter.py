@@ -29,11 +29,11 @@ class TorchAdapter:
         if session.options.on_nan == "skip" and not optimizers:
             raise ValueError('on_nan="skip" drops updates, so it needs the optimizer: watch(logdir, model, optimizer)')
         inventory = Inventory(models, [_innermost(optimizer) for optimizer in optimizers])
-        self.judge = Judge(session, inventory, stop or session.leave_loop)
+        self.judge = Judge(session, inventory, stop or session.leave_loop, counts_steps=stop is None)
         self._loop = Loop(inventory, self.judge, infers_steps=stop is None)
         self._outside = Outside(inventory, self._loop)
-        self.passes = PassReader(inventory, self._loop, self._outside.gradients)
-        self._tap = tap = Tap(session, self.passes, self._outside.run_op)
+        passes = PassReader(session, inventory, self._loop, self._outside.gradients)
+        self.tap = tap = Tap(session, passes, self._outside.run_op)
         self._outside.safely = tap.safely
         self._outside.deafened = self.judge.deafened = tap.deafened
         self._updates = UpdateHooks(inventory, self.judge, self._loop, tap)
@@ -56,20 +56,20 @@ class TorchAdapter:
         self._closed = True
         self._updates.remove()
         self._outside.gradients.remove()
-        self._tap.remove()
+        self.tap.remove()
         try:
-            self._tap.drain()
-            self._tap.safely(self._loop.close)
+            self.tap.drain()
+            self.tap.safely(self._loop.close)
         finally:
             self.judge.ranks.leave()
 
     def _paused(self, action: Callable[[], None]) -> None:
-        self._tap.pause()
+        self.tap.pause()
         try:
-            self._tap.drain()
-            self._tap.safely(action)
+            self.tap.drain()
+            self.tap.safely(action)
         finally:
-            self._tap.resume()
+            self.tap.resume()
 
 
 def _innermost(optimizer: Any) -> torch.optim.Optimizer:

@@ -10,7 +10,21 @@ from torch import nn
 from tb_nanplugin._capture.torch import internals
 from tb_nanplugin._capture.torch.tensors import tensors_in
 
+UNSEEN_IN_COMPILED = "unseen in compiled code"
+"""The topic of the one warning."""
+
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
+
+_subgraphs_met = [0]
+
+
+@torch.compiler.assume_constant_result
+def _in_subgraph() -> bool:
+    """Dynamo runs this as it traces, which is the only moment at which a subgraph can be counted."""
+    inside = internals.is_tracing_subgraph()
+    _subgraphs_met[0] += inside
+    return inside
 
 
 class Traced(NamedTuple):
@@ -28,21 +42,26 @@ class CompiledReadings:
     def __init__(self) -> None:
         self.traced: list[Traced] = []
         self.depth = 0
+        self._subgraphs_before = _subgraphs_met[0]
+
+    @property
+    def met_subgraph(self) -> bool:
+        return _subgraphs_met[0] > self._subgraphs_before
 
     def enter(self, module: nn.Module, args: tuple[Any, ...], outside: bool) -> None:
-        if outside and not internals.is_tracing_subgraph():
+        if outside and not _in_subgraph():
             if self.depth == 0:
                 self.traced.append(Traced(module, _extremes(args), True, torch.is_grad_enabled()))
             self.depth += 1
 
     def leave(self, module: nn.Module, output: Any, outside: bool) -> None:
-        if not internals.is_tracing_subgraph():
+        if not _in_subgraph():
             self.traced.append(Traced(module, _extremes(output), False, torch.is_grad_enabled()))
             if outside:
                 self.depth -= 1
 
     def probe(self, name: str, value: torch.Tensor, expected: int) -> None:
-        if not internals.is_tracing_subgraph():
+        if not _in_subgraph():
             self.traced.append(Traced((name, expected), _extremes(value), False, torch.is_grad_enabled()))
 
     def take(self) -> list[Traced]:

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterable
 
 import torch
-from torch.utils.hooks import RemovableHandle, unserializable_hook
+from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tb_nanplugin._capture.torch import internals
@@ -26,8 +26,10 @@ class GradientHooks:
                 hook = functools.partial(self._deliver, place(name, "gradient", "backward"))
                 self._handles[weight] = weight.register_hook(unserializable_hook(hook))
 
+    def covers(self, weight: torch.Tensor) -> bool:
+        return weight in self._handles
+
     def remove(self) -> None:
-        handle: RemovableHandle
         for handle in self._handles.values():
             handle.remove()
         self._handles.clear()

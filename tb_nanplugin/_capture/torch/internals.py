@@ -64,18 +64,20 @@ def is_scaling_loss(caller: FrameType) -> bool:
     return caller.f_code.co_name == "scale" and caller.f_code.co_filename.endswith("grad_scaler.py")
 
 
-def lift_mode(mode: TorchFunctionMode) -> bool:
-    """Takes a mode off this thread's stack, wherever it lies: `__exit__` pops the top one, whoever's that is."""
-    above = []
-    found = False
-    while not found and torch._C._len_torch_function_stack():
-        top = torch._C._pop_torch_function_stack()
-        found = top is mode
-        if not found:
-            above.append(top)
-    for other in reversed(above):
+def lift_mode(mode: TorchFunctionMode) -> list[TorchFunctionMode] | None:
+    """Takes a mode off this thread's stack, and returns those above it. `__exit__` would pop the top one instead."""
+    stack = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())][::-1]
+    for other in stack:
+        if other is not mode:
+            torch._C._push_on_torch_function_stack(other)
+    return stack[stack.index(mode) + 1 :] if mode in stack else None
+
+
+def insert_mode(mode: TorchFunctionMode, below: list[TorchFunctionMode]) -> None:
+    stack = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())][::-1]
+    stack.insert(next((index for index, other in enumerate(stack) if other in below), len(stack)), mode)
+    for other in stack:
         torch._C._push_on_torch_function_stack(other)
-    return found
 
 
 def running_node() -> Any:
@@ -127,13 +129,9 @@ def never_compile_alone(*functions: Callable[..., Any]) -> None:
 
 
 def is_tracing_subgraph() -> bool:
-    """Inside a compiled `checkpoint` or `cond`, where a side effect breaks the graph. Dynamo runs it as it traces."""
+    """Inside a compiled `checkpoint` or `cond`, where a side effect breaks the graph."""
     translator = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
     return not translator.output.is_root_tracer()
-
-
-# What `torch.compiler.assume_constant_result` does, without the seconds that it takes to import Dynamo.
-is_tracing_subgraph._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def is_nested_step() -> bool:

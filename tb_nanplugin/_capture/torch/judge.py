@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from tb_nanplugin._capture.session import Session
+from tb_nanplugin._capture.torch.compiled import UNSEEN_IN_COMPILED
 from tb_nanplugin._capture.torch.inventory import Inventory, place
 from tb_nanplugin._capture.torch.ledger import Ledger
 from tb_nanplugin._capture.torch.ranks import Ranks
@@ -35,11 +36,12 @@ class Judge:
     deafened: Callable[[], AbstractContextManager[None]]
     """The tap's, which is made after this."""
 
-    def __init__(self, session: Session, inventory: Inventory, stop: Callable[[], None]) -> None:
+    def __init__(self, session: Session, inventory: Inventory, stop: Callable[[], None], counts_steps: bool) -> None:
         self.ranks = Ranks()
         self.epoch: int | None = None
         self.batch: int | None = None
         self._session, self._inventory, self._stop = session, inventory, stop
+        self._counts_steps = counts_steps
         self._screen = Screen()
         self._variables = Variables(inventory, self._screen)
         self._accelerators: list[torch.device] = []
@@ -60,7 +62,7 @@ class Judge:
         parallel = (m for m in (called, *inventory.models) if isinstance(m, nn.parallel.DistributedDataParallel))
         self.ranks.join(next((module.process_group for module in parallel), None), votes=session.options.guards)
         session.rank = self.ranks.rank if self.ranks.several else session.rank
-        if session.options.initial_step is None and inventory.optimizers and not session.step:
+        if self._counts_steps and session.options.initial_step is None and inventory.optimizers:
             session.step = updates_so_far(inventory.optimizers[-1])
         devices = {weight.device for _, weight in inventory.weights()}
         self._accelerators += sorted((device for device in devices if device.type not in ("cpu", "meta")), key=str)
@@ -87,7 +89,8 @@ class Judge:
         self._compiled_step = True
         self._session.warn_once(
             "the model is called from inside a compiled function, so the loss's targets and code cannot be seen and "
-            "there will be no replay. Compile the model instead of the whole step to have both"
+            "there will be no replay. Compile the model instead of the whole step to have both",
+            UNSEEN_IN_COMPILED,
         )
 
     def warn_of_endless_step(self, passes: int) -> None:
@@ -114,13 +117,20 @@ class Judge:
                 and not round_.updates
                 and optimizer is not optimizers[-1]
             ):
-                round_.weights_at_start = self._variables.copy_weights([optimizer])  # Saves a GAN a third transfer.
+                round_.weights_at_start = self._variables.copy_weights(optimizer)  # Saves a GAN a third transfer.
             elif options.guards or self._armed or overflow:
                 self._look(round_, optimizer, overflow)
         wanted = options.capsule or (round_.suspect and not self._variables.dead)
         if wanted and self._armed and not round_.weights_before and not round_.dropped:
-            round_.weights_before = self._variables.copy_weights(optimizers)
+            round_.weights_before = self._variables.copy_weights()
         return not round_.dropped
+
+    def prepare_for_unseen_update(self, round_: Round) -> None:
+        """With no optimizer to hook, the weights may change at any moment after the backward pass."""
+        if self._armed and not self._variables.dead:
+            self._screen.fetch()
+            if round_.ledger.bad():
+                round_.weights_before = self._variables.copy_weights()
 
     def read_update(self, round_: Round, optimizer: Any) -> None:
         round_.updated |= self._variables.read_updated(round_.ledger, optimizer)
@@ -150,8 +160,7 @@ class Judge:
             self._described = True
             self._session.describe(describe_training(self._inventory, round_))
         update: Update = "dropped" if round_.dropped else "scaler_skipped" if round_.scaler_skipped else "applied"
-        step = self._step(round_, update=update, epoch=self.epoch, batch=self.batch)
-        step.received = round_.received
+        step = self._step(round_, update=update, epoch=self.epoch, batch=self.batch, received=round_.received)
         try:
             self._observe(step, round_, together)
         finally:

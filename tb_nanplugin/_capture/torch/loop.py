@@ -77,6 +77,8 @@ class Loop:
         if self._inventory.optimizers:
             weights = updated_by(self._inventory.optimizers[-1])
             self.train.witness = next((weight for weight in weights if weight.grad is not None), None)
+        else:
+            self._judge.prepare_for_unseen_update(self.train)
 
     def end_step(self, following: Round | None = None, together: bool = True) -> None:
         """`together`: all ranks come here, which cannot be said of a step that the loop gave up."""
@@ -130,7 +132,7 @@ class Loop:
 
     def _end_step_if_skipped(self) -> None:
         train = self.train
-        if not self._inventory.optimizers and train.awaits_update:
+        if self.infers_steps and not self._inventory.optimizers and train.awaits_update:
             self.end_step(together=False)
         elif self.infers_steps and train.doubted and train.awaits_backward and self._gave_up_on_loss():
             train.read_scalars()

@@ -18,8 +18,8 @@ from tb_nanplugin._capture.torch.inventory import Inventory, updated_by
 from tb_nanplugin._capture.torch.loop import Loop
 from tb_nanplugin._capture.torch.round import Objective, Round
 from tb_nanplugin._capture.torch.screen import Place
-from tb_nanplugin._capture.torch.tape import Call
-from tb_nanplugin._capture.torch.tensors import is_inexact, tensors_in
+from tb_nanplugin._capture.torch.tape import Call, ancestors
+from tb_nanplugin._capture.torch.tensors import is_inexact, leaves_behind, tensors_in
 
 _VIEW_PROPERTIES = frozenset(("T", "mT", "H", "mH", "real", "imag", "data"))
 _QUERIES = frozenset(("__set__", "size", "dim", "numel", "__len__", "is_floating_point", "__bool__", "__hash__"))
@@ -70,7 +70,7 @@ class Outside:
             round_.scaled = True
             round_.scaled_loss = round_.read_losses({round_.tape.source_of(args[0]): args[0]})
         call = round_.tape.begin(func, args, kwargs, caller, random=bool(_RANDOM.search(name)))
-        call.in_place = bool(_IN_PLACE.search(name)) and not isinstance(args[0], nn.Parameter)
+        call.in_place = bool(_IN_PLACE.search(name) and call.sources) and not isinstance(tensors[0], nn.Parameter)
         return round_, call
 
     def _end(self, round_: Round, call: Call, name: str, result: Any) -> None:
@@ -123,8 +123,13 @@ class Outside:
             self.safely(self._end, *begun, "grad", result)
         return result
 
-    def _begin_backward(self, args: Any, kwargs: Any, caller: FrameType) -> Objective:
+    def _begin_backward(self, args: Any, kwargs: Any, caller: FrameType) -> Objective | None:
         roots = tensors_in(args[0])
+        if not self._inventory.sharded:
+            self.gradients.cover(self._inventory.weights())
+        if not self._trains_watched_model(roots):
+            self._loop.train.withdraw_scaled_loss()
+            return None
         seeds = next(
             (kwargs[key] for key in ("gradient", "grad_tensors", "grad_outputs") if kwargs.get(key) is not None), None
         )
@@ -133,9 +138,15 @@ class Outside:
         if objective is None:
             objective = round_.read_losses({round_.tape.source_of(root): root for root in roots if root.numel() == 1})
         objective.backward = round_.tape.begin(torch.autograd.backward, (roots, seeds), {}, caller, random=False)
-        if not self._inventory.sharded:
-            self.gradients.cover(self._inventory.weights())
         return objective
+
+    def _trains_watched_model(self, roots: list[torch.Tensor]) -> bool:
+        """The loop may train another model beside it."""
+        if round_ := self._loop.round_of(roots):
+            results = filter(None, map(round_.tape.result_of, roots))
+            if any(call.is_pass for call in ancestors(result.call for result in results)):
+                return True
+        return any(map(self.gradients.covers, leaves_behind(roots)))
 
     def _take_gradient(self, place: Place, gradient: torch.Tensor) -> None:
         train = self._loop.train

@@ -9,17 +9,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from tb_nanplugin._capture.session import Session
 from tb_nanplugin._capture.torch import internals
-from tb_nanplugin._capture.torch.compiled import Traced
+from tb_nanplugin._capture.torch.compiled import UNSEEN_IN_COMPILED, Traced
 from tb_nanplugin._capture.torch.gradients import GradientHooks
 from tb_nanplugin._capture.torch.inventory import Inventory, place, unwrap
 from tb_nanplugin._capture.torch.loop import Loop
 from tb_nanplugin._capture.torch.round import Round
-from tb_nanplugin._capture.torch.screen import Place, Reading
+from tb_nanplugin._capture.torch.screen import PROBE, Place, Reading
 from tb_nanplugin._capture.torch.tape import Call, Given
 from tb_nanplugin._capture.torch.tensors import tensors_in
-
-PROBE = "probe"
 
 _MAX_OUTPUTS = 16
 """Of one call: a model may return every layer's cache."""
@@ -28,11 +27,13 @@ _MAX_OUTPUTS = 16
 class PassReader:
     """The tap's listener."""
 
-    def __init__(self, inventory: Inventory, loop: Loop, gradients: GradientHooks) -> None:
+    def __init__(self, session: Session, inventory: Inventory, loop: Loop, gradients: GradientHooks) -> None:
+        self._session = session
         self._inventory, self._loop, self._gradients = inventory, loop, gradients
         self._round: Round | None = None
         self._call: Call | None = None
         self._strangers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._compiled_unheard = False
         self._latest: list[Reading] = []
         self._last: tuple[weakref.ref[torch.Tensor], int, Reading] | None = None
 
@@ -44,7 +45,6 @@ class PassReader:
                 self._round, self._call = round_, round_.tape.begin(module, args, kwargs, caller, random=True)
             return
         round_ = self._round = self._loop.begin_pass(module, tensors, torch.is_grad_enabled())
-        round_.compiled |= internals.is_compiled(module)
         self._call = round_.tape.begin(module, args, kwargs, caller, random=True)
         self._call.is_pass = True
         for name, tensor in self._inventory.inputs(module, args, kwargs):
@@ -59,6 +59,9 @@ class PassReader:
             return
         if self._round.tape.copies and module not in self._call.attributes:
             self._call.attributes[module] = vars(module).copy()
+        if self._call.is_pass and internals.is_compiled(module):
+            self._round.compiled = True
+            self._compiled_unheard |= any(True for _ in unwrap(module).children())
         if module not in self._inventory.outputs:
             self._meet(module)
         elif self._inventory.sharded and torch.is_grad_enabled():
@@ -74,6 +77,12 @@ class PassReader:
     def end_call(self, output: Any) -> None:
         round_, call = self._round, self._call
         self._round = self._call = self._last = None
+        if self._compiled_unheard:
+            self._session.warn_once(
+                "the modules inside this model cannot be seen, since it was compiled before watching began. A replay "
+                "still finds them; to watch each, enter `watch` before the model's first call",
+                UNSEEN_IN_COMPILED,
+            )
         if round_ is not None and call is not None:
             round_.tape.end(call, output)
             if call.is_pass:
@@ -88,7 +97,7 @@ class PassReader:
         round_.ledger.add(round_.screen.read(place(name, "output", phase, PROBE, expected), value))
 
     def take_traced(self, traced: list[Traced]) -> None:
-        round_ = self._round
+        round_, self._compiled_unheard = self._round, False
         for entry in traced:
             if isinstance(entry.place, tuple):
                 places = [place(entry.place[0], "output", "forward", PROBE, entry.place[1])]

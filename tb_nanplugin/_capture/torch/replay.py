@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from tb_nanplugin._capture.torch import internals, sandbox
 from tb_nanplugin._capture.torch.inventory import Inventory, unwrap
 from tb_nanplugin._capture.torch.round import Objective, Round
 from tb_nanplugin._capture.torch.tape import Call, Given, Result, ancestors
-from tb_nanplugin._capture.torch.tensors import map_leaves, tensors_in, to_numpy
+from tb_nanplugin._capture.torch.tensors import leaves_behind, map_leaves, tensors_in, to_numpy
 from tb_nanplugin._capture.torch.tracer import CollectiveError, Tracer
 from tb_nanplugin._records.model import Phase, Replay, Spell
 
@@ -60,12 +59,6 @@ def replay_round(
     return with_capsule(replay, session, spell, _batch(given), weights)
 
 
-def keep_probe_name(replay: Replay, tracer: Tracer, spell: Spell) -> Replay:
-    """The user's name for a tensor says more than that of the module around it."""
-    probed = tracer.probed.get(spell.tensor.name) if spell.tensor.layer_type == "probe" else None
-    return replace(replay, name=None) if probed == replay and replay.op else replay
-
-
 def _harmed_objective(round_: Round, spell: Spell) -> Objective | None:
     gradients_count = bool({"gradient", "weight", "slot"} & set(spell.reached))
     for objective in round_.objectives:
@@ -79,12 +72,11 @@ def _harmed_objective(round_: Round, spell: Spell) -> Objective | None:
 def _needed_calls(round_: Round, objective: Objective | None) -> list[Call]:
     """Only what leads to the harm: a metric object that the loop also called must not count the batch twice."""
     taped = round_.tape.calls
-    if objective is None:
-        needed = set(ancestors(call for call in taped if call.is_pass))
-    else:
-        sources = [source for source, _ in objective.losses]
-        sources += objective.backward.sources if objective.backward else []
-        needed = set(ancestors(source.call for source in sources if isinstance(source, Result)))
+    sources = [source for source, _ in objective.losses] if objective else []
+    sources += objective.backward.sources if objective and objective.backward else []
+    needed = set(ancestors(source.call for source in sources if isinstance(source, Result)))
+    if not any(call.is_pass for call in needed):
+        needed.update(ancestors(call for call in taped if call.is_pass))
     last = max((index for index, call in enumerate(taped) if call in needed), default=-1)
     for call in taped[:last]:  # A write through a view changes a result without being among its ancestors.
         target = call.sources[0] if call.in_place else None
@@ -136,7 +128,7 @@ class _Rerun:
                 replay = self._blame(objective, spell)
         except CollectiveError as error:
             return Replay("unavailable", str(error))
-        return None if replay is None or replay.name == _UNSEEN else keep_probe_name(replay, self._tracer, spell)
+        return None if replay is None or replay.name == _UNSEEN else self._tracer.keep_watched_name(replay, spell)
 
     def _enter_variables(self) -> None:
         for variables, phase in ((self._weights, "update"), (self._buffers, "state")):
@@ -182,7 +174,7 @@ class _Rerun:
             return None
         weights = [weight for weight in self._stand_ins.values() if weight.requires_grad and weight.is_leaf]
         ours = {id(tensor) for tensor in [*weights, *self._given.values()]}
-        strays = any(id(leaf) not in ours for leaf in sandbox.leaves_behind(roots))
+        strays = any(id(leaf) not in ours for leaf in leaves_behind(roots))
         found: list[Replay] = []
 
         def check(gradient: torch.Tensor | None) -> None:

@@ -108,6 +108,14 @@ class Round:
             self.read_losses(dict(self.scalars.items()))
         self.awaits_backward = False
 
+    def withdraw_scaled_loss(self) -> None:
+        """It has turned out to be another model's."""
+        objective, self.scaled_loss = self.scaled_loss, None
+        if objective:
+            self.objectives.remove(objective)
+            for _, reading in objective.losses:
+                self.ledger.stretches[-1].remove(reading)
+
     def split_off_last_pass(self) -> Round:
         """It has turned out to belong to the next step."""
         later = Round(self.screen, self.tape, passes=self.passes[-1:], batch_size=self.batch_size)

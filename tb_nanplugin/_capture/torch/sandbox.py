@@ -68,15 +68,3 @@ def stand_ins(modules: Iterable[nn.Module], values: Mapping[int, torch.Tensor]) 
 def stand_in(tensor: torch.Tensor, values: Mapping[int, torch.Tensor]) -> torch.Tensor:
     value = values.get(id(tensor), tensor).detach()
     return nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value.clone()
-
-
-def leaves_behind(roots: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """The tensors to whose `grad` a backward pass from here would add."""
-    seen = {root.grad_fn for root in roots if root.grad_fn}
-    frontier = list(seen)
-    while frontier:
-        for node, _ in frontier.pop().next_functions:
-            if node is not None and node not in seen:
-                seen.add(node)
-                frontier.append(node)
-    return [node.variable for node in seen if hasattr(node, "variable")]

@@ -16,6 +16,8 @@ from tb_nanplugin._capture.torch.tensors import local_part, reducible
 from tb_nanplugin._records.kinds import NAN, NEGINF, POSINF
 from tb_nanplugin._records.model import Phase, Role
 
+PROBE = "probe"
+"""The layer type of a probe."""
 KEPT_BYTES = 256 << 20
 """Copies of bad tensors that are held for their counts and masks, between two transfers."""
 

@@ -25,7 +25,7 @@ from torch.utils.hooks import RemovableHandle
 from tb_nanplugin._capture import probes
 from tb_nanplugin._capture.session import Session
 from tb_nanplugin._capture.torch import internals
-from tb_nanplugin._capture.torch.compiled import CompiledReadings, Traced
+from tb_nanplugin._capture.torch.compiled import UNSEEN_IN_COMPILED, CompiledReadings, Traced
 
 _GLOBAL_HOOK_WARNING = r"Using `torch.compile\(module\)` when there are global hooks"
 
@@ -55,6 +55,8 @@ class Tap:
     def __init__(self, session: Session, listener: Listener, run_op: OpHandler | None) -> None:
         self.deaf = False
         """While what runs is not the user's step: a recomputation for the backward pass, or a replay."""
+        self.admits: Callable[[nn.Module], bool] = lambda module: True
+        """Asked before each call that the loop makes to a module. What is not admitted counts as the loop's code."""
         self._session, self._listener = session, listener
         self._owner = (os.getpid(), threading.get_ident())
         self._stack: list[tuple[nn.Module, RemovableHandle | None]] = []
@@ -62,7 +64,8 @@ class Tap:
         self._outermost: FrameType | None = None
         self._compiled = CompiledReadings()
         self._mode = _Outside(self, run_op) if run_op else None
-        self._lifted = True
+        self._lifted_from_below: list[TorchFunctionMode] | None = []
+        """None while the mode is on."""
         self._handles = [
             register_module_forward_pre_hook(self._enter),
             register_module_forward_hook(self._leave, always_call=True),
@@ -73,13 +76,13 @@ class Tap:
         self.resume()
 
     def pause(self) -> None:
-        if self._mode and not self._lifted:
-            self._lifted = internals.lift_mode(self._mode)
+        if self._mode and self._lifted_from_below is None:
+            self._lifted_from_below = internals.lift_mode(self._mode)
 
     def resume(self) -> None:
-        if self._mode and self._lifted and self._handles and not self._stack:
-            self._mode.__enter__()
-            self._lifted = False
+        if self._mode and self._lifted_from_below is not None and self._handles and not self._stack:
+            internals.insert_mode(self._mode, self._lifted_from_below)
+            self._lifted_from_below = None
 
     @contextlib.contextmanager
     def deafened(self) -> Iterator[None]:
@@ -93,6 +96,11 @@ class Tap:
     def drain(self) -> None:
         if self._compiled.traced:
             self.safely(self._listener.take_traced, self._compiled.take())
+            if self._compiled.met_subgraph:
+                self._session.warn_once(
+                    "the modules inside a compiled checkpoint or branch cannot be seen. A replay still finds them",
+                    UNSEEN_IN_COMPILED,
+                )
 
     def safely(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """`Session.contained`, at no cost until something goes wrong."""
@@ -114,6 +122,10 @@ class Tap:
                 warnings.filters.remove(self._filter)  # type: ignore[attr-defined]
 
     @property
+    def inside_module(self) -> bool:
+        return not self._outside
+
+    @property
     def listens(self) -> bool:
         return not self.deaf and threading.get_ident() == self._owner[1] and bool(self._handles)
 
@@ -124,7 +136,7 @@ class Tap:
             return
         if not self.listens:
             return
-        if self._stack and module is self._stack[0][0] and not _is_running(self._outermost):
+        if self._stack and module is self._stack[0][0] and not is_running(self._outermost):
             self._unwind()  # Ctrl-C ended its last call, and that runs no hooks.
         if not self._stack and not self._begin(module, args, sys._getframe(1)):
             return
@@ -136,7 +148,7 @@ class Tap:
         self.safely(self._listener.enter, module)
 
     def _begin(self, module: nn.Module, args: tuple[Any, ...], caller: FrameType) -> bool:
-        if os.getpid() != self._owner[0] or torch.jit.is_tracing() or torch.compiler.is_compiling():
+        if os.getpid() != self._owner[0] or _is_tracing() or not self.admits(module):
             return False
         self.pause()
         try:
@@ -147,7 +159,7 @@ class Tap:
             self.resume()
             raise
         self._outside, self._outermost = False, caller
-        return bool(self._handles)
+        return True
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
@@ -184,11 +196,11 @@ class Tap:
             return value
         if not self.listens:
             return None
-        lifted = self._lifted
+        was_on = self._lifted_from_below is None
         self.pause()
         self.drain()
         self.safely(self._listener.take_probe, name, value, expected)
-        if not lifted:
+        if was_on:
             self.resume()
         return value
 
@@ -199,13 +211,18 @@ class _Outside(TorchFunctionMode):
         self._tap, self._run_op = tap, run_op
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_dynamo_compiling() or torch.compiler.is_compiling() or not self._tap.listens:
+        if torch.compiler.is_dynamo_compiling() or not self._tap.listens or _is_tracing():
             return func(*args, **(kwargs or {}))
         self._tap.drain()
         return self._run_op(func, args, kwargs or {}, sys._getframe(1))
 
 
-def _is_running(wanted: FrameType | None) -> bool:
+def _is_tracing() -> bool:
+    """Whatever we did with a tensor would end up in the traced or exported model."""
+    return torch.jit.is_tracing() or torch.compiler.is_compiling()
+
+
+def is_running(wanted: FrameType | None) -> bool:
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame is not wanted:
         frame = frame.f_back

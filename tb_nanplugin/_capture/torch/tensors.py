@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -113,3 +113,15 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def device_name(device: torch.device) -> str:
     return f"{'GPU' if device.type == 'cuda' else device.type.upper()}:{device.index or 0}"
+
+
+def leaves_behind(roots: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The tensors to whose `grad` a backward pass from here would add."""
+    seen = {root.grad_fn for root in roots if root.grad_fn}
+    frontier = list(seen)
+    while frontier:
+        for node, _ in frontier.pop().next_functions:
+            if node is not None and node not in seen:
+                seen.add(node)
+                frontier.append(node)
+    return [node.variable for node in seen if hasattr(node, "variable")]

@@ -21,10 +21,11 @@ from tb_nanplugin._capture import probes
 from tb_nanplugin._capture.lineage import Lineage, Site, Value
 from tb_nanplugin._capture.source import Frame, stack_between
 from tb_nanplugin._capture.torch import internals
+from tb_nanplugin._capture.torch.screen import PROBE
 from tb_nanplugin._capture.torch.tensors import dtype_name, is_inexact, local_part, reducible, tensors_in, to_numpy
 from tb_nanplugin._records.kinds import NEGINF
 from tb_nanplugin._records.measure import count_kinds, element_kinds, measure
-from tb_nanplugin._records.model import Phase, Replay
+from tb_nanplugin._records.model import Phase, Replay, Spell
 
 PLUMBING = (
     "torch/nn/modules/module.py",
@@ -63,7 +64,7 @@ class Tracer(internals.TorchDispatchMode):
         self.lineage = Lineage(plumbing)
         self.outer = Site("loss", "loss")
         """Stands for the code around the running op, as far as no module does."""
-        self.probed: dict[str, Replay | None] = {}
+        self._probed: dict[str, Replay | None] = {}
         self.base: FrameType | None = None
         """Frames from here outward are not the step's."""
         self._owner = owner
@@ -131,6 +132,13 @@ class Tracer(internals.TorchDispatchMode):
                 if (site.op, site.name) == (replay.op, replay.name):
                     return replace(replay, dtype=dtype_name(result.dtype), measurement=measure(to_numpy(result)))
             return replay
+
+    def keep_watched_name(self, replay: Replay, spell: Spell) -> Replay:
+        """The name of a probe or a buffer says more than that of the module around it."""
+        if replay.op and spell.tensor.role in ("state", "metric") and replay.phase != "backward":
+            return replace(replay, name=None, phase=None) if spell.tensor.role in spell.reached else replay
+        probed = self._probed.get(spell.tensor.name) if spell.tensor.layer_type == PROBE else None
+        return replace(replay, name=None) if replay.op and probed == replay else replay
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -230,7 +238,7 @@ class Tracer(internals.TorchDispatchMode):
     def _probe(self, name: str, value: Any, expected: int) -> Any:
         if not isinstance(value, torch.Tensor):
             return None
-        self.probed[name] = self.probed.get(name) or self.blame([value])
+        self._probed[name] = self._probed.get(name) or self.blame([value])
         with self._look():
             if known := self._input(value):
                 self.lineage.excuse(known, expected)

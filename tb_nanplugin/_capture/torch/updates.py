@@ -58,6 +58,8 @@ class UpdateHooks:
         self._tap.drain()
         self._tap.safely(self._loop.end_validation)
         self._tap.safely(self._judge.start, None)
+        if self._tap.inside_module:
+            self._loop.train.tape.flaw = "the optimizer steps inside a module, so running that again would train it"
         if self._tap.safely(self._judge.allows_update, self._loop.train, optimizer) is False:
             self._hidden += [(weight, weight.grad) for weight in updated_by(optimizer) if weight.grad is not None]
             for weight, _ in self._hidden:

@@ -72,8 +72,10 @@ class Variables:
         parts = (local_part(tensor) for _, tensor in self._inventory.weights() + self._inventory.buffers())
         return sum(part.numel() * part.dtype.itemsize for part in parts if part is not None)
 
-    def copy_weights(self, optimizers: Iterable[Any]) -> dict[int, torch.Tensor]:
-        return {id(weight): weight.detach().clone() for optimizer in optimizers for weight in updated_by(optimizer)}
+    def copy_weights(self, optimizer: Any = None) -> dict[int, torch.Tensor]:
+        """Those that an optimizer trains, or all that are trained."""
+        weights = updated_by(optimizer) if optimizer else [weight for _, weight in self._inventory.weights()]
+        return {id(weight): weight.detach().clone() for weight in weights if weight.requires_grad}
 
     def copy_buffers(self) -> dict[str, torch.Tensor]:
         return {

@@ -1,0 +1,65 @@
+"""A callback for the Hugging Face `Trainer`."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import TrainerCallback
+
+from tb_nanplugin._capture.options import OnNan, Options, ReplayOption
+from tb_nanplugin._capture.torch.driven import DrivenWatch
+
+__all__ = ["NanCallback"]
+
+_FRAMES_TO_TRAINER = 3
+"""From a callback's method, through the callback handler's two."""
+
+
+class NanCallback(TrainerCallback):
+    """Watches `Trainer.train` and the evaluations within it. Steps are the trainer's `global_step`.
+
+    Takes the options of `tb_nanplugin.watch`. Each `train` is one attempt of the run in `logdir`.
+    """
+
+    def __init__(
+        self,
+        logdir: str | os.PathLike[str],
+        *,
+        on_nan: OnNan = "continue",
+        initial_step: int | None = None,
+        hparams: Mapping[Any, Any] | None = None,
+        replay: ReplayOption = "auto",
+        capsule: bool = False,
+    ) -> None:
+        self._options = Options(logdir, on_nan, initial_step, hparams, replay, capsule)
+        self._watch: DrivenWatch | None = None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if self._watch:
+            self._watch.close(interrupted=True)
+        frame = sys._getframe(_FRAMES_TO_TRAINER)
+        self._watch = DrivenWatch(self._options, parts["model"], [parts["optimizer"]], frame)
+        self._watch.begin_step(state.global_step, None, None)
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if self._watch:
+            self._watch.begin_step(state.global_step, math.floor(state.epoch or 0) + 1, None)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if self._watch:
+            self._watch.end_step()
+            control.should_training_stop |= self._watch.stop_wanted
+
+    def on_prediction_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if self._watch:
+            self._watch.end_validation()
+            control.should_training_stop |= self._watch.stop_wanted
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        watch, self._watch = self._watch, None
+        if watch:
+            watch.close()

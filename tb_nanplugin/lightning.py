@@ -1,0 +1,73 @@
+"""A callback for Lightning."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from tb_nanplugin._capture.options import OnNan, Options, ReplayOption
+from tb_nanplugin._capture.torch.driven import DrivenWatch
+
+# Lightning comes under two names, and a trainer takes only its own package's callbacks.
+if "pytorch_lightning" in sys.modules and "lightning" not in sys.modules:
+    from pytorch_lightning import Callback
+else:
+    try:
+        from lightning.pytorch import Callback
+    except ModuleNotFoundError:
+        from pytorch_lightning import Callback
+
+__all__ = ["NanCallback"]
+
+
+class NanCallback(Callback):
+    """Watches `Trainer.fit` and the validation within it. Steps are the trainer's `global_step`.
+
+    Takes the options of `tb_nanplugin.watch`. Each `fit` is one attempt of the run in `logdir`.
+    """
+
+    def __init__(
+        self,
+        logdir: str | os.PathLike[str],
+        *,
+        on_nan: OnNan = "continue",
+        initial_step: int | None = None,
+        hparams: Mapping[Any, Any] | None = None,
+        replay: ReplayOption = "auto",
+        capsule: bool = False,
+    ) -> None:
+        self._options = Options(logdir, on_nan, initial_step, hparams, replay, capsule)
+        self._watch: DrivenWatch | None = None
+        self._global_step = 0
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._watch = DrivenWatch(self._options, pl_module, trainer.optimizers)
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if self._watch:
+            self._global_step = trainer.global_step
+            self._watch.begin_step(trainer.global_step, trainer.current_epoch + 1, batch_idx + 1)
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if self._watch and trainer.global_step != self._global_step:  # Else the gradients are still accumulating.
+            self._watch.end_step()
+            self._watch.begin_step(trainer.global_step, trainer.current_epoch + 1, None)
+            trainer.should_stop |= self._watch.stop_wanted
+
+    def on_validation_batch_end(self, trainer: Any, pl_module: Any, *batch: Any, **where: Any) -> None:
+        if self._watch:
+            self._watch.end_validation()
+            trainer.should_stop |= self._watch.stop_wanted
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._close(interrupted=False)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._close(interrupted=True)
+
+    def _close(self, interrupted: bool) -> None:
+        watch, self._watch = self._watch, None
+        if watch:
+            watch.close(interrupted)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tb_nanplugin._diagnosis.wording import printable
-from tb_nanplugin._surfaces.report import report
+from tb_nanplugin._surfaces.scan import add_scan_command
 
 _EXIT_CODES = (
     "Exits 1 if it found something harmful, else 2 if something could not be read or there was nothing to read, else 0."
@@ -27,10 +27,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (OSError, ValueError) as error:
         print(f"tb-nanplugin: {printable(str(error))}", file=sys.stderr)
         return 2
-
-
-def exit_code(harmful: bool, unreadable: bool) -> int:
-    return 1 if harmful else 2 if unreadable else 0
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -51,25 +47,30 @@ def _parser() -> argparse.ArgumentParser:
         default="harmful",
         help='with "failed", a run that recovered passes (default: %(default)s)',
     )
+
+    add_scan_command(commands, _EXIT_CODES, _finish)
     return parser
 
 
-def _print(text: str) -> None:
+def _finish(output: str, harmful: bool, unreadable: bool) -> int:
     try:
-        print(text, flush=True)
+        print(output, flush=True)
     except BrokenPipeError:  # As after `| head`. The exit code still tells, and Python must not flush again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 1 if harmful else 2 if unreadable else 0
 
 
 def _report(options: argparse.Namespace) -> int:
+    from tb_nanplugin._surfaces.report import report  # Here, so that `scan` starts quickly.
+
     result = report(options.logdir)
     if options.html:
         from tb_nanplugin._surfaces.html import render_page  # It brings in the plugin, which text can do without.
 
         options.html.expanduser().write_text(render_page(result.logdir), encoding="utf-8", errors="backslashreplace")
-    _print(json.dumps(result.to_json(), indent=2) if options.json else str(result))
     failing = ("failed",) if options.fail_on == "failed" else ("failed", "recovered")
-    return exit_code(
+    return _finish(
+        json.dumps(result.to_json(), indent=2) if options.json else str(result),
         harmful=any(run.status in failing for run in result.runs),
         unreadable=any(run.damage or run.status == "unknown" for run in result.runs),
     )

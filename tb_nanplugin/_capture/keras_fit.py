@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -148,7 +149,9 @@ class FitHooks:
             if vars(model).get(attribute) is not watched or force:
                 if watched is not _ABSENT:  # Compiled anew, so the function that we put aside is out of date.
                     self._saved.insert(0, (model, attribute, None))
-                watched = vars(model)[attribute] = self._build(model, split, make_plain)
+                # Built at its first call, since the model may not even be compiled yet.
+                build = functools.cache(lambda: self._build(model, split, make_plain))
+                watched = vars(model)[attribute] = lambda *args, **kwargs: build()(*args, **kwargs)
             return watched
 
         make_watched.hooks = self  # type: ignore[attr-defined]

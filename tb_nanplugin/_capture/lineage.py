@@ -86,6 +86,7 @@ class Lineage:
         self._births: list[_Birth] = []
         self._taints: dict[Hashable, _Taint] = {}
         self._selected_out: set[int] = set()
+        """Births whose last trace in the forward pass was dropped by a select."""
         self._deadline = time.monotonic() + REPLAY_SECONDS
 
     def enter(self, value: Value, site: Site, deliberate: bool = False) -> None:
@@ -118,14 +119,11 @@ class Lineage:
             self.forget(value.key)
             if value.bad and (kinds := element_kinds(array := value.fetch())).any():
                 self._remember(value.key, kinds, self._trace(site, inputs, sources, value, array, kinds))
-        if site.kind == "select":
-            kept = {
-                birth
-                for value in outputs
-                if value.key in self._taints
-                for birth in self._taints[value.key].first.values()
-            }
-            self._selected_out |= {birth for taint in sources for birth in taint.first.values()} - kept
+        if site.phase in ("input", "forward", "loss"):
+            results = [self._taints[value.key] for value in outputs if value.key in self._taints]
+            if site.kind == "select":
+                self._selected_out.update(birth for taint in sources for birth in taint.first.values())
+            self._selected_out.difference_update(birth for taint in results for birth in taint.first.values())
 
     def blame(self, harmed: Sequence[Value]) -> Replay | None:
         """The birth behind these values, or None if they are all finite."""
@@ -192,7 +190,9 @@ class Lineage:
             births[made] = len(self._births) - 1
         return births
 
-    def _add_birth(self, site: Site, deliberate: bool, value: Value, array: np.ndarray, operands: tuple[Operand, ...]) -> None:
+    def _add_birth(
+        self, site: Site, deliberate: bool, value: Value, array: np.ndarray, operands: tuple[Operand, ...]
+    ) -> None:
         shards = value.shards() if value.shards else {}
         bad = {device: shard for device, shard in shards.items() if element_kinds(shard).any()}
         measurement = measure(next(iter(bad.values()), array))
@@ -228,7 +228,9 @@ def _describe(value: Value, site: Site, shape: tuple[int, ...], index: tuple[np.
         spread = np.broadcast_to(array, shape)
         element = _spell_number(spread[index]) if site.kind != "other" or not array.ndim else None
         row = spread[index[:-1]] if array.ndim else spread
-        masked_row = row.size > 1 and array.shape[-1] > 1 and bool((element_kinds(row) == NEGINF).all())
+        masked_row = (
+            array.ndim > 0 and row.size > 1 and array.shape[-1] > 1 and bool((element_kinds(row) == NEGINF).all())
+        )
     return Operand(value.dtype, element, largest_finite(array), masked_row)
 
 

@@ -48,7 +48,8 @@ def choose_source(frames: Sequence[Frame], plumbing: Sequence[str] = ()) -> Sour
     lines = [line.rstrip()[:_MAX_LINE_LENGTH] for line in linecache.getlines(frame.file)]
     first = max(1, frame.line - _CONTEXT_LINES)
     code = "".join(lines[frame.line - 1 : frame.line]).strip()
-    return Source(*frame, code, tuple(lines[first - 1 : frame.line + _CONTEXT_LINES]), first)
+    file = os.path.abspath(frame.file) if os.path.exists(frame.file) else frame.file
+    return Source(file, frame.line, frame.function, code, tuple(lines[first - 1 : frame.line + _CONTEXT_LINES]), first)
 
 
 @functools.cache

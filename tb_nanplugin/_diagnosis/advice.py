@@ -122,6 +122,12 @@ _CAUSES: list[tuple[str, Callable[[_Evidence], bool], str]] = [
         "the weights diverged. Lower the learning rate, clip the gradients, or scale the inputs to about 1",
     ),
     (
+        "float16_epsilon",
+        _epsilon_lost,
+        "the optimizer's epsilon is lost in float16, so a weight with no gradient is divided by zero. Keep the "
+        "weights in float32 (mixed precision), or raise epsilon to 1e-3",
+    ),
+    (
         "masked_row",
         lambda evidence: any(operand.masked_row for operand in evidence.replay.operands),
         "every position of this row is masked, so its softmax is 0/0. Leave one position unmasked, drop such rows, "
@@ -155,12 +161,6 @@ _CAUSES: list[tuple[str, Callable[[_Evidence], bool], str]] = [
         lambda evidence: evidence.op in _EXPONENTIALS and evidence.origin.kind != "nan",
         "exp overflows above 88.7 in float32 and 11.1 in float16. Clip its argument, subtract the maximum first, "
         "or use softplus or logsumexp",
-    ),
-    (
-        "float16_epsilon",
-        _epsilon_lost,
-        "the optimizer's epsilon is lost in float16, so a weight with no gradient is divided by zero. Keep the "
-        "weights in float32 (mixed precision), or raise epsilon to 1e-3",
     ),
     (
         "float16_range",

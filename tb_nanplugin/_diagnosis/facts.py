@@ -10,7 +10,8 @@ from tb_nanplugin._diagnosis.growth import growth_phrase, steady_factor
 from tb_nanplugin._diagnosis.harm import SCALER_SKIP_LIMIT
 from tb_nanplugin._diagnosis.origin import bad_indices, blamed_measurement
 from tb_nanplugin._diagnosis.results import Origin, to_json
-from tb_nanplugin._diagnosis.wording import KIND_LABELS, counted, listing
+from tb_nanplugin._diagnosis.wording import KIND_LABELS, counted, listing, tensor_label
+from tb_nanplugin._records.kinds import kind_names
 from tb_nanplugin._records.model import Scalar, Trend
 
 _ROLE_NOUNS = {"weight": "the weights", "slot": "the optimizer's slots", "state": "the layers' state"}
@@ -42,7 +43,8 @@ def _the_op(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
             given = f" from inputs of up to {max(largest):.4g}"
         else:
             given = ""
-        yield f"{op} made {KIND_LABELS[origin.kind]}{given}"
+        mixed = origin.counts is not None and len(kind_names(origin.counts.kinds)) > 1
+        yield f"{op} made {'its first bad value' if mixed else KIND_LABELS[origin.kind]}{given}"
         if replay.hidden_by_select:
             yield "a `where` kept the forward pass finite here, but its unselected branch is differentiated too"
     if replay and replay.outcome == "differs":
@@ -73,7 +75,7 @@ def _the_batch(origin: Origin) -> Iterator[str]:
     if origin.rows and origin.shape and len(origin.rows) == origin.shape[0] > 1:
         yield f"every row of {batch} is affected"
     elif origin.rows:
-        yield f"{'row' if len(origin.rows) == 1 else 'rows'} {listing(origin.rows, 8)} of {batch}"
+        yield f"at fault: {'row' if len(origin.rows) == 1 else 'rows'} {listing(origin.rows, 8)} of {batch}"
     elif origin.batch is not None:
         yield f"in {batch}"
     if origin.notes:
@@ -93,11 +95,11 @@ def _note(value: object, origin: Origin) -> str:
 def _the_lead_up(outbreak: Outbreak, setting: dict[str, Scalar]) -> Iterator[str]:
     spell = outbreak.first.spell
     if factor := steady_factor(spell.trend):
-        yield f"before that {spell.tensor.name} grew {growth_phrase(factor, setting)}"
+        yield f"before that {tensor_label(spell.tensor)} grew {growth_phrase(factor, setting)}"
     elif spell.trend and len(spell.trend.magnitudes) > 1:
-        yield f"before that {_movement(spell.trend)}"
+        yield f"before that {_movement(spell.trend, tensor_label(spell.tensor))}"
     if spell.weight_trend and spell.weight_trend.name != spell.tensor.name and diverged(spell.weight_trend):
-        yield _movement(spell.weight_trend)
+        yield _movement(spell.weight_trend, spell.weight_trend.name)
 
 
 def diverged(trend: Trend) -> bool:
@@ -105,12 +107,12 @@ def diverged(trend: Trend) -> bool:
     return bool(trend.magnitudes) and trend.magnitudes[-1] >= 100 * max(min(trend.magnitudes), 1.0)
 
 
-def _movement(trend: Trend) -> str:
+def _movement(trend: Trend, label: str) -> str:
     first, last = trend.magnitudes[0], trend.magnitudes[-1]
     span = counted(trend.steps[-1] - trend.steps[0] if trend.steps else 0, "step")
     if last > 10 * first or first > 10 * last:
-        return f"the magnitude of {trend.name} went from {first:.3g} to {last:.3g} in {span}"
-    return f"the magnitude of {trend.name} stayed between {min(trend.magnitudes):.3g} and {max(trend.magnitudes):.3g}"
+        return f"the magnitude of {label} went from {first:.3g} to {last:.3g} in {span}"
+    return f"the magnitude of {label} stayed between {min(trend.magnitudes):.3g} and {max(trend.magnitudes):.3g}"
 
 
 def _the_spread(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
@@ -121,7 +123,7 @@ def _the_spread(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
             yield f"then {listing(followers)} went bad"
         return
     moved = (origin.tensor, origin.phase) != (origin.watched_tensor, origin.watched_phase)
-    if followers := list(dict.fromkeys([spell.tensor.name] * moved + list(spell.followers))):
+    if followers := list(dict.fromkeys([tensor_label(spell.tensor)] * moved + list(spell.followers))):
         rest = spell.bad_tensors - (not moved) - len(followers)
         yield f"in the same step it spread to {listing(followers + [f'{rest:,} more'] * (rest > 0), 5)}"
     loss_steps = [episode.course.loss_step for episode in outbreak.episodes if episode.course.loss_step is not None]
@@ -162,7 +164,7 @@ def is_collapsed_scale(outbreak: Outbreak) -> bool:
 def _the_limits(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
     """What the records cannot settle."""
     if origin.replay == "unavailable":
-        yield f"this is the first among the watched tensors; there was no replay: {origin.replay_reason}"
+        yield f"this is the first among the watched tensors, and no replay could look closer: {origin.replay_reason}"
     if not outbreak.first.is_logged:
         return
     rivals = [

@@ -11,6 +11,7 @@ import numpy as np
 
 from tb_nanplugin._diagnosis.birthplace import find_birthplace
 from tb_nanplugin._diagnosis.spells import SpellBook
+from tb_nanplugin._diagnosis.wording import tensor_label
 from tb_nanplugin._records.kinds import INFINITE, NEGINF
 from tb_nanplugin._records.model import Harmless, Role, Spell, Split, Tensor
 from tb_nanplugin._records.step import Layout, Step
@@ -242,6 +243,7 @@ class HarmJudge:
         tensors = step.layout.tensors
         tensor = tensors[ties[0]]
         later = sorted((tensors[p] for p in suspects if tensors[p].order > tensor.order), key=lambda t: t.order)
+        followers = tuple(dict.fromkeys(tensor_label(t) for t in later if tensor_label(t) != tensor_label(tensor)))
         sampled = tensor.role == "slot" and step.slots_clean_at is not None
         clean_step = step.slots_clean_at if sampled else self._previous_training_step
         return Spell(
@@ -258,8 +260,8 @@ class HarmJudge:
             epoch=step.epoch,
             batch=step.batch,
             batch_size=step.batch_size,
-            followers=tuple(dict.fromkeys(t.name for t in later if t.name != tensor.name))[:_FOLLOWERS],
-            bad_tensors=1 + len({t.order for t in later}),
+            followers=followers[:_FOLLOWERS],
+            bad_tensors=1 + len(followers),
         )
 
     def _extend(self, spell: int, step: Step, harmed: Iterable[int]) -> None:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 
 from tb_nanplugin._diagnosis.results import Advice, Origin
+from tb_nanplugin._records.model import Tensor
 
 KIND_LABELS = {"nan": "NaN", "+inf": "+Inf", "-inf": "-Inf"}
 
@@ -19,6 +20,11 @@ def headline(origin: Origin) -> str:
     marks = [mark for mark in (origin.phase, "validation" if origin.split == "validation" else None) if mark]
     place = f"{origin.tensor} ({', '.join(marks)})" if marks else origin.tensor
     return f"first {KIND_LABELS[origin.kind]} {when} in {place} on {listing(origin.devices or [origin.device])}"
+
+
+def tensor_label(tensor: Tensor) -> str:
+    """A gradient has its weight's name, so running text must say which of the two it means."""
+    return f"the gradient of {tensor.name}" if tensor.role == "gradient" else tensor.name
 
 
 def listing(items: Sequence[object], most: int = 4) -> str:

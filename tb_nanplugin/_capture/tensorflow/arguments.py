@@ -1,0 +1,59 @@
+"""Names for the tensors that a step is given, and that it returns."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+TARGET_NAMES = ("y", "sample_weight", "label", "labels", "target", "targets", "y_true")
+
+
+def bound_arguments(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        return inspect.signature(function).bind(*args, **kwargs).arguments
+    except (TypeError, ValueError):
+        return {"args": args, **kwargs}
+
+
+def keras_arguments(data: Any) -> dict[str, Any]:
+    if isinstance(data, tuple | list) and 1 <= len(data) <= 3:
+        return dict(zip(("x", "y", "sample_weight"), data, strict=False))
+    return {"x": data}
+
+
+def named_leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """The arrays and tensors in a nest, with paths such as `x/left`."""
+    if isinstance(value, Mapping) or hasattr(value, "_asdict"):
+        parts = list((value if isinstance(value, Mapping) else value._asdict()).items())
+    elif isinstance(value, list | tuple):
+        parts = list(enumerate(value))
+    else:
+        if is_data(value):
+            yield name, value
+        return
+    for key, part in parts:
+        yield from named_leaves(f"{name}/{key}" if name else str(key), part)
+
+
+def is_data(value: Any) -> bool:
+    if isinstance(value, tf.distribute.DistributedValues | tf.Variable):
+        return False
+    return isinstance(value, np.ndarray | tf.Tensor | tf.RaggedTensor | tf.SparseTensor | tf.IndexedSlices)
+
+
+def is_float_data(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "fc"
+    return is_data(value) and (value.dtype.is_floating or value.dtype.is_complex)
+
+
+def rows_of(arguments: Mapping[str, Any]) -> Any:
+    """The length of the batch, or 0."""
+    for _, value in named_leaves("", arguments):
+        if isinstance(value, np.ndarray | tf.Tensor) and tf.TensorShape(value.shape).rank:
+            return tf.shape(value)[0] if value.shape[0] is None else value.shape[0]
+    return 0

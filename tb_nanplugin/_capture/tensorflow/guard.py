@@ -1,0 +1,83 @@
+"""Keeps a harmful step's update out, on the device and on all replicas alike."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tb_nanplugin._capture.tensorflow import internals
+from tb_nanplugin._capture.tensorflow.hooks import Update
+from tb_nanplugin._capture.tensorflow.replicas import Replica
+from tb_nanplugin._capture.tensorflow.screen import screen, stored_values
+from tb_nanplugin._capture.tensorflow.snapshots import when
+
+
+def scales_loss(optimizer: Any) -> bool:
+    """Whether it skips steps with bad gradients by itself."""
+    return hasattr(optimizer, "inner_optimizer") and getattr(optimizer, "dynamic", True)
+
+
+def holds_nonfinite(tensors: Sequence[Any], nan_only: bool = False) -> tf.Tensor:
+    """Exact, and no dearer than the screen where the answer is no. The compiler shares that with the recording."""
+    values = [stored_values(tensor) for tensor in tensors if tensor is not None]
+    if not values:
+        return tf.constant(False)
+    total = tf.add_n([tf.cast(screen(tensor), tf.float32) for tensor in values])
+    if nan_only:
+        return tf.math.is_nan(total)
+
+    def look() -> tf.Tensor:
+        # Less itself, every finite value is zero, and every other NaN.
+        return tf.math.is_nan(tf.add_n([tf.cast(screen(tensor - tensor), tf.float32) for tensor in values]))
+
+    return tf.cond(tf.math.is_finite(total), lambda: tf.constant(False), look)
+
+
+def apply_unless_harmful(update: Update, optimizer: Any, replica: Replica) -> tf.Tensor:
+    """Returns whether the update was dropped."""
+    _build(optimizer, update.variables)
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    bad = holds_nonfinite(
+        update.gradients, nan_only=getattr(inner, "clipvalue", None) is not None and inner is optimizer
+    )
+    harmful = replica.harmed.is_set() if scales_loss(optimizer) else replica.harmed.is_set() | bad
+    context, gradients = tf.distribute.get_replica_context(), update.gradients
+    if context.num_replicas_in_sync > 1:
+        harmful, bad = tf.unstack(context.all_reduce("SUM", tf.cast(tf.stack([harmful, bad]), tf.float32)) > 0, 2)
+        if scales_loss(optimizer):
+            gradients = _spoiled_if(bad, gradients)
+    replica.harmed.set_if(harmful)
+    replica.dropped.set_if(harmful)
+    if not internals.needs_merge_call():
+        when(~harmful, lambda: update.apply(gradients))
+        return harmful
+
+    def merge(strategy: tf.distribute.Strategy, harmful: Any, gradients: Any) -> None:
+        go_on = ~strategy.experimental_local_results(harmful)[0]
+        apply = internals.unconverted(lambda gradients: update.apply(gradients))
+        when(go_on, lambda: strategy.extended.call_for_each_replica(apply, args=(gradients,)))
+
+    context.merge_call(internals.unconverted(merge), args=(harmful, gradients))
+    return harmful
+
+
+def _spoiled_if(condition: tf.Tensor, gradients: list[Any]) -> list[Any]:
+    """Keras's loss scaler goes by the first replica alone, and would apply an overflow on another."""
+    index = next(index for index, gradient in enumerate(gradients) if gradient is not None)
+    gradient = gradients[index]
+    values = stored_values(gradient)
+    spoiled = tf.where(condition, tf.constant(float("nan"), values.dtype), values)
+    if isinstance(gradient, tf.IndexedSlices):
+        spoiled = tf.IndexedSlices(spoiled, gradient.indices, gradient.dense_shape)
+    return [*gradients[:index], spoiled, *gradients[index + 1 :]]
+
+
+def _build(optimizer: Any, variables: Sequence[Any]) -> None:
+    """As `apply` would: its slots cannot be made inside a branch."""
+    if not getattr(optimizer, "built", True):
+        with sys.modules["keras"].name_scope(optimizer.name, caller=optimizer):
+            optimizer.build(list(variables))
+        optimizer.built = True

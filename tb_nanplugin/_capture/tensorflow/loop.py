@@ -1,0 +1,54 @@
+"""`wrap`, for a hand-written step function."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tb_nanplugin._capture.keras_fit import FitHooks
+from tb_nanplugin._capture.tensorflow import internals
+from tb_nanplugin._capture.tensorflow.arguments import bound_arguments
+from tb_nanplugin._capture.tensorflow.replay import Call
+from tb_nanplugin._capture.tensorflow.runner import Ran, Runner, advance_ticks
+from tb_nanplugin._capture.tensorflow.subject import Subject
+from tb_nanplugin._capture.tensorflow.tracer import Tracer
+
+
+def wrap_step(subject: Subject, fit: FitHooks, step: Callable[..., Any]) -> Callable[..., Any]:
+    step = getattr(step, "_unwatched", step)
+    is_function = isinstance(step, internals.Function)
+    body = step.python_function if is_function else step  # type: ignore[attr-defined]
+    runner = Runner(subject, fit, internals.is_compiled(step))
+
+    def watch_body(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        runner.watched.traces += not tf.executing_eagerly()
+        tracer, call = Tracer(runner.watched, subject.replicas[0]), functools.partial(function, *args, **kwargs)
+        if subject.replicas[0].strategy:
+            result = tracer.coordinate(call)
+        else:
+            result = tracer.run(call, bound_arguments(body, args, kwargs), outermost=True)
+        advance_ticks(subject)
+        return result
+
+    twin = (
+        internals.twin_of(step, watch_body) if is_function else lambda *args, **kwargs: watch_body(step, args, kwargs)
+    )
+
+    @functools.wraps(body, updated=())
+    def watched_step(*args: Any, **kwargs: Any) -> Any:
+        if not tf.executing_eagerly() or (
+            tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
+        ):
+            subject.session.warn_once(
+                "a wrapped step is called inside a tf.function or strategy.run, where it is not watched; "
+                "wrap the outermost function instead"
+            )
+            return step(*args, **kwargs)
+        call = Call(body, args, kwargs, functools.partial(bound_arguments, body), is_function)
+        return runner.run(lambda: Ran(twin(*args, **kwargs), call), lambda: Ran(step(*args, **kwargs), call)).result
+
+    watched_step._unwatched = step  # type: ignore[attr-defined]
+    return internals.unconverted(watched_step)

@@ -190,7 +190,6 @@ class Recorder:
 
     def _write_what_is_due(self, split: model.Split) -> None:
         if self._pace.wants_history(self._history[split].pending, len(self._registry.tensors)):
-            self._pace.wants_progress()
             self.flush()
         elif self._pace.wants_progress():
             self._commit()

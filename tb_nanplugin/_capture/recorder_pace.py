@@ -47,6 +47,7 @@ class Pace:
         if now < self._history_due and windows < _WINDOWS_PER_RECORD and windows * tensors < _CELLS_PER_RECORD:
             return False
         self._history_due = now + max(_PROGRESS_SECONDS, (now - self._born) * _HISTORY_SHARE_OF_AGE)
+        self._progress_due = now + _PROGRESS_SECONDS
         return True
 
     def wants_progress(self) -> bool:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tb_nanplugin._diagnosis.compare_attempts import Recurrence, find_recurrences
 from tb_nanplugin._diagnosis.compare_places import group_origins
-from tb_nanplugin._diagnosis.compare_rules import CHANCE_LIMIT, Condition, Rule, find_rules
-from tb_nanplugin._diagnosis.compare_settings import settings_of
+from tb_nanplugin._diagnosis.compare_rules import CHANCE_LIMIT, Condition, Rule, Settings, find_rules
+from tb_nanplugin._diagnosis.compare_settings import varying_settings
 from tb_nanplugin._diagnosis.results import Origin, Run
 from tb_nanplugin._diagnosis.wording import KIND_LABELS, counted
 from tb_nanplugin._records.model import Phase, Split
@@ -65,13 +65,14 @@ def compare_runs(runs: Sequence[Run]) -> Comparison:
     healthy = [run for run in runs if run.status in ("finite", "benign")]
     failed = [run for run in runs if run.status == "failed"]
     subject = "the one failure" if len(failed) == 1 else f"{_all(len(failed))} failures"
-    separations = _separate(failed, healthy, subject)
+    settings = varying_settings(runs)
+    separations = _separate(failed, healthy, settings, subject)
     if not separations:  # Runs that fail in different ways may do so for different reasons.
         shared = [index for index, group in enumerate(groups) if len(group.runs) > 1]
         for index in shared:
             alike, origins = zip(*members[index], strict=True)
             subject = f"{_all(len(alike))} runs with {_origin_phrase(origins)}"
-            separations += _separate(alike, healthy, subject, index, tries=len(shared))
+            separations += _separate(alike, healthy, settings, subject, index, tries=len(shared))
 
     horizon = _horizon(failed or [run for run, _ in harmed])
     return Comparison(
@@ -111,11 +112,16 @@ def _origin_phrase(origins: Sequence[Origin]) -> str:
 
 
 def _separate(
-    failing: Sequence[Run], healthy: Sequence[Run], subject: str, group: int | None = None, tries: int = 1
+    failing: Sequence[Run],
+    healthy: Sequence[Run],
+    settings: Mapping[str, Settings],
+    subject: str,
+    group: int | None = None,
+    tries: int = 1,
 ) -> list[Separation]:
     horizon = _horizon(failing)
     controls = [run for run in healthy if _reach(run) >= horizon]
-    rules = find_rules([settings_of(run) for run in failing], [settings_of(run) for run in controls], tries)
+    rules = find_rules([settings[run.run] for run in failing], [settings[run.run] for run in controls], tries)
     separations = []
     for rule in rules:
         conditions = " and ".join(map(str, rule.conditions))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tb_nanplugin._diagnosis.results import Run
@@ -25,6 +27,13 @@ def settings_of(run: Run) -> dict[str, Scalar]:
         observed["host"] = ", ".join(numbered[-1].hosts)
     given = {f"hparams.{key}" if key in observed else key: value for key, value in run.hparams.items()}
     return {key: _rounded(value) for key, value in (given | observed).items()}
+
+
+def varying_settings(runs: Sequence[Run]) -> dict[str, dict[str, Scalar]]:
+    """By the run's name, less those that are the same wherever they are recorded: most of a large configuration."""
+    settings = {run.run: settings_of(run) for run in runs}
+    values = Counter(key for key, _ in {item for table in settings.values() for item in table.items()})
+    return {name: {key: table[key] for key in table if values[key] > 1} for name, table in settings.items()}
 
 
 def setting_differences(left: Run, right: Run) -> list[Difference]:

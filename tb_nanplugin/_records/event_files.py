@@ -150,14 +150,17 @@ class _StoreFiles(EventFiles):
 
     def _enter_directory(self) -> list[str]:
         store, path = remote_store(self._url(""))
-        return [posixpath.basename(name) for name in store.find(path)]
+        try:
+            return [posixpath.basename(name) for name in store.find(path)]
+        except PermissionError:  # A job may be allowed to write and nothing else.
+            return []
 
     def _exists(self, name: str) -> bool:
         store, path = remote_store(self._url(name))
         try:
             return bool(store.info(path))  # `exists` takes a store that does not answer for a missing file.
-        except FileNotFoundError:
-            return False
+        except (FileNotFoundError, PermissionError) as error:
+            return isinstance(error, PermissionError)
 
     def _extend_part(self, data: bytes, durable: bool) -> bool:
         return False

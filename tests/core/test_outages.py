@@ -137,6 +137,19 @@ def test_close_does_not_wait_for_ever(hanging_logdir, monkeypatch, caplog):
     assert (GatedStore.gate.is_set(), len(warnings(caplog))) == (False, 1)
 
 
+def test_a_job_that_may_only_write_to_the_store_is_recorded(hanging_logdir, monkeypatch, caplog):
+    def forbid(*arguments, **options):
+        raise PermissionError("Access Denied")
+
+    GatedStore.gate.set()
+    with monkeypatch.context() as patch:
+        patch.setattr(GatedStore, "find", forbid)
+        patch.setattr(GatedStore, "info", forbid)
+        patch.setattr(event_writer, "PATIENCE_SECONDS", 60)
+        Training(hanging_logdir).train(3).train(1, spreading("head")).close()
+    assert (where(only_run(hanging_logdir)), len(warnings(caplog))) == ((3, "head", "CPU:0"), 1)
+
+
 def test_a_backlog_is_bounded_and_keeps_each_series_head_and_last_point():
     waiting, blob = backlog.Backlog(), bytes(1 << 20)
     waiting.add([Entry(PLUGIN, "spell", b"head")])

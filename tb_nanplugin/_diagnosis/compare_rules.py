@@ -47,23 +47,42 @@ class Rule:
     """At most how often some rule as simple would be found if the failures were dealt out to the runs at random."""
 
 
-class _Table:
-    """Every condition that some of the runs meet and others do not. A set of runs is an int with one bit for each."""
+@dataclass(frozen=True)
+class _Column:
+    """One setting's values, each with the runs that have it. A set of runs is an int with one bit for each."""
 
-    def __init__(self, runs: Sequence[Settings]) -> None:
-        self.size = len(runs)
-        self.recorded: dict[str, int] = {}
-        self.meeting: dict[Condition, int] = {}
-        columns: dict[str, dict[Any, int]] = defaultdict(lambda: defaultdict(int))
-        for number, settings in enumerate(runs):
-            for key, value in settings.items():
-                columns[key][value] |= 1 << number
-        for key, column in columns.items():
-            numeric = all(type(value) in (int, float) for value in column if value is not None)
-            numeric &= not _LABEL.search(key)
-            if len(column) > 1 and (numeric or len(column) < self.size):  # Text that is unique to a run is its name.
-                self.recorded[key] = sum(column.values())
-                self.meeting.update(_conditions(key, column, numeric))
+    runs: dict[Any, int]
+    rising: list[Any]
+    """Its numbers, if it is a quantity."""
+
+    def tightest(self, key: str, failures: int) -> Iterator[tuple[Condition, int]]:
+        """The narrowest conditions that all the failures meet, each with all the runs that meet it."""
+        values = [value for value, runs in self.runs.items() if runs & failures]
+        if self._having(values) & failures != failures:
+            return
+        if len(values) == 1 and self._is_a_choice(values[0]):
+            yield Condition(key, "=", values[0]), self._having(values)
+        elif self.rising and None not in values:
+            low, high = min(values), max(values)
+            yield Condition(key, "≥", low), self._having(self.rising[self.rising.index(low) :])
+            yield Condition(key, "≤", high), self._having(self.rising[: self.rising.index(high) + 1])
+
+    def every_selection(self) -> Iterator[int]:
+        """The runs that meet each condition there is."""
+        yield from (runs for value, runs in self.runs.items() if self._is_a_choice(value))
+        for values in (self.rising, self.rising[::-1]):
+            yield from itertools.accumulate(self.runs[value] for value in values)
+
+    @property
+    def recorded(self) -> int:
+        return self._having(self.runs)
+
+    def _having(self, values: Iterable[Any]) -> int:
+        return sum(self.runs[value] for value in values)
+
+    def _is_a_choice(self, value: Any) -> bool:
+        """A number that a single run has is only a point on a scale."""
+        return not self.rising or value is None or self.runs[value].bit_count() > 1
 
 
 def find_rules(failing: Sequence[Settings], healthy: Sequence[Settings], tries: int = 1) -> list[Rule]:
@@ -79,66 +98,66 @@ def find_rules(failing: Sequence[Settings], healthy: Sequence[Settings], tries: 
 
 def _find_rules(runs: Sequence[Settings], failing: int, tries: int, limit_if_all_else_is_equal: float) -> list[Rule]:
     """The first `failing` of the runs are the failures."""
-    table, failures = _Table(runs), (1 << failing) - 1
-    separating = _separating(table, failures, 1) or _separating(table, failures, 2)
-    if not separating:
+    table, failures = _tabulate(runs), (1 << failing) - 1
+    recorded = {key: column.recorded for key, column in table.items()}
+    meeting = {
+        condition: met
+        for key, column in table.items()
+        for condition, met in column.tightest(key, failures)
+        if met != recorded[key]
+    }
+    for size in (1, 2):
+        candidates = itertools.combinations(meeting, size)
+        if rules := [rule for rule in candidates if _common(meeting[condition] for condition in rule) == failures]:
+            break
+    else:
         return []
-    # A run that does not record a setting is no evidence about it, so it is left out of the count.
-    witnesses = max(separating.values(), key=int.bit_count)
-    if 2 * (witnesses.bit_count() - failing) < len(runs) - failing:
-        return []
-    rules = [conditions for conditions, recorded in separating.items() if recorded == witnesses]
-    if witnesses.bit_count() < len(runs):
-        table = _Table([settings for number, settings in enumerate(runs) if witnesses >> number & 1])
 
-    chance = min(1.0, tries * _chance(table, failing, len(rules[0])))
-    all_else_is_equal = table.recorded.keys() <= {condition.key for rule in rules for condition in rule}
+    # A run that does not record a setting is no evidence about it, so it is left out of the count.
+    evidence = {rule: _common(recorded[condition.key] for condition in rule) for rule in rules}
+    witnesses = max(evidence.values(), key=int.bit_count)
+    healthy = witnesses.bit_count() - failing
+    if 2 * healthy < len(runs) - failing:
+        return []
+    rules = [rule for rule in rules if evidence[rule] == witnesses]
+    table = _tabulate([settings for number, settings in enumerate(runs) if witnesses >> number & 1])
+
+    chance = min(1.0, tries * _chance(table, failing + healthy, failing, size))
+    all_else_is_equal = table.keys() <= {condition.key for rule in rules for condition in rule}
     if chance > (limit_if_all_else_is_equal if all_else_is_equal else CHANCE_LIMIT):
         return []
     # The same setting often comes twice, as the user's `lr` and as the adapter's `learning_rate`.
     distinct: dict[frozenset[object], tuple[Condition, ...]] = {}
     for rule in rules:
-        distinct.setdefault(frozenset((c.relation, c.value, table.meeting.get(c)) for c in rule), rule)
-    return [Rule(rule, table.size - failing, chance) for rule in distinct.values()][:_MAX_RULES]
+        distinct.setdefault(frozenset((c.relation, c.value, meeting[c]) for c in rule), rule)
+    return [Rule(rule, healthy, chance) for rule in distinct.values()][:_MAX_RULES]
 
 
-def _conditions(key: str, column: dict[Any, int], numeric: bool) -> Iterator[tuple[Condition, int]]:
-    for value, runs in column.items():
-        if not numeric or value is None or runs.bit_count() > 1:
-            yield Condition(key, "=", value), runs
-    if numeric:
-        rising = sorted(value for value in column if value is not None)
-        orders: dict[Literal["≥", "≤"], list[Any]] = {"≥": rising[::-1], "≤": rising}
-        for relation, values in orders.items():
-            # The loosest bound holds for every run, unless some have None instead of a number.
-            bounds = values if None in column else values[:-1]
-            for value, runs in zip(bounds, itertools.accumulate(map(column.__getitem__, bounds)), strict=True):
-                yield Condition(key, relation, value), runs
+def _tabulate(runs: Sequence[Settings]) -> dict[str, _Column]:
+    """The settings that vary."""
+    by_key: dict[str, dict[Any, int]] = defaultdict(lambda: defaultdict(int))
+    for number, settings in enumerate(runs):
+        for key, value in settings.items():
+            by_key[key][value] |= 1 << number
+    table = {}
+    for key, values in by_key.items():
+        numbers = [value for value in values if value is not None]
+        is_quantity = all(type(value) in (int, float) for value in numbers) and not _LABEL.search(key)
+        if len(values) > 1 and (is_quantity or len(values) < len(runs)):  # Text that is unique to a run is its name.
+            table[key] = _Column(values, sorted(numbers) if is_quantity else [])
+    return table
 
 
-def _separating(table: _Table, failures: int, size: int) -> dict[tuple[Condition, ...], int]:
-    """The rules of `size` conditions that exactly the failures meet, each with the runs that record its settings."""
-    tightest: dict[tuple[str, str], Condition] = {}
-    for condition, runs in table.meeting.items():  # Equalities come first, and then the bounds from tight to loose.
-        if runs & failures == failures and (condition.key, "=") not in tightest:
-            tightest.setdefault((condition.key, condition.relation), condition)
-    return {
-        rule: _common(table.recorded[condition.key] for condition in rule)
-        for rule in itertools.combinations(tightest.values(), size)
-        if _common(map(table.meeting.__getitem__, rule)) == failures
-    }
-
-
-def _chance(table: _Table, failures: int, size: int) -> float:
-    """The share of all sets of as many runs that some rule of up to `size` conditions would pick out exactly."""
-    sets = {runs for runs in table.meeting.values() if runs.bit_count() >= failures}
+def _chance(table: dict[str, _Column], runs: int, failing: int, size: int) -> float:
+    """The share of all sets of `failing` runs that some rule of up to `size` conditions would pick out exactly."""
+    sets = {met for column in table.values() for met in column.every_selection() if met.bit_count() >= failing}
     if size == 2 and len(sets) > _MAX_CONDITIONS_PAIRED:
         picked = math.comb(len(sets) + 1, 2)
     else:
         if size == 2:
             sets |= set(itertools.starmap(operator.and_, itertools.combinations(sets, 2)))
-        picked = sum(runs.bit_count() == failures for runs in sets)
-    return picked / math.comb(table.size, failures)
+        picked = sum(met.bit_count() == failing for met in sets)
+    return picked / math.comb(runs, failing)
 
 
 def _common(sets: Iterable[int]) -> int:

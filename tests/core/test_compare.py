@@ -143,6 +143,20 @@ def test_none_is_a_value_like_any_other():
     assert rules([{"clip": None}] * 5, [{"clip": 1.0}, {"clip": 5.0}] * 3) == ["clip = None"]
 
 
+def test_a_band_between_two_bounds_is_found():
+    runs = [{"lr": rate / 100} for rate in range(20)]
+    assert rules(runs[8:13], runs[:8] + runs[13:]) == ["lr ≥ 0.08 and lr ≤ 0.12"]
+
+
+def test_a_single_failure_among_many_is_no_band():
+    runs = [{"lr": rate / 100} for rate in range(50)]
+    assert rules(runs[20:21], runs[:20] + runs[21:]) == []
+
+
+def test_a_setting_that_is_unique_to_each_run_is_taken_for_its_name():
+    assert rules([{"output": "out/0"}], [{"output": f"out/{n}"} for n in range(1, 50)]) == []
+
+
 def test_settings_that_go_together_are_all_named():
     assert rules([{"gpu": "A", "driver": "1"}] * 5, [{"gpu": "B", "driver": "2"}] * 5) == ["gpu = A", "driver = 1"]
 

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Collection
 
 from tb_nanplugin._capture.jax.graph import Graph
-from tb_nanplugin._capture.jax.internals import stack_of
+from tb_nanplugin._capture.jax.internals import call_site_of
 from tb_nanplugin._capture.jax.marks import is_inexact
 
 # Their derivatives are no ops, so they leave no trace in the backward pass.
@@ -24,7 +24,7 @@ class Derivatives:
         """All that is computed from a gradient, other than by a decision such as whether it is finite."""
         self.decided = graph.descendants(self.gradients) - self.learned
         """All that depends on a gradient only by such a decision."""
-        self._backward_stacks = {stack_of(node.eqn) for node in graph.nodes.values() if node.transposed} - {()}
+        self._backward_sites = {call_site_of(node.eqn) for node in graph.nodes.values() if node.transposed} - {()}
         self.losses = [value for value in leaving if self._is_loss(value)]
         self.averaged_losses = graph.descendants(
             self.losses, lambda value: graph.op(value) in _AVERAGING or graph.is_passed_on(value)
@@ -72,7 +72,7 @@ class Derivatives:
             return False
         terms = graph.ancestors([value], self._is_traceless) if self._is_traceless(value) else set()
         makers = [graph.makers[source] for source in {value}.union(*(graph.parents[term] for term in terms))]
-        return any(maker and stack_of(maker.eqn) in self._backward_stacks for maker in makers)
+        return any(maker and call_site_of(maker.eqn) in self._backward_sites for maker in makers)
 
     def _is_traceless(self, value: int) -> bool:
         return self._graph.op(value) in _TRACELESS or self._graph.is_passed_on(value)

@@ -138,7 +138,7 @@ class Flight:
                 if tap.is_inner:
                     self._revealed = self._revealed or self.program.reveal(tape.arguments(call))
                     if tap.value not in self._revealed[0]:
-                        return shards_of(self._revealed[1][tap.value])[device][0]
+                        return np.asarray(shards_of(self._revealed[1][tap.value])[device])[0]
                     value = self._revealed[0][tap.value]
                 else:
                     value = tape.results(call)[tap.output] if tap.input is None else tape.arguments(call)[tap.input]

@@ -119,10 +119,11 @@ class Instrumented:
         blanks = {}
         for key in self._within[node.path]:
             aval = self._graph.avals[key]
-            zeros = jnp.zeros_like(aval) if self._reader.is_shaped else jnp.zeros((), aval.dtype)
+            zeros = jnp.zeros(aval.shape if self._reader.is_shaped else (), aval.dtype)
+            if zeros.ndim and any(aval.sharding.spec):
+                zeros = jax.sharding.reshard(zeros, aval.sharding)
             mapping = _enclosing_shard_map(self._graph.makers[key])
             if mapping and mapping is not _enclosing_shard_map(node):  # The mapping begins inside this node.
-                zeros = jnp.zeros(zeros.shape, aval.dtype)
                 blanks[key] = self._placement.on_each_device(self._reader.read, [zeros], [PartitionSpec()])
             else:
                 blanks[key] = self._read(key, zeros)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import itertools
+import os
 from collections.abc import Callable
 from types import CodeType
 from typing import Any, NamedTuple
@@ -12,6 +14,8 @@ import jax
 from jax._src import config, core
 
 from tb_nanplugin._capture.patching import patched
+
+JAX_DIRECTORY = os.path.dirname(core.__file__) + os.sep
 
 Stack = tuple[tuple[CodeType, int], ...]
 """Code objects and instruction offsets, from the inside out."""
@@ -84,6 +88,14 @@ def stack_of(eqn: Any) -> Stack:
     """Where an equation was traced, as far out as the enclosing jaxpr. Only a text of this is public."""
     traceback = eqn.source_info.traceback
     return tuple(zip(*traceback.raw_frames(), strict=True)) if traceback else ()
+
+
+def call_site_of(eqn: Any) -> Stack:
+    """The part of the stack that an op shares with the ops of its derivative: all outside the `bind` that made it."""
+    stack = stack_of(eqn)
+    inside_jax = itertools.takewhile(lambda frame: frame[0].co_filename.startswith(JAX_DIRECTORY), stack)
+    binds = [depth for depth, (code, _) in enumerate(inside_jax) if code.co_name == "bind"]
+    return stack[binds[-1] + 1 :] if binds else stack
 
 
 def line_of(code: CodeType, offset: int) -> int:

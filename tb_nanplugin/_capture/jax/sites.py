@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import functools
-import os
 import re
 from collections.abc import Iterator
 
-import jax
-
 from tb_nanplugin._capture.jax.graph import Node, bodies
-from tb_nanplugin._capture.jax.internals import line_of, scopes_and_transforms, stack_of
+from tb_nanplugin._capture.jax.internals import JAX_DIRECTORY, call_site_of, line_of, scopes_and_transforms, stack_of
 from tb_nanplugin._capture.jax.marks import LAYER_SCOPE
 from tb_nanplugin._capture.jax.plan import PHASES, Plan
 from tb_nanplugin._capture.lineage import Site
@@ -27,9 +24,7 @@ _POINTWISE = frozenset(
 )
 _LAYER_OPS = ("dot_general", "conv_general_dilated")
 _LOSS_FUNCTION = re.compile(r"loss|entropy|objective|likelihood|(^|_)(nll|mse|mae|bce|kl|elbo)(_|$)", re.IGNORECASE)
-_JAX_LIBRARIES = tuple(
-    os.path.join(os.path.dirname(jax.__file__), "_src", name) for name in ("numpy", "nn", "scipy", "random")
-)
+_JAX_LIBRARIES = tuple(JAX_DIRECTORY + name for name in ("numpy", "nn", "scipy", "random"))
 
 
 class Sites:
@@ -81,9 +76,10 @@ class Sites:
         else:
             is_method = bool(source and source.function.startswith("__"))
             name = "/".join(scopes + [function] * bool(function and not (scopes and is_method)))
-            is_loss = _LOSS_FUNCTION.search(name.rpartition("/")[2]) and self._in_model.isdisjoint(node.results)
+            own = re.split("[./]", name)[-1]
+            is_loss = _LOSS_FUNCTION.search(own) and self._in_model.isdisjoint(node.results)
             phase = "loss" if phase == "forward" and is_loss else phase
-            if phase in ("update", "state", "metric") and name == self._graph.jaxpr.jaxpr.debug_info.func_name:
+            if phase in ("update", "state", "metric") and own == self._graph.jaxpr.jaxpr.debug_info.func_name:
                 name = ""  # The variable's path says more than the step's own name.
         forward_op = self._forward_op(node) if phase == "backward" else None
         if node.op == "select_n":
@@ -106,11 +102,11 @@ class Sites:
 
     def _forward_op(self, node: Node) -> str | None:
         """A derivative's ops bear the stack of the op that they come from, and its factors follow that op at once."""
-        stack, found = stack_of(node.eqn), None
+        stack, found = call_site_of(node.eqn), None
         for other in self._graph.nodes.values():
             if other is node:
                 break
-            if not bodies(other.eqn) and stack_of(other.eqn) == stack and self._phase(other) != "backward":
+            if not bodies(other.eqn) and call_site_of(other.eqn) == stack and self._phase(other) != "backward":
                 found = other.op
         return found if stack else None
 

@@ -66,6 +66,13 @@ class UncompiledStep:
                 before[index] = duplicate
         output = self._step(*args, **kwargs)
         self._consumed = [i for i, leaf in enumerate(given) if isinstance(leaf, jax.Array) and leaf.is_deleted()]
+        if self._knowledge.state and not self._programs:  # A wrong `state=` is the user's to hear of.
+            find_ports(
+                list_arguments(self._step, args, kwargs, _is_array),
+                leaves_of(output, _is_number),
+                self._knowledge.state,
+                None,
+            )
 
         def retrace(leaves: Sequence[Any]) -> tuple[Program, Sequence[Any]]:
             def flat(*operands: Any) -> list[Any]:

@@ -1,0 +1,29 @@
+"""The screen against NumPy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tb_nanplugin._capture.jax.screen import KINDS, MAGNITUDE, screen
+from tb_nanplugin._records.measure import as_numeric, measure
+
+
+@pytest.mark.parametrize("may_branch", [True, False], ids=["as on a CPU", "as on an accelerator"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64", "complex64"])
+def test_the_screen_agrees_with_numpy(dtype, may_branch):
+    random = np.random.default_rng(0)
+    with jax.enable_x64(dtype == "float64"):
+        screened, largest = jax.jit(lambda *values: screen(values, may_branch)), float(jnp.finfo(dtype).max)
+        for _ in range(40):
+            arrays = [
+                random.uniform(-1, 1, shape) * random.choice([1, largest]) for shape in [(), (3, 1, 7), (70_001,)]
+            ]
+            for array in map(np.asarray, arrays):
+                for planted in random.choice([np.nan, np.inf, -np.inf], random.integers(3)):
+                    array.flat[random.integers(array.size)] = planted
+            values = [jnp.asarray(array, dtype) for array in arrays]
+            for value, reading in zip(values, np.asarray(screened(*values)), strict=True):
+                expected = measure(as_numeric(value, "the test")[0])
+                assert reading[KINDS] == expected.counts.kinds
+                np.testing.assert_allclose(reading[MAGNITUDE], np.nan if reading[KINDS] else expected.magnitude, 1e-3)

@@ -20,7 +20,7 @@ const UNSETTLED_DELAY_MS = 500;
  * @returns {() => void} Asks for everything again. What is on show stays until its successor has come.
  */
 export function keepLoaded(store, api) {
-  /** @type {Map<Slot, {key: string, epoch: unknown}>} */
+  /** @type {Map<Slot, {key: string, epoch: unknown, family?: string}>} */
   const requests = new Map();
   let reloads = 0;
 
@@ -31,17 +31,20 @@ export function keepLoaded(store, api) {
    * @param {Q | null | undefined | false | ""} query Nothing, where nothing is needed.
    * @param {(query: Q) => Promise<NonNullable<State[S]["value"]>>} load
    * @param {unknown} epoch When this changes, the same query is asked again.
+   * @param {string} [family] The answer to another query of the same family may stand in.
    */
-  function need(slot, query, load, epoch) {
-    const request = { key: JSON.stringify(query || null), epoch };
+  function need(slot, query, load, epoch, family) {
+    const request = { key: JSON.stringify(query || null), epoch, family };
     const previous = requests.get(slot);
     if (previous?.key === request.key && (previous.epoch === epoch || !query)) return;
     requests.set(slot, request);
     if (!query) return store.update({ [slot]: IDLE });
-    const value = previous?.key === request.key ? store.state[slot].value : null;
+    const shown = store.state[slot];
+    const value = previous?.key === request.key && !shown.standIn ? shown.value : null;
+    const standIn = !value && family && family === previous?.family ? shown.value : null;
     /** @param {Remote<unknown>} remote */
     const settle = (remote) => requests.get(slot) === request && store.update({ [slot]: remote });
-    settle({ value, error: null, loading: true });
+    settle({ value: value ?? standIn, error: null, loading: true, standIn: Boolean(standIn) });
     load(query).then(
       (fresh) => settle({ value: fresh, error: null, loading: false }),
       (error) => settle({ value, error: error.message, loading: false }),
@@ -55,13 +58,14 @@ export function keepLoaded(store, api) {
     need("run", run && { run }, (query) => api.run(query), list);
 
     const { scope } = selectionOf(store.state);
-    need("grid", run && scope && { run, ...scope }, (query) => api.grid(query), list);
+    // Another device's cells keep the keys and the scroll position working while this one's are on their way.
+    const family = JSON.stringify([run, scope?.attempt, scope?.split]);
+    need("grid", run && scope && { run, ...scope }, (query) => api.grid(query), list, family);
 
     // The rest waits for the heat map, which would otherwise share the server's time with it.
     const { tensor, row, steps } = selectionOf(store.state);
     const waiting = store.state.grid.loading && !store.state.devices.value;
-    const known = row || store.state.grid.loading;
-    const place = run && scope && known && !waiting && tensor;
+    const place = run && scope && row && !waiting && tensor;
     const rowQuery = place && { run, attempt: scope.attempt, split: scope.split, tensor: place };
     need("devices", rowQuery, (query) => api.devices(query), list);
 

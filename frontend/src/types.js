@@ -106,7 +106,11 @@
 
 /**
  * @template T
- * @typedef {{value: T | null, error: string | null, loading: boolean}} Remote
+ * @typedef {object} Remote
+ * @property {T | null} value
+ * @property {string | null} error
+ * @property {boolean} loading
+ * @property {boolean} [standIn] The value answers a similar request, and only keeps the place until this one's comes.
  */
 
 /**

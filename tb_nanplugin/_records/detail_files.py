@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import os
 import posixpath
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-import cachetools
-
-from tb_nanplugin._records.file_names import is_event_file, parts_by_stem
+from tb_nanplugin._records.file_names import is_event_file, is_writer_directory, parts_by_stem
 from tb_nanplugin._records.file_reader import read_directory, read_entries, read_runs
 from tb_nanplugin._records.framing import frame, read_frames
 from tb_nanplugin._records.logs import DirectoryLog, RunLog, StreamLog
 from tb_nanplugin._records.series import BULK_PLUGIN, READINGS_PLUGIN, Entry, stream_of
 
 _AUDIT_SECONDS = 0.2
+_DIRECTORIES_SEARCHED = 5000
 _FRAMING_BYTES = len(frame(b""))
 
 
@@ -30,7 +32,7 @@ class FileSource:
     def __init__(self, logdir: str, prefix: str = ".") -> None:
         self._logdir = logdir
         self._prefix = prefix
-        self._latest: cachetools.LRUCache[str, list[Entry]] = cachetools.LRUCache(8)
+        self._read = functools.lru_cache(8)(lambda relative: list(read_entries(logdir, relative)))
 
     def runs(self) -> list[RunLog]:
         return read_runs(self._logdir)
@@ -54,9 +56,7 @@ class FileSource:
         return points.values()
 
     def _entries(self, stream: StreamLog, plugin: str) -> Iterable[Entry]:
-        if (entries := self._latest.get(stream.directory)) is None:
-            entries = list(read_entries(self._logdir, posixpath.relpath(stream.directory, self._prefix)))
-            self._latest[stream.directory] = entries
+        entries = self._read(posixpath.relpath(stream.directory, self._prefix))
         return (entry for entry in entries if entry.plugin == plugin and stream_of(entry.tag) == stream.id)
 
 
@@ -89,7 +89,7 @@ class FileAudit:
             deadline = time.monotonic() + _AUDIT_SECONDS
             self.settled = True
             reread = {}
-            for name in sorted(names):
+            for name in sorted({*names, *self._writer_directories()}):
                 if located := self._locate(name):
                     source, path = located
                     files = _event_files(path)
@@ -105,6 +105,14 @@ class FileAudit:
         """Where the rest of a directory is to be read from, if it was reread."""
         located = self._locate(name) if name in self._reread else None
         return located[0] if located else None
+
+    def _writer_directories(self) -> Iterator[str]:
+        """TensorBoard does not even list one whose file is damaged from its first record on."""
+        for root, prefix in self._roots:
+            for path, _, _ in itertools.islice(os.walk(root), _DIRECTORIES_SEARCHED):
+                name = posixpath.normpath(posixpath.join(prefix, Path(path).relative_to(root).as_posix()))
+                if is_writer_directory(name):
+                    yield name
 
     def _locate(self, name: str) -> tuple[FileSource, str] | None:
         sources = (FileSource(*root) for root in self._roots)

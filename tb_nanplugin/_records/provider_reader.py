@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from tensorboard.context import RequestContext
 from tensorboard.data.provider import DataProvider, RunTagFilter, TensorDatum
 
 from tb_nanplugin._records.detail_files import FileAudit
-from tb_nanplugin._records.file_names import is_writer_directory
 from tb_nanplugin._records.hparams import HPARAMS_PLUGIN, HPARAMS_TAG, decode_hparams
 from tb_nanplugin._records.logs import DirectoryLog, RunLog, StreamLog, assemble
 from tb_nanplugin._records.series import BULK_PLUGIN, PLUGIN, READINGS_PLUGIN, Entry, stream_of
 
+_CALLS_AT_ONCE = 64
+"""A call to the fast loader takes 40 ms however small it is, nearly all of it spent waiting for a TCP timer."""
+_HPARAMS = RunTagFilter(tags=[HPARAMS_TAG])
 _READINGS_PER_STREAM = 25_000
 _LEAST_READINGS_PER_TENSOR = 16
 
@@ -32,59 +36,45 @@ class ProviderSource:
         return self._audit.settled
 
     def runs(self) -> list[RunLog]:
-        provider, context, experiment = self._provider, self._context, self._experiment
-        heads = provider.list_tensors(context, experiment_id=experiment, plugin_name=PLUGIN)
-        points = provider.read_tensors(context, experiment_id=experiment, plugin_name=PLUGIN, downsample=1)
-        hparams = provider.list_tensors(
-            context,
-            experiment_id=experiment,
-            plugin_name=HPARAMS_PLUGIN,
-            run_tag_filter=RunTagFilter(tags=[HPARAMS_TAG]),
-        )
-        # A writer's file that is damaged from its first record on leaves nothing but a name.
-        listed = (run.run_name for run in provider.list_runs(context, experiment_id=experiment))
-        ours = {*heads, *filter(is_writer_directory, listed)}
+        provider = self._provider
+        with ThreadPoolExecutor(_CALLS_AT_ONCE) as pool:
+            answers = [
+                pool.submit(self._ask, provider.list_tensors, plugin_name=PLUGIN),
+                pool.submit(self._ask, provider.read_tensors, plugin_name=PLUGIN, downsample=1),
+                pool.submit(self._ask, provider.list_tensors, plugin_name=HPARAMS_PLUGIN, run_tag_filter=_HPARAMS),
+            ]
+        heads, points, hparams = (answer.result() for answer in answers)
         # The Python loader drops points when it meets a second `SessionLog.START`.
         purged = {run for run, tags in heads.items() if not all(points.get(run, {}).get(tag) for tag in tags)}
-        reread = self._audit.reread({_name(run) for run in ours}, {_name(run) for run in purged})
+        reread = self._audit.reread(set(map(_name, heads)), set(map(_name, purged)))
 
-        directories = []
-        for run in sorted({*ours, *hparams}):
+        directories = {}
+        for run in {*heads, *hparams}:
             series = [
                 Entry(PLUGIN, tag, head.plugin_content, b"".join(map(_payload, points.get(run, {}).get(tag, ()))))
                 for tag, head in heads.get(run, {}).items()
             ]
             described = hparams.get(run, {}).get(HPARAMS_TAG)
             values = decode_hparams(described.plugin_content) if described else {}
-            directories.append(reread.get(_name(run)) or DirectoryLog(_name(run), series, hparams=values))
-        return assemble(directories)
+            directories[_name(run)] = DirectoryLog(_name(run), series, hparams=values)
+        return assemble(directory for _, directory in sorted((directories | reread).items()))
 
-    def bulk(self, stream: StreamLog, wanted: Callable[[bytes], bool]) -> Iterator[bytes]:
+    def bulk(self, stream: StreamLog, wanted: Callable[[bytes], bool]) -> Iterable[bytes]:
         if files := self._audit.substitute(stream.directory):
-            yield from files.bulk(stream, wanted)
-            return
-        provider, context, runs = self._provider, self._context, _spellings(stream.directory)
-        labels = provider.list_blob_sequences(
-            context, experiment_id=self._experiment, plugin_name=BULK_PLUGIN, run_tag_filter=RunTagFilter(runs=runs)
-        )
-        tags = [
-            tag
-            for run in labels.values()
-            for tag, series in run.items()
-            if stream_of(tag) == stream.id and wanted(series.plugin_content)
-        ]
-        if not tags:
-            return
-        sequences = provider.read_blob_sequences(
-            context,
-            experiment_id=self._experiment,
-            plugin_name=BULK_PLUGIN,
-            downsample=1,
-            run_tag_filter=RunTagFilter(runs=runs, tags=tags),
-        )
-        for data in (data for run in sequences.values() for data in run.values()):
-            for reference in (reference for datum in data for reference in datum.values):
-                yield provider.read_blob(context, blob_key=reference.blob_key)
+            return files.bulk(stream, wanted)
+        provider, where = self._provider, {"plugin_name": BULK_PLUGIN, "run_tag_filter": _only(stream.directory)}
+        with ThreadPoolExecutor(_CALLS_AT_ONCE) as pool:
+            labels = pool.submit(self._ask, provider.list_blob_sequences, **where)
+            sequences = self._ask(provider.read_blob_sequences, downsample=1, **where)
+            keys = [
+                reference.blob_key
+                for run, tags in labels.result().items()
+                for tag, series in tags.items()
+                if stream_of(tag) == stream.id and wanted(series.plugin_content)
+                for datum in sequences.get(run, {}).get(tag, ())
+                for reference in datum.values
+            ]
+            return list(pool.map(lambda key: provider.read_blob(self._context, blob_key=key), keys))
 
     def readings(self, stream: StreamLog) -> Iterable[Sequence[bytes]]:
         if stream.start and stream.start.own_directory:
@@ -92,12 +82,11 @@ class ProviderSource:
         if files := self._audit.substitute(stream.directory):
             return files.readings(stream)
         tensors = stream.progress.tensors if stream.progress else 1
-        points = self._provider.read_tensors(
-            self._context,
-            experiment_id=self._experiment,
+        points = self._ask(
+            self._provider.read_tensors,
             plugin_name=READINGS_PLUGIN,
             downsample=max(_READINGS_PER_STREAM // max(tensors, 1), _LEAST_READINGS_PER_TENSOR),
-            run_tag_filter=RunTagFilter(runs=_spellings(stream.directory)),
+            run_tag_filter=_only(stream.directory),
         )
         return [
             [_payload(datum) for datum in data]
@@ -105,6 +94,9 @@ class ProviderSource:
             for tag, data in run.items()
             if stream_of(tag) == stream.id
         ]
+
+    def _ask(self, method: Callable[..., Any], **arguments: Any) -> Any:
+        return method(self._context, experiment_id=self._experiment, **arguments)
 
 
 def _payload(datum: TensorDatum) -> bytes:
@@ -117,5 +109,5 @@ def _name(run: str) -> str:
     return posixpath.normpath(run)
 
 
-def _spellings(directory: str) -> list[str]:
-    return [directory, f"{directory}/."]
+def _only(directory: str) -> RunTagFilter:
+    return RunTagFilter(runs=[directory, f"{directory}/."])

@@ -1,5 +1,6 @@
 """A real `tensorboard` process, and a real browser."""
 
+import base64
 import contextlib
 import json
 import re
@@ -11,7 +12,12 @@ import time
 import urllib.error
 import urllib.parse
 import urllib.request
+import zlib
 from pathlib import Path
+
+import numpy as np
+
+import tb_nanplugin
 
 PATIENCE_SECONDS = 120
 
@@ -57,6 +63,18 @@ class TensorBoard:
     def ask(self, resource, **parameters):
         return self.json(f"data/plugin/nan/{resource}", **parameters)
 
+    def grid(self, run, attempt=1, split="train", device=""):
+        """The first step of each column, and each row's kinds by its key."""
+        scope = {"run": run, "attempt": attempt, "split": split, "device": device}
+        pages = [self.ask("grid", **scope)]
+        pages += [self.ask("grid", **scope, page=page) for page in range(1, pages[0]["pages"])]
+        kinds = {}
+        for page in pages:
+            cells = np.frombuffer(zlib.decompress(base64.b64decode(page["cells"])), np.uint8)
+            planes = cells.reshape(3, len(page["rows"]), len(page["first"]))
+            kinds |= {row["key"]: row_kinds for row, row_kinds in zip(page["rows"], planes[2], strict=True)}
+        return np.array(pages[0]["first"]), kinds
+
     def runs(self):
         return {row["run"]: row for row in self.ask("runs")["runs"]}
 
@@ -80,11 +98,31 @@ def tensorboard(*flags, with_tensorflow=False, preamble=""):
                 process.terminate()
 
 
+def wait_for_report(server, logdir):
+    """Until the plugin says of every run what `report` says from the files."""
+    expected = {run.run: run for run in tb_nanplugin.report(logdir).runs}
+
+    def agrees():
+        assert list(server.runs()) == list(expected)
+        for name, run in expected.items():
+            shown = server.ask("run", run=name)
+            assert (shown["status"], shown["verdict"], shown["facts"]) == (run.status, run.verdict, run.facts)
+            assert [(a["last"], a["ended"]) for a in shown["attempts"]] == [
+                (a.last_step, a.ended) for a in run.attempts
+            ]
+        return server.ask("runs")["settled"]
+
+    eventually(agrees)
+
+
 @contextlib.contextmanager
 def chromium():
     """The system's, or else Playwright's own."""
     from playwright.sync_api import sync_playwright
 
     path = shutil.which("chromium") or shutil.which("chromium-browser")
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=path) as browser:
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=path, args=["--disable-gpu"]) as browser,
+    ):
         yield browser

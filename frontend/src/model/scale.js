@@ -47,7 +47,8 @@ export function labelledColumns(steps, { start, count }, spacing) {
   })).sort((a, b) => b.roundness - a.roundness);
   /** @type {number[]} */
   const chosen = [];
-  for (const { column } of candidates) {
+  for (const { column, roundness } of candidates) {
+    if (!roundness && chosen.length >= 3 && spacing > 1) break;
     if (chosen.every((other) => Math.abs(other - column) >= spacing)) chosen.push(column);
   }
   return chosen.sort((a, b) => a - b);

@@ -33,7 +33,8 @@ export function detailsView(store, actions) {
     (state) => [state.choice, state.grid, state.run.value],
     (state) => {
       const { grid, row, column, scope, incident } = selectionOf(state);
-      const fresh = grid && row && scope ? cellText(grid, row, column, deviceLabel(scope.device)) : "";
+      const fresh =
+        grid && row && scope && !state.grid.standIn ? cellText(grid, row, column, deviceLabel(scope.device)) : "";
       if (fresh !== text.textContent) fill(text, fresh); // Or a screen reader would repeat it at every reload.
       spread.hidden = !incident;
     },

@@ -1,7 +1,7 @@
 /** Steps × tensors in execution order: which lines are shown, and what the pointer and the keys do to them. */
 
 import { fill, h, onResize } from "../dom.js";
-import { matcher, whole } from "../model/format.js";
+import { counted, matcher, whole } from "../model/format.js";
 import { joinColumns, joinRows, worstRow } from "../model/grid.js";
 import { incidentsIn, selectionOf } from "../model/selection.js";
 import { buildTree, pathTo, visibleLines } from "../model/tree.js";
@@ -133,8 +133,7 @@ export class HeatMap {
     const rows = (this.#store.state.grid.value?.rows ?? []).filter(
       (row) => matches(row.name) && (!phase || row.phase === phase) && (!affected || row.kinds.some(Boolean)),
     );
-    // While another device's cells are on their way the lines stay, so that the scroll position does too.
-    if (this.#store.state.grid.value || this.#revealDue) this.#tree = buildTree(rows);
+    this.#tree = buildTree(rows);
     this.#layOut();
     this.#draw();
   }
@@ -179,9 +178,10 @@ export class HeatMap {
     const ready = run && scope && grid && zoom && this.#lines.length > 0;
     fill(this.#notice, !ready && placeholder(state.run.value ? state.grid : state.run, empty));
     this.element.classList.toggle("ready", Boolean(ready));
+    this.element.classList.toggle("stand-in", Boolean(state.grid.standIn));
     if (!ready || !height) return;
 
-    if (this.#revealDue && row) {
+    if (this.#revealDue && row && !state.grid.standIn) {
       this.#revealDue = false;
       for (const branch of pathTo(this.#tree, row)) this.#opened.set(branch.id, true);
       this.#layOut();
@@ -226,7 +226,8 @@ export class HeatMap {
       { class: "name", onclick, title: type === "tensor" ? branch.rows[0].name : null },
       type !== "tensor" && path.length > 0 && mark(type === "folded" ? "folded" : "open"),
       path.length > 0 && h("bdi", {}, branch.label),
-      type === "folded" && h("small", {}, `${whole(branch.rows.length)}${path.length ? "" : " tensors"}`),
+      type === "folded" &&
+        h("small", {}, path.length ? `(${whole(branch.rows.length)})` : counted(branch.rows.length, "tensor")),
     );
     name.style.paddingLeft = `${path.length && (path.length - Number(type !== "tensor")) * 13}px`;
     const classes = ["line", type, opensPhase && "opens-phase", selected && "selected"];

@@ -24,7 +24,8 @@ export function tensorTableView(store, actions) {
     (state) => {
       const { grid, scope } = selectionOf(state);
       if (state.choice.tab !== "table") return fill(element);
-      if (!grid || !scope) return fill(element, placeholder(state.grid, "No history has been written."));
+      if (!grid || !scope || state.grid.standIn)
+        return fill(element, placeholder(state.grid, "No history has been written."));
       const affected = affectedRows(grid);
       const where = `${deviceLabel(scope.device)}, ${scope.split}`;
       if (!affected.length) return fill(element, placeholder(state.grid, `No NaN or Inf was recorded (${where}).`));

@@ -26,7 +26,7 @@ export function trendView(store, actions) {
   function draw() {
     const { state } = store;
     const { grid, row, zoom, steps } = selectionOf(state);
-    if (!grid || !row || !zoom || !steps) {
+    if (!grid || !row || !zoom || !steps || state.grid.standIn) {
       fill(caption);
       return fill(body, placeholder(state.grid, ""));
     }

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -13,13 +12,11 @@ import cachetools
 
 from tb_nanplugin._diagnosis.compare import Comparison, compare_runs
 from tb_nanplugin._diagnosis.results import Run
-from tb_nanplugin._diagnosis.verdict import diagnose, sort_runs
+from tb_nanplugin._diagnosis.verdict import diagnose_runs
 from tb_nanplugin._records.detail import Source
 from tb_nanplugin._records.logs import RunLog
 
 CACHE_BYTES = 192 << 20
-
-_logger = logging.getLogger("tb_nanplugin")
 
 
 class _Sized(Protocol):
@@ -50,7 +47,7 @@ class Library:
         """Only the run list refreshes it, so that all panels of a page show one moment."""
         if refresh or self._snapshot is None:
             logs = {log.name: log for log in source.runs()}
-            runs = sort_runs(map(_diagnose_alone, logs.values()))
+            runs = diagnose_runs(logs.values())
             self._snapshot = Snapshot({run.run: run for run in runs}, logs, compare_runs(runs))
         return self._snapshot
 
@@ -62,12 +59,3 @@ class Library:
             with self._lock, contextlib.suppress(ValueError):  # It is larger than the whole cache.
                 self._cache[key] = value
         return value
-
-
-def _diagnose_alone(log: RunLog) -> Run:
-    """One run whose records make no sense must not take the others with it."""
-    try:
-        return diagnose(log)
-    except Exception as error:
-        _logger.debug("tb_nanplugin: a run could not be diagnosed", exc_info=True)
-        return diagnose(RunLog(log.name, damage=[*log.damage, f"the records contradict each other ({error!r})"]))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import get_args
 
@@ -23,6 +24,7 @@ HARMLESS = 16
 
 _PHASES = (*get_args(Phase), None)
 _BYTES_PER_FINDING = 1000
+_WRITERS_AT_ONCE = 8
 
 
 def row_key(tensor: Tensor) -> str:
@@ -92,9 +94,8 @@ class Scope:
         return self.library.cached(key, lambda: self._merge(streams, device))
 
     def copies(self, key: str, device: str = "") -> Iterator[Copy]:
-        """A row on each device, or on one. Only one writer's history need be in memory at a time."""
-        for stream in self._streams_of(device):
-            detail = self._detail(stream)
+        """A row on each device, or on one."""
+        for stream, detail in self._details(self._streams_of(device)):
             for row, tensor in enumerate(detail.tensors if self.split in detail.sheets else ()):
                 copy = Copy(stream, detail, row) if key.startswith(tensor.name) and row_key(tensor) == key else None
                 if copy and device in ("", copy.device):
@@ -125,6 +126,13 @@ class Scope:
     def _findings(self, blob: bytes) -> list[Finding]:
         return self.library.cached(("findings", hash(blob)), lambda: _Findings(read_findings([blob]))).findings
 
+    def _details(self, streams: list[StreamLog]) -> Iterator[tuple[StreamLog, StreamDetail]]:
+        """A few at a time: together, since reading is mostly waiting, but not all, which may not fit in memory."""
+        with ThreadPoolExecutor(_WRITERS_AT_ONCE) as pool:
+            for start in range(0, len(streams), _WRITERS_AT_ONCE):
+                some = streams[start : start + _WRITERS_AT_ONCE]
+                yield from zip(some, pool.map(self._detail, some), strict=True)
+
     def _detail(self, stream: StreamLog) -> StreamDetail:
         return self.library.cached(("detail", _version(stream)), lambda: read_detail(self.source, stream))
 
@@ -141,8 +149,7 @@ class Scope:
         on_device = set()
         gaps = np.array(self.run.attempts[self.attempt - 1].gaps if self.split == "train" else [], np.int64)
         windows, damage = [Windows(*gaps.reshape(-1, 2).T)], []
-        for stream in streams:
-            detail = self._detail(stream)
+        for stream, detail in self._details(streams):
             damage += detail.damage
             for row in self._recorded_rows(detail):
                 tensor = detail.tensors[row]
@@ -155,8 +162,7 @@ class Scope:
         targets = {place_of(tensor): row for row, tensor in enumerate(tensors)}
         focus = [incident.origin.step for incident in self.run.incidents]
         sheet = Sheet.empty(len(tensors), common_columns(windows, focus))
-        for stream in streams:
-            detail = self._detail(stream)
+        for stream, detail in self._details(streams):
             pairs: dict[str, list[tuple[int, int]]] = defaultdict(list)
             for row in self._recorded_rows(detail):
                 tensor, place = detail.tensors[row], place_of(detail.tensors[row])

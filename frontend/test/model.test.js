@@ -1,0 +1,144 @@
+import assert from "node:assert/strict";
+import { test } from "node:test";
+import { choiceFromFields, fieldsFromChoice } from "../src/model/choice.js";
+import { describeSpread, inspectedDevice, shortNames } from "../src/model/devices.js";
+import { magnitude, matcher } from "../src/model/format.js";
+import { verdictAsMarkdown } from "../src/model/markdown.js";
+import { arrange, compareSettings } from "../src/model/runs.js";
+import { buildTree, pathTo, visibleLines } from "../src/model/tree.js";
+
+test("a choice survives the URL, and nonsense in it is passed over", () => {
+  const choice = { run: "a b&c=#é", device: "", tensor: "x/y@output.1", attempt: 2, step: 0 };
+  assert.deepEqual(choiceFromFields(new URLSearchParams(String(fieldsFromChoice(choice)))), choice);
+  assert.deepEqual(choiceFromFields(new URLSearchParams("step=-1&attempt=x&from=&colour=red")), {});
+});
+
+test("magnitudes have two digits", () => {
+  assert.deepEqual([0, 0.0004, 0.256, 1234, 65504, 3.4e38].map(magnitude), [
+    "0",
+    "4e-4",
+    "0.26",
+    "1,200",
+    "6.6e4",
+    "3.4e38",
+  ]);
+});
+
+test("a filter is a regular expression, or plain text where it has to be", () => {
+  assert.ok(matcher("^BLOCK\\d")("block2"));
+  assert.ok(matcher("params[0]")("state.params[0]"));
+  assert.ok(matcher("f(")("f(x)"));
+  assert.ok(!matcher("f(")("g(x)"));
+});
+
+const rowsOf = (phase, ...names) => names.map((name) => ({ name, phase, key: `${name}@${phase}`, occurrence: 0 }));
+const outline = (lines) => lines.map(({ branch, path }) => " ".repeat(Math.max(0, path.length - 1)) + branch.label);
+
+test("modules group without leaving execution order", () => {
+  const rows = [
+    ...rowsOf("forward", "net.a.x", "net.a.y", "net.a", "net.b", "shared", "net.c"),
+    ...rowsOf("update", "m/n/kernel", "m/n/bias", "m/n/gain"),
+  ];
+  const tree = buildTree(rows);
+  const lines = visibleLines(tree, () => true);
+  assert.deepEqual(outline(lines), [
+    "net",
+    " a",
+    "  x",
+    "  y",
+    "  a",
+    " b",
+    "shared",
+    "net.c",
+    "m/n",
+    " kernel",
+    " bias",
+    " gain",
+  ]);
+  assert.deepEqual(
+    lines.filter(({ type }) => type === "tensor").flatMap(({ branch }) => branch.rows),
+    rows,
+  );
+  assert.deepEqual(
+    pathTo(tree, rows[1]).map(({ label }) => label),
+    ["forward", "net", "a"],
+  );
+  assert.deepEqual(outline(visibleLines(tree, () => false)), ["forward", "update"]);
+});
+
+test("odd names neither lose a row nor recurse for ever", () => {
+  const rows = rowsOf(
+    null,
+    "",
+    "/",
+    "//",
+    "///a",
+    "a",
+    "a",
+    "a",
+    "a/",
+    "a.b/c",
+    "a.b/d",
+    "a.b/e",
+    "a.b",
+    "..",
+    "...",
+    "....",
+  );
+  const lines = visibleLines(buildTree(rows), () => true).filter(({ type }) => type === "tensor");
+  assert.deepEqual(
+    lines.flatMap(({ branch }) => branch.rows),
+    rows,
+  );
+});
+
+test("devices are told apart by the numbers that differ", () => {
+  assert.deepEqual(shortNames(["worker0/GPU:0", "worker12/GPU:0"]), ["0", "12"]);
+  assert.deepEqual(shortNames(["worker0/GPU:0", "worker1/GPU:3"]), ["0.0", "1.3"]);
+  assert.deepEqual(shortNames(["CPU:0", "GPU:0"]), ["CPU:0", "GPU:0"]);
+});
+
+test("devices that tie are counted together, and the first bad one is inspected", () => {
+  const device = (name, step) => ({
+    device: name,
+    spans: step ? [[step, 9, 1]] : [[0, 9, 0]],
+    first_bad: step && [step, step, 1],
+  });
+  const devices = [device("a", null), device("b", 5), device("c", 4), device("d", 4)];
+  assert.equal(describeSpread(devices), "First on 2 devices at step 4; 1 more from step 5; never on 1.");
+  assert.equal(inspectedDevice(devices, "", [4, 4]).device, "c");
+  assert.equal(inspectedDevice(devices, "a", [4, 4]).device, "a");
+});
+
+test("runs without an origin come last whichever way the table is sorted", () => {
+  const failed = (run, tensor) => ({ run, status: "failed", origin: { tensor, device: "CPU:0" }, group: null });
+  const runs = [failed("r10", "b"), failed("r9", "a"), { run: "r1", status: "finite", origin: null, group: null }];
+  const order = (sort, reversed) =>
+    arrange(runs, { pattern: "", status: "", sort, reversed, grouped: false })[0].runs.map(({ run }) => run);
+  assert.deepEqual(order("step", true), ["r9", "r10", "r1"]);
+  assert.deepEqual(order("tensor", false), ["r9", "r10", "r1"]);
+  assert.deepEqual(order("run", false), ["r1", "r9", "r10"]);
+});
+
+test("a setting may have any name", () => {
+  const { different, same } = compareSettings({ constructor: 1, lr: 2 }, { lr: 2 });
+  assert.deepEqual([different, same.length], [[{ key: "constructor", ours: 1, theirs: undefined }], 1]);
+});
+
+test("nothing of the user's leaves the code in the Markdown", () => {
+  const run = {
+    run: "`a`\n# b",
+    status: "failed",
+    verdict: "in ```\n<b>",
+    main: null,
+    settings: { "</details>": "\x1b[2J" },
+  };
+  const markdown = verdictAsMarkdown({ ...run, forecasts: [], facts: ["f"], recurrences: [], advice: ["h"] });
+  assert.deepEqual(markdown.split("\n\n"), [
+    "**NaN report** for `` `a`\\u000a# b ``: failed",
+    "````text\nin ```\\u000a<b>\nnote: f\nhelp: h\n````",
+    "<details><summary>Settings</summary>",
+    "```text\n</details>: \\u001b[2J\n```",
+    "</details>\n",
+  ]);
+});

@@ -39,8 +39,13 @@ def discover(paths: Iterable[str]) -> list[Candidate]:
         for candidate in _candidates(path):
             known = found.setdefault(os.path.realpath(candidate.path), candidate)
             known.files += [file for file in candidate.files if not _among(file, known.files)]
-    listed = {file for candidate in found.values() for file in candidate.files if file != candidate.path}
-    return [candidate for candidate in found.values() if candidate.path not in listed]
+    listings = [candidate for candidate in found.values() if str(candidate.path).endswith(_SHARD_LISTS)]
+    listed = {file for listing in listings for file in listing.files}
+    return [
+        candidate
+        for candidate in found.values()
+        if candidate in listings or not (candidate.files and listed.issuperset(candidate.files))
+    ]
 
 
 def _candidates(given: str) -> list[Candidate]:
@@ -51,8 +56,11 @@ def _candidates(given: str) -> list[Candidate]:
         return list(_walk(path)) or [Candidate(path, errors=[f"holds no checkpoint; scan reads {KNOWN}"])]
     if path.name in _SAVED_MODELS and os.path.isfile(path):
         return [_saved_model(path.parent)]
-    if os.path.isfile(f"{path}.index"):
-        return [Candidate(path, [Path(f"{path}.index")])]
+    if os.path.isfile(index := f"{given.removesuffix('.meta')}.index"):
+        return [_of_file(Path(index), whole=False)]
+    # TensorFlow's note of the checkpoints in a directory, which `scan DIRECTORY/*` is given too.
+    if path.name == "checkpoint" and path.is_file() and (indices := sorted(path.parent.glob("*.index"))):
+        return [_of_file(file, whole=False) for file in indices]
     return [_of_file(path, whole=False) if os.path.exists(path) else Candidate(path, [path])]
 
 

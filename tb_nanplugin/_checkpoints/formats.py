@@ -57,6 +57,8 @@ def identify(path: Path) -> str:
         raise UnreadableError("this is a plain pickle, which is never loaded since that may run its code")
     if path.suffix == ".index":
         raise UnreadableError("the checkpoint's index is truncated or damaged")
+    if path.name.endswith(SUFFIXES):
+        raise UnreadableError(f"truncated, or of an unknown format in spite of its name; scan reads {KNOWN}")
     raise UnreadableError(f"unknown format; scan reads {KNOWN}")
 
 

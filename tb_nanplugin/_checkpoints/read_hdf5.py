@@ -51,8 +51,10 @@ def _dataset_contents(name: str, dataset: Any) -> Contents:
     elif dtype.kind == "V":
         yield from array_contents(name, dataset[...])
         return
-    chunks = (slab.view(dtype) for slab in slabs(dataset, slab_bytes=_SLAB_BYTES)) if is_inexact(dtype) else ()
-    yield StoredTensor(name, dtype.name, dataset.shape, chunks, _keras_alias(name, dataset))
+    chunks = (slab.view(dtype) for slab in slabs(dataset, slab_bytes=_SLAB_BYTES))
+    yield StoredTensor(
+        name, dtype.name, dataset.shape, [chunks] if is_inexact(dtype) else (), _keras_alias(name, dataset)
+    )
 
 
 def _keras_alias(name: str, dataset: Any) -> str | None:

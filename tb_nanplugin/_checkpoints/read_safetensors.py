@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 
-from tb_nanplugin._checkpoints.stored import CHUNK_BYTES, Contents, StoredTensor, UnreadableError, float_dtype, require
+from tb_nanplugin._checkpoints.stored import (
+    CHUNK_BYTES,
+    THREADS,
+    Contents,
+    StoredTensor,
+    UnreadableError,
+    float_dtype,
+    require,
+)
 
 _FLOATS = {
     "F64": "float64",
@@ -34,28 +43,39 @@ def read_safetensors(path: Path) -> Contents:
     """
     with require("safetensors", "safetensors files").safe_open(path, "numpy") as checked:
         names = checked.keys()
-    with path.open("rb", buffering=0) as file:
-        header_bytes = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(header_bytes))
-        buffer = np.empty(CHUNK_BYTES, np.uint8)
+    with contextlib.ExitStack() as stack:
+        readers = [_Reader(stack.enter_context(path.open("rb"))) for _ in range(THREADS)]
+        header_bytes = int.from_bytes(readers[0].file.read(8), "little")
+        header = json.loads(readers[0].file.read(header_bytes))
         for name in sorted(names, key=lambda name: header[name]["data_offsets"]):
             code, shape = header[name]["dtype"], tuple(header[name]["shape"])
+            start, end = (8 + header_bytes + offset for offset in header[name]["data_offsets"])
             if code in _FLOATS:
-                start = 8 + header_bytes + header[name]["data_offsets"][0]
-                yield StoredTensor(name, _FLOATS[code], shape, _chunks(file, start, _FLOATS[code], shape, buffer))
+                yield StoredTensor(name, _FLOATS[code], shape, _share_out(readers, start, end, _FLOATS[code]))
             elif code.startswith(_ALWAYS_FINITE):
                 yield StoredTensor(name, code, shape)
             else:
                 yield UnreadableError(f"{name} has the unknown dtype {code}")
 
 
-def _chunks(file: IO[bytes], start: int, name: str, shape: tuple[int, ...], buffer: np.ndarray) -> Iterator[np.ndarray]:
-    dtype = float_dtype(name)
-    file.seek(start)
-    for left in range(math.prod(shape) * dtype.itemsize, 0, -len(buffer)):
-        piece, filled = buffer[:left], 0
-        while filled < len(piece):
-            if not (count := file.readinto(piece[filled:])):  # type: ignore[attr-defined]
+class _Reader:
+    """One thread's file and buffer."""
+
+    def __init__(self, file: io.BufferedReader) -> None:
+        self.file = file
+        self._buffer = np.empty(CHUNK_BYTES, np.uint8)
+
+    def chunks(self, start: int, end: int, dtype_name: str) -> Iterator[np.ndarray]:
+        dtype = float_dtype(dtype_name)
+        self.file.seek(start)
+        for position in range(start, end, CHUNK_BYTES):
+            chunk = self._buffer[: end - position]
+            if self.file.readinto(chunk.data) < len(chunk):
                 raise UnreadableError("the file was truncated while it was being read")
-            filled += count
-        yield piece.view(dtype)
+            yield chunk.view(dtype)
+
+
+def _share_out(readers: list[_Reader], start: int, end: int, dtype_name: str) -> list[Iterator[np.ndarray]]:
+    share = CHUNK_BYTES * max(1, math.ceil((end - start) / CHUNK_BYTES / len(readers)))
+    starts = zip(readers, range(start, end, share), strict=False)
+    return [reader.chunks(first, min(first + share, end), dtype_name) for reader, first in starts]

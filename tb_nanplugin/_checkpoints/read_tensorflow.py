@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tensorboard.compat.proto.trackable_object_graph_pb2 import TrackableObjectGraph
 
 from tb_nanplugin._checkpoints.stored import Contents, StoredTensor, UnreadableError, require, slabs
 
@@ -26,7 +25,9 @@ def read_tensorflow(path: Path) -> Contents:
     def read(key: str) -> Any:
         try:
             return reader.get_tensor(key)
-        except tf.errors.NotFoundError as error:
+        except tf.errors.OpError as error:
+            if "No such file" not in error.message:
+                raise
             raise UnreadableError(f"a data file is missing ({error.message})") from error
 
     def chunks(key: str) -> Iterator[np.ndarray]:
@@ -41,9 +42,11 @@ def read_tensorflow(path: Path) -> Contents:
         name, dtype = key.removesuffix(_VALUE), dtypes[key]
         alias = aliases.get(key) if aliases.get(key) not in (name, "", "Variable") else None
         is_inexact = dtype.is_floating or dtype.is_complex
-        yield StoredTensor(name, dtype.name, tuple(shapes[key]), chunks(key) if is_inexact else (), alias)
+        yield StoredTensor(name, dtype.name, tuple(shapes[key]), [chunks(key)] if is_inexact else (), alias)
 
 
 def _variable_names(serialized: bytes) -> dict[str, str]:
+    from tensorboard.compat.proto.trackable_object_graph_pb2 import TrackableObjectGraph  # Slow to import.
+
     nodes = TrackableObjectGraph.FromString(serialized).nodes
     return {attribute.checkpoint_key: attribute.full_name for node in nodes for attribute in node.attributes}

@@ -66,14 +66,14 @@ def _stored(torch: Any, name: str, tensor: Any) -> StoredTensor:
     if tensor.is_meta or not (tensor.is_floating_point() or tensor.is_complex()) or dtype.startswith("float4"):
         return StoredTensor(name, dtype, shape)
     if tensor.layout == torch.strided:
-        return StoredTensor(name, dtype, shape, _chunks(torch, tensor))
+        return StoredTensor(name, dtype, shape, [_chunks(torch, tensor)])
     sparse = tensor.to_sparse_coo().coalesce()
 
     def locate(position: int) -> tuple[int, ...]:
         entry, *within = map(int, np.unravel_index(position, sparse.values().shape))
         return (*sparse.indices()[:, entry].tolist(), *within)
 
-    return StoredTensor(name, dtype, shape, _chunks(torch, sparse.values()), locate=locate)
+    return StoredTensor(name, dtype, shape, [_chunks(torch, sparse.values())], locate=locate)
 
 
 def _chunks(torch: Any, tensor: Any) -> Iterator[np.ndarray]:

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
 from tb_nanplugin._checkpoints.by_design import excuse, is_bookkeeping
 from tb_nanplugin._checkpoints.discovery import Candidate, discover
 from tb_nanplugin._checkpoints.formats import READERS, identify
+from tb_nanplugin._checkpoints.progress import ProgressBar
 from tb_nanplugin._checkpoints.results import BadTensor, Checkpoint, Scan, Status
 from tb_nanplugin._checkpoints.series import arrange
-from tb_nanplugin._checkpoints.stored import StoredTensor, UnreadableError
+from tb_nanplugin._checkpoints.stored import THREADS, StoredTensor, UnreadableError
 from tb_nanplugin._checkpoints.tally import Tally
 
 _ERRORS_NAMED = 3
@@ -25,23 +26,19 @@ def scan(paths: Sequence[str], expected: Sequence[str] = ()) -> Scan:
     candidates = discover(paths)
     sizes = [candidate.size for candidate in candidates]
     checkpoints = []
-    with tqdm(total=sum(sizes), unit="B", unit_scale=True, leave=False, disable=None, desc="scanning") as bar:
+    with ThreadPoolExecutor(THREADS) as pool, contextlib.closing(ProgressBar(sum(sizes))) as bar:
         for candidate, size in zip(candidates, sizes, strict=True):
-            end = bar.n + size  # A file holds more than its tensors, or less if it is compressed.
-            checkpoints.append(_Scanner(candidate, expected, functools.partial(_advance, bar, end)).run())
-            _advance(bar, end, size)
+            with bar.section(size):
+                checkpoints.append(_Scanner(candidate, expected, pool, bar).run())
     return Scan(*arrange(checkpoints))
 
 
-def _advance(bar: tqdm, end: float, read: int) -> None:
-    bar.update(min(read, end - bar.n))
-
-
 class _Scanner:
-    def __init__(self, candidate: Candidate, expected: Sequence[str], on_read: Callable[[int], object]) -> None:
+    def __init__(self, candidate: Candidate, expected: Sequence[str], pool: Executor, bar: ProgressBar) -> None:
         self._files = candidate.files
         self._expected = expected
-        self._on_read = on_read
+        self._pool = pool
+        self._bar = bar
         self._result = Checkpoint(str(candidate.path), errors=list(candidate.errors))
 
     def run(self) -> Checkpoint:
@@ -69,10 +66,12 @@ class _Scanner:
                 self._note_error(file, error)
 
     def _scan_tensor(self, tensor: StoredTensor) -> None:
-        result, tally = self._result, Tally()
-        for chunk in tensor.chunks:
-            tally.add(chunk)
-            self._on_read(chunk.nbytes)
+        others = [self._pool.submit(self._tally, part) for part in tensor.parts[1:]]
+        try:
+            tally = self._tally(tensor.parts[0]) if tensor.parts else Tally()
+        finally:
+            wait(others)  # The next tensor's parts share their buffers.
+        result, tally = self._result, sum((other.result() for other in others), tally)
         result.tensors += 1
         reason = None
         if tally.first_bad is not None:
@@ -85,6 +84,13 @@ class _Scanner:
         )
         if is_largest and not reason and not is_bookkeeping(tensor):
             result.largest_magnitude, result.largest_tensor = tally.largest, tensor.name
+
+    def _tally(self, chunks: Iterable[np.ndarray]) -> Tally:
+        tally = Tally()
+        for chunk in chunks:
+            tally += Tally.of(chunk)
+            self._bar.advance(chunk.nbytes)
+        return tally
 
     def _note_error(self, file: Path, error: Exception) -> None:
         cause = str(UnreadableError.wrapping(error))

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import importlib
 import math
-from collections.abc import Callable, Iterable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-CHUNK_BYTES = 1 << 19
+CHUNK_BYTES = 2 << 20
 """Small enough to be still in the processor's cache when it is looked at."""
+THREADS = min(4, os.cpu_count() or 1)
 
 
 class UnreadableError(Exception):
@@ -36,8 +38,9 @@ class StoredTensor:
     name: str
     dtype: str
     shape: tuple[int, ...]
-    chunks: Iterable[np.ndarray] = ()
-    """The elements in row-major order, each chunk valid until the next is taken. Empty if they cannot be NaN or Inf."""
+    parts: Sequence[Iterable[np.ndarray]] = ()
+    """The elements in row-major order, in parts that may be read side by side, of chunks that are each valid until
+    the next is taken. Empty if the dtype has no NaN or Inf."""
     alias: str | None = None
     is_plain: bool = False
     """Python numbers beside the tensors: settings and bookkeeping."""
@@ -47,7 +50,7 @@ class StoredTensor:
     @classmethod
     def of_array(cls, name: str, array: Any, **details: Any) -> StoredTensor:
         """From a NumPy array, or anything on disk that is sliced like one."""
-        return cls(name, array.dtype.name, array.shape, slabs(array) if is_inexact(array.dtype) else (), **details)
+        return cls(name, array.dtype.name, array.shape, [slabs(array)] if is_inexact(array.dtype) else (), **details)
 
 
 Contents = Iterator[StoredTensor | UnreadableError]

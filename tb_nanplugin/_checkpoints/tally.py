@@ -3,42 +3,47 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+import operator
+from dataclasses import astuple, dataclass
 
 import numpy as np
 
 from tb_nanplugin._records.measure import count_kinds, element_kinds, largest_finite
 from tb_nanplugin._records.model import Counts
 
+_NONE = Counts()
 _SIGN_AND_MAGNITUDE = ("float8_e4m3fn", "float8_e5m2", "bfloat16", "float16", "float32", "float64")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Tally:
-    counts: Counts = field(default_factory=Counts)
-    first_bad: int | None = None
-    """In row-major order."""
+    """Of some elements in row-major order. Adding gives that of one run of elements followed by another."""
+
+    size: int = 0
     largest: float | None = None
     """The largest finite absolute value."""
-    size: int = 0
+    counts: Counts = _NONE
+    first_bad: int | None = None
 
-    def add(self, chunk: np.ndarray) -> None:
-        largest = _screen(chunk) if chunk.size else None
-        if largest is not None and not math.isfinite(largest):
-            largest = self._count(chunk if chunk.dtype.type.__module__ == "numpy" else chunk.astype(np.float32))
-        if largest is not None:
-            self.largest = max(largest, self.largest or 0.0)
-        self.size += chunk.size
-
-    def _count(self, chunk: np.ndarray) -> float | None:
+    @classmethod
+    def of(cls, chunk: np.ndarray) -> Tally:
+        if not chunk.size:
+            return cls()
+        if math.isfinite(largest := _screen(chunk)):
+            return cls(chunk.size, largest)
         with np.errstate(all="ignore"):
+            chunk = chunk if chunk.dtype.type.__module__ == "numpy" else chunk.astype(np.float32)
             kinds = element_kinds(chunk)
-            largest = largest_finite(chunk)
-        new, old = count_kinds(kinds), self.counts
-        self.counts = Counts(old.nan + new.nan, old.posinf + new.posinf, old.neginf + new.neginf)
-        if new.total and self.first_bad is None:
-            self.first_bad = self.size + int(np.argmax(kinds != 0))
-        return largest
+            first_bad = int(np.argmax(kinds != 0)) if kinds.any() else None
+            return cls(chunk.size, largest_finite(chunk), count_kinds(kinds), first_bad)
+
+    def __add__(self, later: Tally) -> Tally:
+        largest = max((value for value in (self.largest, later.largest) if value is not None), default=None)
+        counts, first_bad = self.counts, self.first_bad
+        if later.first_bad is not None:
+            counts = Counts(*map(operator.add, astuple(counts), astuple(later.counts)))
+            first_bad = self.size + later.first_bad if first_bad is None else first_bad
+        return Tally(self.size + later.size, largest, counts, first_bad)
 
 
 def _screen(chunk: np.ndarray) -> float:

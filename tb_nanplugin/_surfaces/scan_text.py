@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from tb_nanplugin._checkpoints.results import BadTensor, Checkpoint, Scan, Series
 from tb_nanplugin._diagnosis.wording import KIND_LABELS, counted, printable
 
-_ALARMING_GROWTH = 100
+_USUAL_GROWTH, _ALARMING_GROWTH = 10, 100
 
 
 def render_scan(scan: Scan) -> str:
@@ -63,9 +63,12 @@ def _series_lines(series: Series, magnitudes: dict[str, float]) -> list[str]:
     if series.first_failed:
         lines.append(f"first failed: {series.first_failed}")
     earlier = [path for path in series.checkpoints[: series.checkpoints.index(series.last_finite)] if magnitudes[path]]
-    if calm := [path for path in earlier if magnitudes[path] * _ALARMING_GROWTH <= last]:
-        growth = last / magnitudes[calm[-1]]
-        lines.append(f"warning: finite is not yet healthy: its largest magnitude is {growth:.3g}× that of {calm[-1]}")
+    if earlier and last >= _ALARMING_GROWTH * (first := magnitudes[earlier[0]]):
+        calm = [path for path in earlier if magnitudes[path] <= _USUAL_GROWTH * first][-1]
+        lines.append(
+            f"warning: finite is not yet healthy: its largest magnitude is {last / magnitudes[calm]:.3g}× that of "
+            f"{calm}, the last before it grew"
+        )
     return lines
 
 

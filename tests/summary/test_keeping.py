@@ -10,6 +10,7 @@ import tensorflow as tf
 
 import tb_nanplugin
 from tb_nanplugin import summary
+from tb_nanplugin._capture.tensorflow.summary_shortcut import Shortcut
 from tb_nanplugin._records import model
 from tb_nanplugin._records.file_reader import read_entries
 from tests.summary.logdirs import NAN, blame, only_run, records
@@ -124,3 +125,27 @@ summary.nonfinite("x", 1.0, 0)
 """
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "needs TensorFlow" in ended.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_shortcut_for_healthy_calls_changes_no_verdict(seed, tmp_path, monkeypatch):
+    def log(logdir):
+        random, step = np.random.default_rng(seed), 20
+        with tf.summary.create_file_writer(str(logdir)).as_default():
+            for _ in range(400):
+                step += int(random.choice([0, 1, 5, -3], p=[0.6, 0.3, 0.07, 0.03]))
+                value = random.choice([random.random(), 1e4, NAN, -np.inf], p=[0.96, 0.02, 0.01, 0.01])
+                summary.nonfinite(str(random.choice(["a", "b", "c"])), value, step, expected="-inf")
+        run = only_run(logdir)
+        return run.verdict, run.incidents, run.harmless, [(a.first_step, a.last_step, a.tensors) for a in run.attempts]
+
+    quick = log(tmp_path / "quick")
+    monkeypatch.setattr(Shortcut, "take", lambda *_: None)
+    assert log(tmp_path / "plain") == quick
+
+
+def test_steady_growth_is_forecast_before_it_overflows(writer, tmp_path, warnings_said):
+    for step in range(15):
+        summary.nonfinite("x", tf.constant(2.0**step, tf.float16), step)
+    (forecast,) = only_run(tmp_path).forecasts
+    assert (forecast.tensor, forecast.overflow_step, len(warnings_said())) == ("x", 16, 1)

@@ -52,7 +52,9 @@ def _summarize(call: Call, collections: Iterable[str] | None, family: str | None
         parts = [] if probed else [_parcel(call.subject(tag, *copy), copy[0]) for copy in call.copies]
         with tf.device("cpu:0"):
             if with_histogram and not places.replica_id():
-                parts.append(tf.raw_ops.HistogramSummary(tag=tag, values=finite_values(call.copies[0][0])))
+                # TensorBoard reads the edges of this format as float32.
+                finite = tf.clip_by_value(finite_values(call.copies[0][0]), tf.float32.min, tf.float32.max)
+                parts.append(tf.raw_ops.HistogramSummary(tag=tag, values=finite))
             summary = tf.raw_ops.MergeSummary(inputs=parts or [b""], name=scope)
     for key in [_v1.GraphKeys.SUMMARIES] if collections is None else collections:
         _v1.add_to_collection(key, summary)

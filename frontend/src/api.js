@@ -47,15 +47,25 @@ function pairsOf(query) {
 
 export class Api {
   #ask;
+  /** @type {Promise<any[]> | null} */
+  #ahead = null;
 
   /** @param {Transport} transport */
   constructor(transport) {
     this.#ask = transport;
   }
 
+  /** Sends the request that the next call of `runs` would. */
+  askAhead() {
+    this.#ahead = this.#pages("runs", {});
+    this.#ahead.catch(() => {}); // That call reports it.
+  }
+
   /** @returns {Promise<RunList>} */
   async runs() {
-    const pages = await this.#pages("runs", {});
+    const answer = this.#ahead ?? this.#pages("runs", {});
+    this.#ahead = null;
+    const pages = await answer;
     return { ...pages[0], runs: pages.flatMap((page) => page.runs) };
   }
 

@@ -1,70 +1,17 @@
-/** The entry points: `render` for TensorBoard, and `renderSaved` for the file of `report --html`. */
+/** What TensorBoard imports. It is small, so that the runs are asked for while the rest of the code loads. */
 
-import { Actions } from "./actions.js";
-import { Api, fetchAnswer, savedAnswers } from "./api.js";
+import { Api, fetchAnswer } from "./api.js";
 import { h } from "./dom.js";
-import { standaloneHost, tensorBoardHost } from "./host.js";
-import { IDLE, keepLoaded } from "./loading.js";
-import { choiceFromFields, fieldsFromChoice } from "./model/choice.js";
-import { Store } from "./store.js";
-import { page } from "./views/page.js";
-
-/** @import { Host } from "./host.js" */
-
-const URL_DELAY_MS = 100; // Browsers limit how often a URL may be replaced, and a held arrow key is faster.
+import { tensorBoardHost } from "./host.js";
 
 export async function render() {
   document.documentElement.lang = "en";
   document.title = "NaN";
+  const [api, host] = [new Api(fetchAnswer), tensorBoardHost()];
+  api.askAhead();
   const styled = new Promise((done) => {
     document.head.append(h("link", { rel: "stylesheet", href: "static/style.css", onload: done, onerror: done }));
   });
-  const [store, actions] = start(new Api(fetchAnswer), tensorBoardHost());
-  await styled;
-  document.body.append(page(store, actions));
-}
-
-export function renderSaved() {
-  const answers = JSON.parse(document.getElementById("answers")?.textContent ?? "{}");
-  document.body.append(page(...start(new Api(savedAnswers(answers)), standaloneHost())));
-}
-
-/**
- * @param {Api} api
- * @param {Host} host
- * @returns {[Store, Actions]}
- */
-function start(api, host) {
-  const store = new Store({
-    choice: {},
-    reveals: 0,
-    dark: false,
-    list: IDLE,
-    run: IDLE,
-    grid: IDLE,
-    devices: IDLE,
-    findings: IDLE,
-    otherRun: IDLE,
-    parting: IDLE,
-    otherGrid: IDLE,
-  });
-  host.followTheme((dark) => {
-    document.documentElement.dataset.theme = dark ? "dark" : "light";
-    store.update({ dark });
-  });
-  host.followUrl((fields) => {
-    // TensorBoard rewrites the hash on a change of tab, from what it last read there.
-    if (fields.size) store.update({ choice: choiceFromFields(fields), reveals: store.state.reveals + 1 });
-  });
-  let timer = 0;
-  store.watch(
-    (state) => [state.choice],
-    (state) => {
-      clearTimeout(timer);
-      timer = setTimeout(() => host.writeUrl(fieldsFromChoice(state.choice)), URL_DELAY_MS);
-    },
-  );
-  const reload = keepLoaded(store, api);
-  host.followReload(reload);
-  return [store, new Actions(store, host.live ? reload : null)];
+  const [{ start }] = await Promise.all([import("./start.js"), styled]);
+  start(api, host);
 }

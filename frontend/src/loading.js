@@ -1,7 +1,7 @@
 /** Keeps the state's remote parts in step with the selection. */
 
 import { inspectedDevice, isBadAt } from "./model/devices.js";
-import { runNameOf, selectionOf } from "./model/selection.js";
+import { bornAt, runNameOf, selectionOf } from "./model/selection.js";
 
 /** @import { Api } from "./api.js" */
 /** @import { Store } from "./store.js" */
@@ -57,13 +57,18 @@ export function keepLoaded(store, api) {
     const run = runNameOf(store.state);
     need("run", run && { run }, (query) => api.run(query), list);
 
-    const { scope } = selectionOf(store.state);
+    // The list says what a run opens on, so that its heat map need not wait for its verdict.
+    const { attempt, split, device } = store.state.choice;
+    const opening =
+      (attempt ?? split ?? device) === undefined && list?.runs.find((listed) => listed.run === run)?.opening;
+    const scope = selectionOf(store.state).scope ?? (opening || undefined);
     // Another device's cells keep the keys and the scroll position working while this one's are on their way.
     const family = JSON.stringify([run, scope?.attempt, scope?.split]);
     need("grid", run && scope && { run, ...scope }, (query) => api.grid(query), list, family);
 
     // The rest waits for the heat map, which would otherwise share the server's time with it.
-    const { tensor, row, steps } = selectionOf(store.state);
+    const selection = selectionOf(store.state);
+    const { tensor, row, steps } = selection;
     const waiting = store.state.grid.loading && !store.state.devices.value;
     const place = run && scope && row && !waiting && tensor;
     const rowQuery = place && { run, attempt: scope.attempt, split: scope.split, tensor: place };
@@ -72,8 +77,16 @@ export function keepLoaded(store, api) {
     const devices = store.state.devices.value ?? [];
     const inspected = scope && steps && inspectedDevice(devices, scope.device, steps);
     const counted = devices.length > DEVICES_COUNTED ? devices.filter((device) => device === inspected) : devices;
-    const bad = counted.filter((device) => isBadAt(device, [0, Infinity])).map(({ device }) => device);
-    need("findings", rowQuery && bad.length > 0 && { ...rowQuery, devices: bad }, (query) => api.findings(query), list);
+    const bad = counted
+      .filter((device) => steps && isBadAt(device, steps) && !bornAt(selection, device.device)?.measurement?.mask)
+      .map(({ device }) => device);
+    need(
+      "findings",
+      rowQuery && bad.length > 0 && { ...rowQuery, devices: bad },
+      (query) => api.findings(query),
+      list,
+      JSON.stringify(rowQuery),
+    );
 
     const other = list?.runs.find((listed) => listed.run === store.state.choice.other && listed.run !== run)?.run;
     need("otherRun", other && { run: other }, (query) => api.run(query), list);

@@ -18,6 +18,7 @@
  * @property {boolean} damaged
  * @property {number | null} overflow_step
  * @property {Span[]} spans
+ * @property {Scope | null} opening
  *
  * @typedef {{runs: RunRow[], separations: string[], settled: boolean}} RunList
  */
@@ -38,6 +39,7 @@
  * @property {string} key The row of the watched tensor that first showed it.
  * @property {Measurement | null} measurement
  * @property {boolean} of_op The measurement is of the blamed op's result, not of the row's tensor.
+ * @property {Record<KindName, number> | null} counts Of the row's tensor.
  * @property {string} verdict
  * @property {number} last_step
  * @property {boolean} lasting

@@ -45,7 +45,7 @@ def _document(answers: Answers) -> str:
     assets = read_assets()
     modules = {f"nan/{path}": _data_url(path, text) for path, text in assets.items() if path.endswith(".js")}
     import_map = json.dumps({"imports": modules})
-    start = 'import { renderSaved } from "nan/index.js"; renderSaved();'
+    start = 'import "nan/saved.js";'
     policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src data: {_hash(import_map)} {_hash(start)}"
     styles = _STYLE_IMPORT.sub(lambda match: assets[match[1]], assets["style.css"])
     data = json.dumps(answers.by_request, separators=(",", ":")).replace("<", "\\u003c")

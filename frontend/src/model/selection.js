@@ -26,11 +26,21 @@ export function runNameOf({ list, choice }) {
   return (runs.find(({ run }) => run === choice.run) ?? runs.at(0))?.run;
 }
 
+/** @type {WeakMap<State, Selection>} Every view asks, and finding what a healthy run opens on reads all its cells. */
+const known = new WeakMap();
+
+/** @param {State} state */
+export function selectionOf(state) {
+  const selection = known.get(state) ?? complete(state);
+  known.set(state, selection);
+  return selection;
+}
+
 /**
  * @param {State} state
  * @returns {Selection}
  */
-export function selectionOf(state) {
+function complete(state) {
   const run = state.run.value;
   if (!run || run.run !== runNameOf(state)) return { column: 0 };
   // A link to a run that is not here says nothing about the one shown in its place.
@@ -66,6 +76,19 @@ export function mainIncident(run) {
  */
 export function incidentsIn(run, { attempt, split }) {
   return run.incidents.filter(({ origin }) => origin.attempt === attempt && origin.split === split);
+}
+
+/**
+ * The incident that was born in the selected cell on a device, if one was.
+ * @param {Selection} selection
+ * @param {string} device
+ */
+export function bornAt({ run, scope, tensor, steps }, device) {
+  if (!run || !scope || !steps) return undefined;
+  return incidentsIn(run, scope).find(
+    ({ key, origin }) =>
+      key === tensor && origin.device === device && steps[0] <= origin.step && origin.step <= steps[1],
+  );
 }
 
 /**

@@ -4,7 +4,7 @@ import { button, fill, h, table } from "../dom.js";
 import { describeSpread, kindsAt, shortNames } from "../model/devices.js";
 import { describeCounts, stepPhrase, stepRange } from "../model/format.js";
 import { describeKinds, isHarmful, leadingKind } from "../model/kinds.js";
-import { selectionOf } from "../model/selection.js";
+import { bornAt, selectionOf } from "../model/selection.js";
 import { CLASSES, kindsMark, placeholder } from "./marks.js";
 
 /** @import { Actions } from "../actions.js" */
@@ -37,8 +37,9 @@ export function devicesView(store, actions) {
       const now = (device) => {
         const kinds = kindsAt(device, steps);
         const finding = state.findings.value?.get(device.device)?.find(({ step }) => step === steps[0]);
+        const counts = finding?.counts ?? bornAt(selectionOf(state), device.device)?.counts;
         if (!kinds) return kinds === null ? "not recorded" : "finite";
-        return finding && steps[0] === steps[1] ? describeCounts(finding.counts) : describeKinds(kinds);
+        return counts && steps[0] === steps[1] ? describeCounts(counts) : describeKinds(kinds);
       };
       const focused = body.contains(document.activeElement);
       const stop = devices.find(({ device }) => device === scope.device) ?? devices[0];

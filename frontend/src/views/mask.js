@@ -5,7 +5,7 @@ import { inspectedDevice, kindsAt } from "../model/devices.js";
 import { describeCounts, stepPhrase, whole } from "../model/format.js";
 import { describeKinds } from "../model/kinds.js";
 import { badSlices, cutSlice, firstBadSlice, indexText, nextBadSlice, turned } from "../model/mask.js";
-import { incidentsIn, selectionOf } from "../model/selection.js";
+import { bornAt, selectionOf } from "../model/selection.js";
 import { clamp } from "../model/zoom.js";
 import { Brush, placeholder } from "./marks.js";
 
@@ -83,15 +83,11 @@ function sightOf(state) {
   const device = inspectedDevice(state.devices.value ?? [], scope.device, steps);
   const name = device?.device ?? scope.device;
   /** @param {number} step */
-  const isSelected = (step) => steps[0] <= step && step <= steps[1];
-  /** @param {number} step */
   const identify = (step) => JSON.stringify([run.run, scope.attempt, scope.split, tensor, name, step]);
 
   const findings = state.findings.value?.get(name) ?? [];
-  const finding = findings.find(({ step }) => isSelected(step));
-  const born = incidentsIn(run, scope).find(
-    ({ key, origin }) => key === tensor && isSelected(origin.step) && origin.device === name,
-  );
+  const finding = findings.find(({ step }) => steps[0] <= step && step <= steps[1]);
+  const born = bornAt(selectionOf(state), name);
   if (born?.measurement && (born.measurement.mask || !finding)) {
     const { op, dtype, step } = born.origin;
     const subject = born.of_op && op ? `${dtype} result of ${op}, from the replay` : `${dtype} on ${name}`;

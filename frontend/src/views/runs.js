@@ -79,8 +79,10 @@ export function runsView(store, actions) {
     const current = rows.get(runNameOf(store.state) ?? "");
     const stop = current ?? rows.values().next().value;
     for (const row of rows.values()) {
-      row.setAttribute("aria-current", String(row === current));
-      row.querySelector("button")?.setAttribute("tabindex", row === stop ? "0" : "-1");
+      if (row === current) row.setAttribute("aria-current", "true");
+      else row.removeAttribute("aria-current");
+      const [name, tabIndex] = [row.querySelector("button"), row === stop ? 0 : -1];
+      if (name && name.tabIndex !== tabIndex) name.tabIndex = tabIndex;
     }
     return current;
   }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import zlib
 from typing import Any
 
@@ -13,10 +14,11 @@ from tb_nanplugin._records.measure import dtype_limit
 from tb_nanplugin._records.model import Tensor
 from tb_nanplugin._surfaces.plugin.query import Query
 from tb_nanplugin._surfaces.plugin.scope import HARMLESS, natural_order, row_key
-from tb_nanplugin._surfaces.plugin.wire import deflated, measurement_json, pages_of
+from tb_nanplugin._surfaces.plugin.wire import PAGE_BYTES, deflated, measurement_json, pages_of
 
 _BYTES_PER_CELL = 4
 """Three in base64, should they not deflate at all."""
+_BEST_DEFLATION = 4
 _SPANS_PER_RESPONSE = 30_000
 _TENSOR = 'a row of the grid, as in "dense/kernel@weight"'
 
@@ -24,18 +26,19 @@ _TENSOR = 'a row of the grid, as in "dense/kernel@weight"'
 def grid_view(query: Query) -> dict[str, Any]:
     table = query.scope().table(query.parameters.get("device", ""))
     windows, rows = table.sheet.windows, [_row_json(tensor) for tensor in table.tensors]
+    # Most tables deflate to one page, which saves a round trip. The others are cut as if they did not deflate.
     pages = pages_of(rows, _BYTES_PER_CELL * len(windows))
+    whole = _cells(table.sheet, slice(None)) if len(pages) <= _BEST_DEFLATION else None
+    if whole and len(whole) + len(json.dumps(rows)) <= PAGE_BYTES:
+        pages = [slice(None)]
     page = pages[query.number("page", range(len(pages)), default=0)]
-    codes = table.sheet.codes[page]
-    # Planes of like bytes deflate to about half of what whole cells do.
-    planes = (codes >> 8).astype(np.uint8), codes.astype(np.uint8), table.sheet.kinds[page]
     return {
         "pages": len(pages),
         "version": zlib.crc32(windows.last.tobytes(), len(rows)),
         "first": windows.first.tolist(),
         "last": windows.last.tolist(),
         "rows": rows[page],
-        "cells": deflated(b"".join(plane.tobytes() for plane in planes)),
+        "cells": whole if whole and len(pages) == 1 else _cells(table.sheet, page),
         "code_of_one": CODE_OF_ONE,
         "codes_per_octave": CODES_PER_OCTAVE,
         "damage": table.damage[:20],
@@ -66,6 +69,12 @@ def findings_view(query: Query) -> dict[str, Any]:
     measurements = {step: seen for copy in copies for step, seen in scope.measurements_of(copy).items()}
     findings = [{"step": step, **measurement_json(measurements[step])} for step in sorted(measurements)]
     return {"findings": findings[pages_of(findings)[0]]}
+
+
+def _cells(sheet: Sheet, rows: slice) -> str:
+    """As three planes, since like bytes deflate better side by side: high bytes, low bytes, and kinds."""
+    codes = sheet.codes[rows]
+    return deflated(np.stack([(codes >> 8).astype(np.uint8), codes.astype(np.uint8), sheet.kinds[rows]]).tobytes())
 
 
 def _row_json(tensor: Tensor) -> dict[str, Any]:

@@ -54,10 +54,12 @@ class NanPlugin(base_plugin.TBPlugin):
         context, experiment = plugin_util.context(request.environ), plugin_util.experiment_id(request.environ)
         source = ProviderSource(self._provider, context, experiment, self._audit)
         try:
-            body = json.dumps(resource(Query(self._library, source, request.args)), separators=(",", ":"))
+            answer = resource(Query(self._library, source, request.args))
         except ParameterError as error:
             return http_util.Respond(request, printable(str(error)), "text/plain", code=400)
         except Exception as error:
             _logger.exception("tb_nanplugin: a request failed")
             return http_util.Respond(request, printable(f"{type(error).__name__}: {error}"), "text/plain", code=500)
-        return http_util.Respond(request, body, "application/json")
+        body = json.dumps(answer, separators=(",", ":"))
+        # Cells are deflated already, and gzip would only take time.
+        return http_util.Respond(request, body, "application/json", content_encoding=answer.get("cells") and "identity")

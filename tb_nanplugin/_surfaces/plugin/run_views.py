@@ -32,7 +32,11 @@ def runs_view(query: Query) -> dict[str, Any]:
         for name in group.runs
     }
     too_short = set(comparison.too_short)
-    rows = [_table_row(run, groups.get(run.run), run.run in too_short) for run in snapshot.runs.values()]
+    rows = [
+        _table_row(run)
+        | {"group": groups.get(run.run), "too_short": run.run in too_short, "opening": opening_of(query, run)}
+        for run in snapshot.runs.values()
+    ]
     pages = pages_of(rows)
     return {
         "pages": len(pages),
@@ -89,14 +93,12 @@ def _first_worker(streams: list[StreamLog]) -> str:
     return min(workers, key=natural_order) if len(workers) > 1 else ""
 
 
-def _table_row(run: Run, group: dict[str, Any] | None, too_short: bool) -> dict[str, Any]:
+def _table_row(run: Run) -> dict[str, Any]:
     origin = run.origin
     return {
         "run": run.run,
         "status": run.status,
         "origin": origin and {key: getattr(origin, key) for key in ("step", "kind", "tensor", "device", "op")},
-        "group": group,
-        "too_short": too_short,
         "damaged": bool(run.damage),
         "overflow_step": min((forecast.overflow_step for forecast in run.forecasts), default=None),
         "spans": [_span(run, attempt) for attempt in run.attempts[-_MAX_ATTEMPTS_IN_TABLE:]],
@@ -154,6 +156,7 @@ def _incident_json(incident: Incident, firsts: list[Episode]) -> dict[str, Any]:
         "key": row_key(episode.spell.tensor),
         "measurement": measurement and measurement_json(measurement),
         "of_op": measurement is not episode.spell.measurement,
+        "counts": episode.spell.measurement and to_json(episode.spell.measurement.counts),
         "verdict": incident.verdict,
         "last_step": incident.last_step,
         "lasting": incident.lasting,

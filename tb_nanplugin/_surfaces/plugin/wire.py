@@ -18,7 +18,9 @@ PAGE_BYTES = 1_700_000
 
 
 def deflated(data: bytes) -> str:
-    return base64.b64encode(zlib.compress(data, 1)).decode()
+    # Looking only for runs of one byte is several times faster, and here finds nearly as much.
+    deflater = zlib.compressobj(1, strategy=zlib.Z_RLE)
+    return base64.b64encode(deflater.compress(data) + deflater.flush()).decode()
 
 
 def pages_of(items: Sequence[object], bytes_beside_each: int = 0) -> list[slice]:

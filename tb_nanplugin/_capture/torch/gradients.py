@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable
 
 import torch
-from torch.utils.hooks import unserializable_hook
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from tb_nanplugin._capture.torch import internals
 from tb_nanplugin._capture.torch.inventory import Named, place
@@ -17,20 +17,22 @@ from tb_nanplugin._capture.torch.screen import Place
 class GradientHooks:
     def __init__(self, receive: Callable[[Place, torch.Tensor], None]) -> None:
         self._receive = receive
-        self._handles: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self._handles: dict[int, RemovableHandle] = {}
 
     def cover(self, weights: Iterable[Named]) -> None:
         """Call it before each backward pass: a weight may have been unfrozen, made or replaced."""
         for name, weight in weights:
-            if weight.requires_grad and weight not in self._handles and not torch.nn.parameter.is_lazy(weight):
+            if id(weight) not in self._handles and weight.requires_grad and not torch.nn.parameter.is_lazy(weight):
                 hook = functools.partial(self._deliver, place(name, "gradient", "backward"))
-                self._handles[weight] = weight.register_hook(unserializable_hook(hook))
+                self._handles[id(weight)] = weight.register_hook(unserializable_hook(hook))
+                # The hook dies with its weight, whose id may then be used again.
+                weakref.finalize(hook, self._handles.pop, id(weight), None).atexit = False
 
     def covers(self, weight: torch.Tensor) -> bool:
-        return weight in self._handles
+        return id(weight) in self._handles
 
     def remove(self) -> None:
-        for handle in self._handles.values():
+        for handle in list(self._handles.values()):
             handle.remove()
         self._handles.clear()
 

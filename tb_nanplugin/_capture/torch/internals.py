@@ -39,6 +39,10 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks)
 
 
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def call_keywords(hook_caller: FrameType) -> dict[str, Any]:
     """The keyword arguments of a module call, which a global pre-hook is not given."""
     return hook_caller.f_locals["kwargs"]
@@ -46,7 +50,10 @@ def call_keywords(hook_caller: FrameType) -> dict[str, Any]:
 
 def version(tensor: torch.Tensor) -> int:
     """Counts the writes to a tensor. Inference tensors keep no count."""
-    return -1 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:
+        return -1
 
 
 def stored_values(sparse: torch.Tensor) -> torch.Tensor:
@@ -137,9 +144,10 @@ def is_tracing_subgraph() -> bool:
 def is_nested_step() -> bool:
     """Whether an optimizer's `step` was called by its subclass's, in which case the hooks run twice."""
     frame: FrameType | None = sys._getframe()
-    optimizers = []
+    wrappers = []
     while frame is not None:
-        if frame.f_code.co_name == "wrapper" and frame.f_globals.get("__name__") == "torch.optim.optimizer":
-            optimizers += [frame.f_locals["self"]] if "profile_name" in frame.f_code.co_varnames else []
+        if frame.f_code.co_name == "wrapper" and "profile_name" in frame.f_code.co_varnames:
+            wrappers.append(frame)
         frame = frame.f_back
+    optimizers = [wrapper.f_locals["self"] for wrapper in wrappers] if len(wrappers) > 1 else []
     return any(outer is optimizers[0] for outer in optimizers[1:])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -35,11 +36,14 @@ class Inventory:
         self._prefixes: list[tuple[str, nn.Module]] = []
         self._parameters: list[tuple[str, dict[str, Any], str]] = []
         self._buffers: list[tuple[str, dict[str, Any], str]] = []
+        self._held: list[Any] = []
+        self._weights: list[Named] = []
         self.refresh()
 
     def refresh(self) -> None:
         self._prefixes = list(self._walk())
         self.outputs.clear()
+        self._held = []
         for prefix, module in self._prefixes:
             if unwrap(module) is module:
                 kind = _type_name(module)
@@ -50,7 +54,15 @@ class Inventory:
         self.sharded = any(_is_sharded(module) for _, module in self._prefixes)
 
     def weights(self) -> list[Named]:
-        """A tied weight comes once, under its first name."""
+        """A tied weight comes once, under its first name. The same list is returned while nothing has changed."""
+        held = [holder.get(key) for _, holder, key in self._parameters]
+        for optimizer in self.optimizers:
+            held += updated_by(optimizer)
+        if len(held) != len(self._held) or not all(map(operator.is_, held, self._held)):
+            self._held, self._weights = held, self._name_weights()
+        return self._weights
+
+    def _name_weights(self) -> list[Named]:
         found: dict[int, Named] = {}
         for name, holder, key in self._parameters:
             if (weight := holder.get(key)) is not None:
@@ -66,10 +78,10 @@ class Inventory:
     def buffers(self) -> list[Named]:
         return [(name, holder[key]) for name, holder, key in self._buffers if holder.get(key) is not None]
 
-    def slots(self, optimizer: Any, weights: Sequence[Named]) -> list[Named]:
+    def slots(self, optimizer: Any) -> list[Named]:
         return [
             (f"{name}.{key}", slot)
-            for name, weight in weights
+            for name, weight in self.weights()
             for key, slot in optimizer.state.get(weight, {}).items()
             if key != "step" and isinstance(slot, torch.Tensor)
         ]
@@ -91,7 +103,7 @@ class Inventory:
         return [found for name, value in [*given, *kwargs.items()] for found in named_tensors(value, name)]
 
     def argument_names(self, module: nn.Module) -> list[str]:
-        return _argument_names(type(unwrap(module)))
+        return _argument_names(type(module if module in self.outputs else unwrap(module)))
 
     def _entries(self, registry: Any) -> list[tuple[str, dict[str, Any], str]]:
         return [(prefix + key, registry(module), key) for prefix, module in self._prefixes for key in registry(module)]

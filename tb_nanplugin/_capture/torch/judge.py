@@ -17,10 +17,10 @@ from tb_nanplugin._capture.torch.ranks import Ranks
 from tb_nanplugin._capture.torch.replay import replay_round
 from tb_nanplugin._capture.torch.round import Round
 from tb_nanplugin._capture.torch.screen import Screen
-from tb_nanplugin._capture.torch.setting import describe_devices, describe_training, updates_so_far
+from tb_nanplugin._capture.torch.setting import accelerators_among, describe_devices, describe_training, updates_so_far
+from tb_nanplugin._capture.torch.slots import SlotSchedule
 from tb_nanplugin._capture.torch.tape import Tape
 from tb_nanplugin._capture.torch.variables import Variables
-from tb_nanplugin._diagnosis.error import NonFiniteError
 from tb_nanplugin._records.kinds import INFINITE
 from tb_nanplugin._records.model import Replay, Spell, Update
 from tb_nanplugin._records.step import Step
@@ -37,20 +37,20 @@ class Judge:
     """The tap's, which is made after this."""
 
     def __init__(self, session: Session, inventory: Inventory, stop: Callable[[], None], counts_steps: bool) -> None:
-        self.ranks = Ranks()
+        self.ranks = Ranks(session)
         self.epoch: int | None = None
         self.batch: int | None = None
         self._session, self._inventory, self._stop = session, inventory, stop
         self._counts_steps = counts_steps
         self._screen = Screen()
         self._variables = Variables(inventory, self._screen)
+        self._slots = SlotSchedule()
         self._accelerators: list[torch.device] = []
         self._no_replay: str | None = None
         self._armed = session.options.replay is not False
         self._started = self._described = self._compiled_step = False
         self._interleaved = True
         self._buffers_after_step: dict[str, torch.Tensor] | None = None
-        self._deferred: NonFiniteError | bool = False
 
     def start(self, called: nn.Module | None) -> None:
         """At the first call, not at `watch`: the model may be moved, wrapped or loaded in between."""
@@ -60,12 +60,10 @@ class Judge:
         session, inventory = self._session, self._inventory
         inventory.refresh()
         parallel = (m for m in (called, *inventory.models) if isinstance(m, nn.parallel.DistributedDataParallel))
-        self.ranks.join(next((module.process_group for module in parallel), None), votes=session.options.guards)
-        session.rank = self.ranks.rank if self.ranks.several else session.rank
+        self.ranks.join(next((module.process_group for module in parallel), None))
         if self._counts_steps and session.options.initial_step is None and inventory.optimizers:
             session.step = updates_so_far(inventory.optimizers[-1])
-        devices = {weight.device for _, weight in inventory.weights()}
-        self._accelerators += sorted((device for device in devices if device.type not in ("cpu", "meta")), key=str)
+        self._accelerators += accelerators_among(weight for _, weight in inventory.weights())
         session.describe(describe_devices(self._accelerators, self.ranks.count))
         if self._armed and inventory.sharded:
             self._no_replay = _SHARDED
@@ -102,6 +100,7 @@ class Judge:
     def allows_update(self, round_: Round, optimizer: Any) -> bool:
         """The step's first transfer. Only a step that looks bad pays for a copy of the weights."""
         options, optimizers = self._session.options, self._inventory.optimizers
+        self._slots.before_update(optimizer)
         if round_.updates:
             self._interleaved = not round_.checked
         # A fused optimizer is called even when the loss scaler wants the step skipped, and is told so.
@@ -133,7 +132,11 @@ class Judge:
                 round_.weights_before = self._variables.copy_weights()
 
     def read_update(self, round_: Round, optimizer: Any) -> None:
-        round_.updated |= self._variables.read_updated(round_.ledger, optimizer)
+        round_.updated |= self._variables.read_weights(round_.ledger, optimizer)
+        if self._slots.can_wait(optimizer, round_) and not self.ranks.several:
+            round_.unread_slots.append(optimizer)
+        else:
+            self._variables.read_slots(round_.ledger, optimizer)
         round_.updates += 1
         round_.awaits_update = False
 
@@ -145,6 +148,10 @@ class Judge:
             variables.read_buffers(round_.ledger)
         variables.read_others(round_.ledger, round_.updated, even_unchanged=round_.suspect or not round_.updates)
         self._screen.fetch()
+        if round_.unread_slots and any(reading.place.role == "weight" for reading in round_.ledger.bad()):
+            for optimizer in round_.unread_slots:
+                variables.read_slots(round_.ledger, optimizer)
+            self._screen.fetch()
         harmed = self._is_harmed(round_)
         if guards and not round_.checked:
             round_.dropped |= self.ranks.any(harmed)[0] if together else harmed
@@ -162,7 +169,8 @@ class Judge:
         update: Update = "dropped" if round_.dropped else "scaler_skipped" if round_.scaler_skipped else "applied"
         step = self._step(round_, update=update, epoch=self.epoch, batch=self.batch, received=round_.received)
         try:
-            self._observe(step, round_, together)
+            if self.ranks.observe(step, self._replayer(round_), together):
+                self._stop()
         finally:
             self._session.step = step.number + 1
 
@@ -177,8 +185,9 @@ class Judge:
 
     def _observe_initial(self) -> None:
         ledger = Ledger()
-        updated = [self._variables.read_updated(ledger, optimizer) for optimizer in self._inventory.optimizers]
-        self._variables.read_others(ledger, set().union(*updated), even_unchanged=True)
+        self._variables.read_others(ledger, set(), even_unchanged=True)
+        for optimizer in self._inventory.optimizers:
+            self._variables.read_slots(ledger, optimizer)
         self._variables.read_buffers(ledger)
         self._screen.fetch()
         self._variables.accept(ledger)
@@ -237,21 +246,3 @@ class Judge:
                 return replay_round(self._session, self._inventory, round_, spell, self._accelerators)
 
         return replay
-
-    def _observe(self, step: Step, round_: Round, together: bool) -> None:
-        """No rank halts alone, or the others would wait for it for ever."""
-        session = self._session
-        if not (self.ranks.several and session.options.guards):
-            if session.observe(step, self._replayer(round_)):
-                self._stop()
-            return
-        try:
-            self._deferred = session.observe(step, self._replayer(round_)) or self._deferred
-        except NonFiniteError as error:
-            self._deferred = self._deferred or error
-        if together and self.ranks.any(bool(self._deferred))[0]:
-            own, self._deferred = self._deferred, False
-            if isinstance(own, NonFiniteError):
-                raise own
-            if own or session.halt_with_others():
-                self._stop()

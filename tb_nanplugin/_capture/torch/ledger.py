@@ -40,8 +40,10 @@ class Ledger:
         """After the readings have been fetched."""
         plan = _plan(tuple(tuple([(r.place, r.dtype, r.device) for r in stretch]) for stretch in self.stretches))
         readings = [reading for stretch in self.stretches for reading in stretch]
-        magnitudes = np.full(len(plan.layout.tensors), np.nan)
-        np.fmax.at(magnitudes, plan.positions, [reading.magnitude for reading in readings])
+        magnitudes = each = np.array([reading.magnitude for reading in readings], np.float64)
+        if len(readings) > len(plan.layout.tensors):
+            magnitudes = np.full(len(plan.layout.tensors), np.nan)
+            np.fmax.at(magnitudes, plan.positions, each)
         step = Step(number, plan.layout, magnitudes, **fields)
         if bad := [(int(plan.positions[index]), reading) for index, reading in enumerate(readings) if reading.kinds]:
             step.kinds = np.zeros(len(magnitudes), np.uint8)

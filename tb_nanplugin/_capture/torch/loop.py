@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Sequence
 
@@ -10,7 +11,7 @@ from torch import nn
 
 from tb_nanplugin._capture.torch.inventory import Inventory, updated_by
 from tb_nanplugin._capture.torch.judge import Judge
-from tb_nanplugin._capture.torch.round import LOSS, Round
+from tb_nanplugin._capture.torch.round import LOSS, Round, blame_crash_on_nan
 from tb_nanplugin._records.kinds import NAN
 
 _MAX_PASSES_ASIDE = 8
@@ -97,6 +98,8 @@ class Loop:
         self.end_validation()
         if self.train.passes:
             self.train.read_scalars()
+            if isinstance(sys.exc_info()[1], Exception):
+                self.train.crashed = blame_crash_on_nan(self.train.screen, self.train.ledger)
             self.train.screen.fetch()
             if self.train.ledger.bad() or (self.train.awaits_update and not self._inventory.optimizers):
                 self.end_step(together=False)

@@ -21,6 +21,9 @@ from tb_nanplugin._capture.torch.screen import Place
 from tb_nanplugin._capture.torch.tape import Call, ancestors
 from tb_nanplugin._capture.torch.tensors import is_inexact, leaves_behind, tensors_in
 
+DIFFERENTIATIONS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+
+_DATA = torch.Tensor.data
 _VIEW_PROPERTIES = frozenset(("T", "mT", "H", "mH", "real", "imag", "data"))
 _QUERIES = frozenset(("__set__", "size", "dim", "numel", "__len__", "is_floating_point", "__bool__", "__hash__"))
 _TESTS = frozenset(("isnan", "isinf", "isfinite", "ne", "__ne__", "numpy", "__array__"))
@@ -49,7 +52,7 @@ class Outside:
             result = func(*args, **kwargs)
             self.safely(self._read_sign, name, args, result)
             return result
-        if func in (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad):
+        if func in DIFFERENTIATIONS:
             return self._differentiate(func, args, kwargs, caller)
         begun = self.safely(self._begin, func, name, args, kwargs, caller)
         result = func(*args, **kwargs)
@@ -153,6 +156,3 @@ class Outside:
         if self._objective and (reading := self.safely(train.screen.read, place, gradient)):
             train.ledger.add(reading)
             self._objective.gradients.append(reading)
-
-
-_DATA = torch.Tensor.data

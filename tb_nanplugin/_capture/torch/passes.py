@@ -22,6 +22,9 @@ from tb_nanplugin._capture.torch.tensors import tensors_in
 
 _MAX_OUTPUTS = 16
 """Of one call: a model may return every layer's cache."""
+_SELECTIONS = frozenset((nn.ReLU, nn.ReLU6, nn.Hardtanh, nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d, nn.Flatten))
+"""These only pick or clip elements, so after a finite input their output is read only for its magnitude."""
+_SELECTIONS_READ_EVERY = 16
 
 
 class PassReader:
@@ -34,6 +37,8 @@ class PassReader:
         self._call: Call | None = None
         self._strangers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._compiled_unheard = False
+        self._finite_input: nn.Module | None = None
+        self._passes = -1
         self._latest: list[Reading] = []
         self._last: tuple[weakref.ref[torch.Tensor], int, Reading] | None = None
 
@@ -47,6 +52,7 @@ class PassReader:
         round_ = self._round = self._loop.begin_pass(module, tensors, torch.is_grad_enabled())
         self._call = round_.tape.begin(module, args, kwargs, caller, random=True)
         self._call.is_pass = True
+        self._passes += 1
         for name, tensor in self._inventory.inputs(module, args, kwargs):
             if not isinstance(tensor, nn.Parameter) and isinstance(given := round_.tape.source_of(tensor), Given):
                 given.name = name
@@ -54,9 +60,12 @@ class PassReader:
                 if round_.batch_size is None and tensor.ndim and not tensor.is_nested:
                     round_.batch_size = len(tensor)
 
-    def enter(self, module: nn.Module) -> None:
+    def enter(self, module: nn.Module, args: Any) -> None:
         if self._call is None or self._round is None:
             return
+        if type(module) in _SELECTIONS and args and not internals.has_hooks(module):
+            known = self._last_reading_of(args[0])
+            self._finite_input = module if known and known.surely_finite else None
         if self._round.tape.copies and module not in self._call.attributes:
             self._call.attributes[module] = vars(module).copy()
         if self._call.is_pass and internals.is_compiled(module):
@@ -64,15 +73,22 @@ class PassReader:
             self._compiled_unheard |= any(True for _ in unwrap(module).children())
         if module not in self._inventory.outputs:
             self._meet(module)
-        elif self._inventory.sharded and torch.is_grad_enabled():
+        elif self._inventory.sharded:
+            self.between_own_hooks(module)
+
+    def between_own_hooks(self, module: nn.Module) -> None:
+        """FSDP's hooks gather the weights, and only the gathered ones get this rank's own gradient."""
+        if self._inventory.sharded and module in self._inventory.outputs and torch.is_grad_enabled():
             self._gradients.cover(self._inventory.weights_in_use(module))
 
     def leave(self, module: nn.Module, output: Any) -> None:
         if self._round is not None and (output_place := self._inventory.outputs.get(module)):
-            if self._inventory.sharded:  # The outermost module's weights are gathered only after it is entered.
-                self._gradients.cover(self._inventory.weights_in_use(module))
-            readings = (self._read(self._round, output_place, tensor) for tensor in tensors_in(output)[:_MAX_OUTPUTS])
-            self._latest = [reading for reading in readings if reading]
+            if self._finite_input is module and self._passes % _SELECTIONS_READ_EVERY:
+                self._latest = [self._assume_finite(self._round, output_place, output)]
+            else:
+                readings = [self._read(self._round, output_place, t) for t in tensors_in(output)[:_MAX_OUTPUTS]]
+                self._latest = [reading for reading in readings if reading]
+            self._finite_input = None
 
     def end_call(self, output: Any) -> None:
         round_, call = self._round, self._call
@@ -117,13 +133,24 @@ class PassReader:
 
     def _read(self, round_: Round, output_place: Place, tensor: torch.Tensor) -> Reading | None:
         """A container returns what its last module did, and that need not be read twice."""
-        version = internals.version(tensor)
-        if self._last and self._last[0]() is tensor and self._last[1] == version >= 0:
-            reading: Reading | None = round_.screen.repeat(output_place, self._last[2])
+        if known := self._last_reading_of(tensor):
+            reading: Reading | None = round_.screen.repeat(output_place, known)
         elif reading := round_.screen.read(output_place, tensor):
-            self._last = (weakref.ref(tensor), version, reading)
+            self._last = (weakref.ref(tensor), internals.version(tensor), reading)
         round_.ledger.add(reading)
         return reading
+
+    def _assume_finite(self, round_: Round, output_place: Place, output: Any) -> Reading:
+        tensor = tensors_in(output)[0]
+        reading = Reading(output_place, tensor.dtype, tensor.device)
+        reading.surely_finite = True
+        self._last = (weakref.ref(tensor), internals.version(tensor), reading)
+        round_.ledger.add(reading)
+        return reading
+
+    def _last_reading_of(self, tensor: Any) -> Reading | None:
+        last = self._last
+        return last[2] if last and last[0]() is tensor and last[1] == internals.version(tensor) >= 0 else None
 
     def _holds_watched(self, module: nn.Module) -> bool:
         watched = self._inventory.outputs

@@ -7,11 +7,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from tb_nanplugin._capture.session import Replayer, Session
+from tb_nanplugin._diagnosis.error import NonFiniteError
+from tb_nanplugin._records.step import Step
+
 
 class Ranks:
-    def __init__(self) -> None:
+    def __init__(self, session: Session) -> None:
         self.count = 1
-        self.rank: int | None = None
+        self._session = session
+        self._halt: NonFiniteError | bool = False
         self._group: Any = None
         self._own_group = False
 
@@ -19,12 +24,13 @@ class Ranks:
     def several(self) -> bool:
         return self.count > 1
 
-    def join(self, group: Any, votes: bool) -> None:
-        """`group`: the ranks that train one model, or None for all. With `votes`, all of them must call this."""
+    def join(self, group: Any = None) -> None:
+        """`group`: the ranks that train one model, or None for all. All of them must call this."""
         if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
             return
-        self.rank, self.count, self._group = dist.get_rank(), dist.get_world_size(group), group
-        if votes and "gloo" not in dist.get_backend(group):  # A vote on the host does not wait for the device.
+        self._session.rank, self.count, self._group = dist.get_rank(), dist.get_world_size(group), group
+        if self._session.options.guards and "gloo" not in dist.get_backend(group):
+            # A vote on the host does not wait for the device.
             members = dist.get_process_group_ranks(group or dist.group.WORLD)
             self._group = dist.new_group(members, backend="gloo", use_local_synchronization=True)
             self._own_group = True
@@ -36,6 +42,25 @@ class Ranks:
         votes = torch.tensor(flags, dtype=torch.int32, device="cpu")
         dist.all_reduce(votes, dist.ReduceOp.MAX, self._group)
         return votes.numpy().astype(bool).tolist()
+
+    def observe(self, step: Step, replay: Replayer, together: bool = True) -> bool:
+        """`Session.observe`, but no rank halts alone, since the others would wait for it for ever.
+
+        Unless all ranks are sure to be here `together`, a halt waits for the next step at which they are.
+        """
+        if not (self.several and self._session.options.guards):
+            return self._session.observe(step, replay)
+        try:
+            stops = self._session.observe(step, replay)
+            self._halt = self._halt or stops
+        except NonFiniteError as error:
+            self._halt = self._halt or error
+        if not (together and self.any(bool(self._halt))[0]):
+            return False
+        own, self._halt = self._halt, False
+        if isinstance(own, NonFiniteError):
+            raise own
+        return own or self._session.halt_with_others()
 
     def leave(self) -> None:
         if self._own_group and dist.is_initialized():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import sys
 from collections.abc import Sequence
@@ -18,17 +19,13 @@ from tb_nanplugin._capture.torch.inventory import Inventory, unwrap
 from tb_nanplugin._capture.torch.round import Objective, Round
 from tb_nanplugin._capture.torch.tape import Call, Given, Result, ancestors
 from tb_nanplugin._capture.torch.tensors import leaves_behind, map_leaves, tensors_in, to_numpy
-from tb_nanplugin._capture.torch.tracer import CollectiveError, Tracer
+from tb_nanplugin._capture.torch.tracer import CollectiveError, HarmFoundError, Tracer
 from tb_nanplugin._records.model import Phase, Replay, Spell
 
 BORN_IN_UPDATE = "the value was born in the update, and the optimizer's slots from before it are not kept"
 
 _LOSS_OPS = ("loss", "cross_entropy")
 _UNSEEN = "(unseen)"
-
-
-class HarmFoundError(Exception):
-    """Ends a replayed backward pass at the first bad gradient."""
 
 
 def replay_round(
@@ -43,7 +40,7 @@ def replay_round(
     values |= {id(buffer): buffers[name] for name, buffer in inventory.buffers() if name in buffers}
     given = list(dict.fromkeys(s for call in calls for s in call.sources if isinstance(s, Given)))
 
-    if objective is None and not {"state", "metric"} & set(spell.reached):
+    if objective is None and not round_.crashed and not {"state", "metric"} & set(spell.reached):
         replay = Replay("unavailable", BORN_IN_UPDATE)
     elif round_.updates and not round_.dropped and not round_.weights_before:
         return Replay("unavailable", "the weights from before the step were not kept, since some were bad already")
@@ -51,7 +48,7 @@ def replay_round(
         return Replay("unavailable", "an input that was too large to copy has been overwritten since")
     else:
         rerun = _Rerun(inventory, calls, values, round_.spoiled_buffers)
-        replay = rerun.find(objective, spell, accelerators) or _why_finite(round_, given)
+        replay = rerun.find(objective, spell, round_.crashed, accelerators) or _why_finite(round_, given)
     if not session.options.capsule:
         return replay
     variables = inventory.weights() + inventory.buffers()
@@ -59,12 +56,16 @@ def replay_round(
     return with_capsule(replay, session, spell, _batch(given), weights)
 
 
+def harmed_gradients(spell: Spell) -> bool:
+    """Beside harm to a buffer alone, a bad gradient is only an overflow that the loss scaler dealt with."""
+    return not {"gradient", "weight", "slot"}.isdisjoint(spell.reached)
+
+
 def _harmed_objective(round_: Round, spell: Spell) -> Objective | None:
-    gradients_count = bool({"gradient", "weight", "slot"} & set(spell.reached))
     for objective in round_.objectives:
         if "loss" in spell.reached and any(reading.kinds for _, reading in objective.losses):
             return objective
-        if gradients_count and any(reading.kinds for reading in objective.gradients):
+        if harmed_gradients(spell) and any(reading.kinds for reading in objective.gradients):
             return objective
     return None
 
@@ -88,7 +89,11 @@ def _needed_calls(round_: Round, objective: Objective | None) -> list[Call]:
 def _why_finite(round_: Round, given: list[Given]) -> Replay:
     if not given or any(source.hides_graph for source in given) or round_.tape.has_gap:
         return Replay("unavailable", "part of the step ran in a compiled or custom function outside the model")
-    if round_.compiled:
+    return differing(round_.compiled)
+
+
+def differing(compiled: bool) -> Replay:
+    if compiled:
         return Replay("differs", "the compiled step fails, but the same step is finite op by op")
     return Replay("differs", "the same step, with the same batch, weights and random state, is finite when run again")
 
@@ -113,7 +118,9 @@ class _Rerun:
         self._given: dict[Given, torch.Tensor] = {}
         self._results: dict[Call, list[torch.Tensor]] = {}
 
-    def find(self, objective: Objective | None, spell: Spell, accelerators: Sequence[torch.device]) -> Replay | None:
+    def find(
+        self, objective: Objective | None, spell: Spell, crashed: bool, accelerators: Sequence[torch.device]
+    ) -> Replay | None:
         called = [call.target for call in self._calls if isinstance(call.target, nn.Module)]
         modules = dict.fromkeys(inner for module in [*self._inventory.models, *called] for inner in module.modules())
         try:
@@ -124,8 +131,9 @@ class _Rerun:
             ):
                 self._tracer.base = sys._getframe()
                 self._enter_variables()
-                self._run_forward()
-                replay = self._blame(objective, spell)
+                with contextlib.suppress(Exception) if crashed else contextlib.nullcontext():
+                    self._run_forward()
+                replay = self._tracer.blame(self._tracer.latest_bad) if crashed else self._blame(objective, spell)
         except CollectiveError as error:
             return Replay("unavailable", str(error))
         return None if replay is None or replay.name == _UNSEEN else self._tracer.keep_watched_name(replay, spell)
@@ -175,20 +183,13 @@ class _Rerun:
         weights = [weight for weight in self._stand_ins.values() if weight.requires_grad and weight.is_leaf]
         ours = {id(tensor) for tensor in [*weights, *self._given.values()]}
         strays = any(id(leaf) not in ours for leaf in leaves_behind(roots))
-        found: list[Replay] = []
-
-        def check(gradient: torch.Tensor | None) -> None:
-            if gradient is not None and (replay := self._tracer.blame([gradient])):
-                found.append(replay)
-                raise HarmFoundError
-
         for weight in weights:
-            weight.register_hook(check)
+            weight.register_hook(self._tracer.stop_if_bad)
         try:
             with backward.ambient.restored():
                 torch.autograd.backward(roots, seeds, inputs=weights if strays else None)
-        except HarmFoundError:
-            return found[0]
+        except HarmFoundError as found:
+            return found.replay
         return None
 
     def _argument(self, leaf: Any) -> Any:

@@ -10,6 +10,7 @@ from tb_nanplugin._capture.torch.inventory import place
 from tb_nanplugin._capture.torch.ledger import Ledger
 from tb_nanplugin._capture.torch.screen import Reading, Screen
 from tb_nanplugin._capture.torch.tape import Call, Given, Result, Tape, ancestors
+from tb_nanplugin._records.kinds import NAN
 
 LOSS = place("loss", "loss", "loss")
 TARGET = place("target", "target", "input")
@@ -62,6 +63,7 @@ class Round:
     updates: int = 0
     checked: bool = False
     """Nothing has been read since the last look before an update."""
+    crashed: bool = False
     suspect: bool = False
     dropped: bool = False
     received: bool = False
@@ -72,6 +74,7 @@ class Round:
     weights_at_start: dict[int, torch.Tensor] = field(default_factory=dict)
     """Of an optimizer that stepped early in the step, without a look."""
     spoiled_buffers: set[str] = field(default_factory=set)
+    unread_slots: list[torch.optim.Optimizer] = field(default_factory=list)
     updated: set[int] = field(default_factory=set)
 
     def note_scalar(self, call: Call, name: str, value: torch.Tensor) -> None:
@@ -123,3 +126,13 @@ class Round:
         later.buffers_before, later.compiled, later.scaled = self.buffers_before, self.compiled, self.scaled
         self.scalars = {}
         return later
+
+
+def blame_crash_on_nan(screen: Screen, ledger: Ledger) -> bool:
+    """For a pass that an exception ended. Much of PyTorch raises when given a NaN, so that no loss ever shows it."""
+    screen.fetch()
+    last = ledger.stretches[-1][-1:]
+    if not (last and last[0].kinds & NAN and last[0].place.role in ("input", "output")):
+        return False
+    ledger.add(screen.repeat(LOSS, last[0]))
+    return True

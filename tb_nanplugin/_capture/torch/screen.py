@@ -12,7 +12,8 @@ from typing import Literal
 import numpy as np
 import torch
 
-from tb_nanplugin._capture.torch.tensors import local_part, reducible
+from tb_nanplugin._capture.torch import internals
+from tb_nanplugin._capture.torch.tensors import PLAIN_TYPES, is_inexact, local_part, reducible
 from tb_nanplugin._records.kinds import NAN, NEGINF, POSINF
 from tb_nanplugin._records.model import Phase, Role
 
@@ -39,12 +40,14 @@ class Place:
 class Reading:
     """`magnitude` and `kinds` are known after the next `Screen.fetch`."""
 
-    __slots__ = ("device", "dtype", "kinds", "magnitude", "place", "tensor")
+    __slots__ = ("device", "dtype", "kinds", "magnitude", "place", "surely_finite", "tensor")
 
     def __init__(self, place: Place, dtype: torch.dtype, device: torch.device) -> None:
         self.place, self.dtype, self.device = place, dtype, device
         self.magnitude = math.nan
         self.kinds = 0
+        self.surely_finite = False
+        """Known at once, where that takes no transfer."""
         self.tensor: torch.Tensor | None = None
 
 
@@ -92,6 +95,11 @@ def in_host_memory(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu
 
 
+def _is_dense(tensor: torch.Tensor) -> bool:
+    plain = tensor.layout is torch.strided and not tensor.is_nested and not internals.is_transformed(tensor)
+    return plain and tensor.is_contiguous()
+
+
 class Screen:
     def __init__(self) -> None:
         self._sheets: dict[tuple[torch.dtype, torch.device], _Sheet] = {}
@@ -101,19 +109,25 @@ class Screen:
 
     def read(self, place: Place, tensor: torch.Tensor, stays: bool = False) -> Reading | None:
         """None if the tensor cannot hold a NaN. `stays`: it will be unchanged when the step is judged."""
-        dtype = tensor.dtype
-        if not (dtype.is_floating_point or dtype.is_complex) or (local := local_part(tensor)) is None:
+        dtype, device = tensor.dtype, tensor.device
+        sheet = self._sheets.get((dtype, device))
+        if sheet and type(tensor) in PLAIN_TYPES and _is_dense(tensor):  # Nearly all are, and this runs for each.
+            values = local = tensor.detach()
+        elif is_inexact(tensor) and (part := local_part(tensor)) is not None:
+            values, local = reducible(part), part
+            if (sheet := self._sheets.get((values.dtype, device))) is None:
+                sheet = self._sheets[values.dtype, device] = _Sheet(values.dtype, device)
+        else:
             return None
-        values, device = reducible(local), local.device
         if not values.numel():
             return None
-        if (sheet := self._sheets.get((values.dtype, device))) is None:
-            sheet = self._sheets[values.dtype, device] = _Sheet(values.dtype, device)
         reading = Reading(place, dtype, device)
         sheet.add(values, reading)
+        bad = sheet.last_is_bad()
+        reading.surely_finite = bad is False
         if stays:
             reading.tensor = local
-        elif (bad := sheet.last_is_bad()) or (bad is None and place in self._bad_before):
+        elif bad or (bad is None and place in self._bad_before):
             # Asking an accelerator would stall it, so there a place is kept from its second bad step on.
             self._kept_bytes += local.numel() * dtype.itemsize
             reading.tensor = local.clone() if self._kept_bytes <= KEPT_BYTES else None
@@ -148,12 +162,16 @@ class Screen:
         self._repeats, self._kept_bytes = [], 0
 
     def _complete(self, readings: list[Reading], extremes: np.ndarray) -> None:
-        for reading, magnitude in zip(readings, np.abs(extremes).max(axis=1).tolist(), strict=True):
+        magnitudes = np.maximum(-extremes[:, 0], extremes[:, 1])
+        bad_rows = []
+        for row, (reading, magnitude) in enumerate(zip(readings, magnitudes.tolist(), strict=True)):
             if magnitude < math.inf:
                 reading.magnitude, reading.tensor = magnitude, None
+            else:
+                bad_rows.append(row)
         if self._bad_before:
             self._bad_before -= {reading.place for reading in readings}
-        for row in np.flatnonzero(~np.isfinite(extremes).all(axis=1)).tolist():
+        for row in bad_rows:
             low, high = extremes[row].tolist()
             readings[row].kinds = POSINF * (high == math.inf) | NEGINF * (low == -math.inf) or NAN
             self._bad_before.add(readings[row].place)

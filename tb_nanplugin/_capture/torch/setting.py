@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,6 +10,10 @@ import torch
 from tb_nanplugin._capture.torch.inventory import Inventory
 from tb_nanplugin._capture.torch.round import Round
 from tb_nanplugin._capture.torch.tensors import dtype_name
+
+
+def accelerators_among(weights: Iterable[torch.Tensor]) -> list[torch.device]:
+    return sorted({weight.device for weight in weights if weight.device.type not in ("cpu", "meta")}, key=str)
 
 
 def describe_devices(devices: list[torch.device], ranks: int) -> dict[str, Any]:

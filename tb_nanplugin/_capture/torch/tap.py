@@ -28,14 +28,20 @@ from tb_nanplugin._capture.torch import internals
 from tb_nanplugin._capture.torch.compiled import UNSEEN_IN_COMPILED, CompiledReadings, Traced
 
 _GLOBAL_HOOK_WARNING = r"Using `torch.compile\(module\)` when there are global hooks"
+_GRAD: Any = torch.Tensor.grad
+_FREQUENT = frozenset((_GRAD.__get__, _GRAD.__set__))
+"""`zero_grad` does these for every weight."""
 
 
 class Listener(Protocol):
     def begin_call(self, module: nn.Module, args: Any, kwargs: Any, caller: FrameType) -> None:
         """The loop calls a module."""
 
-    def enter(self, module: nn.Module) -> None:
+    def enter(self, module: nn.Module, args: Any) -> None:
         """That module begins, or one inside it."""
+
+    def between_own_hooks(self, module: nn.Module) -> None:
+        """A module that has forward hooks has run, and they have not."""
 
     def leave(self, module: nn.Module, output: Any) -> None: ...
 
@@ -72,7 +78,7 @@ class Tap:
         ]
         warnings.filterwarnings("ignore", _GLOBAL_HOOK_WARNING)
         self._filter = warnings.filters[0]
-        probes.receivers.append(self._probe)
+        probes.receivers.append(self.probe)
         self.resume()
 
     def pause(self) -> None:
@@ -117,7 +123,7 @@ class Tap:
         if self._handles:
             while self._handles:
                 self._handles.pop().remove()
-            probes.receivers.remove(self._probe)
+            probes.receivers.remove(self.probe)
             with contextlib.suppress(ValueError):
                 warnings.filters.remove(self._filter)  # type: ignore[attr-defined]
 
@@ -145,7 +151,7 @@ class Tap:
             late = module.register_forward_hook(self._leave_late, always_call=True)
         self._stack.append((module, late))
         self.drain()
-        self.safely(self._listener.enter, module)
+        self.safely(self._listener.enter, module, args)
 
     def _begin(self, module: nn.Module, args: tuple[Any, ...], caller: FrameType) -> bool:
         if os.getpid() != self._owner[0] or _is_tracing() or not self.admits(module):
@@ -165,8 +171,11 @@ class Tap:
         if torch.compiler.is_dynamo_compiling():
             if not torch.compiler.is_exporting():
                 self._compiled.leave(module, output, self._outside)
-        elif self._stack and self._stack[-1] == (module, None) and self.listens:
-            self._left(module, output)
+        elif self._stack and self._stack[-1][0] is module and self.listens:
+            if self._stack[-1][1]:
+                self.safely(self._listener.between_own_hooks, module)
+            else:
+                self._left(module, output)
 
     def _leave_late(self, module: nn.Module, args: Any, output: Any) -> None:
         if not torch.compiler.is_dynamo_compiling() and self._stack and self._stack[-1][0] is module and self.listens:
@@ -188,7 +197,7 @@ class Tap:
                 late.remove()
         self._outside, self._outermost = True, None
 
-    def _probe(self, name: str, value: Any, expected: int) -> Any:
+    def probe(self, name: str, value: Any, expected: int) -> Any:
         if not isinstance(value, torch.Tensor):
             return None
         if torch.compiler.is_dynamo_compiling():
@@ -211,7 +220,7 @@ class _Outside(TorchFunctionMode):
         self._tap, self._run_op = tap, run_op
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_dynamo_compiling() or not self._tap.listens or _is_tracing():
+        if torch.compiler.is_dynamo_compiling() or func in _FREQUENT or not self._tap.listens or _is_tracing():
             return func(*args, **(kwargs or {}))
         self._tap.drain()
         return self._run_op(func, args, kwargs or {}, sys._getframe(1))
@@ -229,4 +238,4 @@ def is_running(wanted: FrameType | None) -> bool:
     return frame is not None
 
 
-internals.never_compile_alone(Tap._enter, Tap._leave, Tap._leave_late, Tap._probe, _Outside.__torch_function__)
+internals.never_compile_alone(Tap._enter, Tap._leave, Tap._leave_late, Tap.probe, _Outside.__torch_function__)

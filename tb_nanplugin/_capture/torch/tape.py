@@ -6,7 +6,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -52,7 +52,8 @@ class Call:
     """(args, kwargs), with a `Given` or a `Result` for each tensor but the parameters."""
     sources: list[Given | Result]
     ambient: Ambient
-    frames: list[Frame]
+    callers: list[tuple[CodeType, int]]
+    """Each with its instruction, since working out a line takes time."""
     is_pass: bool = False
     """A call of a watched module."""
     in_place: bool = False
@@ -60,6 +61,13 @@ class Call:
     """Its result is its first argument, as with `x[0] = y`."""
     attributes: dict[nn.Module, dict[str, Any]] = field(default_factory=dict)
     """Of each module that ran, as they were before it did."""
+
+    @property
+    def frames(self) -> list[Frame]:
+        return [
+            Frame(code.co_filename, next((n for _, end, n in code.co_lines() if at < end), None) or 0, code.co_name)
+            for code, at in self.callers
+        ]
 
 
 class Tape:
@@ -81,7 +89,7 @@ class Tape:
         return known[1] if known is not None and known[0]() is tensor else None
 
     def made_any(self, tensors: Iterable[torch.Tensor]) -> bool:
-        return any(self.result_of(tensor) for tensor in tensors)
+        return any(map(self.result_of, tensors))
 
     def begin(self, target: Any, args: Any, kwargs: Any, caller: FrameType | None, random: bool) -> Call:
         """Before the call runs, since it may write to its arguments."""
@@ -136,11 +144,11 @@ def ancestors(calls: Iterable[Call]) -> list[Call]:
     return list(found)
 
 
-def _callers(frame: FrameType | None) -> list[Frame]:
+def _callers(frame: FrameType | None) -> list[tuple[CodeType, int]]:
     frames, wanted = [], _CALLERS
     while frame is not None and wanted:
         code = frame.f_code
-        frames.append(Frame(code.co_filename, frame.f_lineno, code.co_name))
+        frames.append((code, frame.f_lasti))
         wanted -= not code.co_filename.startswith(_TORCH_DIRECTORY)
         frame = frame.f_back
     return frames

@@ -12,8 +12,10 @@ import torch
 
 from tb_nanplugin._capture.torch import internals
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-_REDUCIBLE = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_ATOMS = frozenset((type(None), bool, int, float, str))
+
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+REDUCIBLE = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
 def named_tensors(value: Any, name: str = "") -> list[tuple[str, torch.Tensor]]:
@@ -26,16 +28,23 @@ def named_tensors(value: Any, name: str = "") -> list[tuple[str, torch.Tensor]]:
 def tensors_in(value: Any) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         return [value]
-    return [tensor for _, item in _items(value) for tensor in tensors_in(item)]
+    found: list[torch.Tensor] = []
+    for item in value if type(value) is tuple else [item for _, item in _items(value)]:
+        if isinstance(item, torch.Tensor):
+            found.append(item)
+        elif type(item) not in _ATOMS:
+            found += tensors_in(item)
+    return found
 
 
 def map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:
     """A like structure, with each leaf converted."""
-    if type(value) in (tuple, list):
-        return type(value)([map_leaves(item, convert) for item in value])
-    if type(value) is dict:
-        return {key: map_leaves(item, convert) for key, item in value.items()}
-    if isinstance(value, torch.Tensor | torch.Size) or not (items := _items(value)):
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return kind([item if type(item) in _ATOMS else map_leaves(item, convert) for item in value])
+    if kind is dict:
+        return {key: item if type(item) in _ATOMS else map_leaves(item, convert) for key, item in value.items()}
+    if isinstance(value, torch.Tensor) or kind is torch.Size or not (items := _items(value)):
         return convert(value)
     converted = {key: map_leaves(item, convert) for key, item in items}
     if isinstance(value, tuple):
@@ -52,8 +61,10 @@ def map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:
 
 
 def _items(value: Any) -> list[tuple[Any, Any]]:
-    if value is None or isinstance(value, int | float | str):
+    if type(value) in _ATOMS:
         return []
+    if type(value) is dict:
+        return list(value.items())
     if isinstance(value, tuple | list):
         return list(enumerate(value))
     if isinstance(value, Mapping):
@@ -69,7 +80,7 @@ def is_inexact(tensor: torch.Tensor) -> bool:
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor | None:
     """What this process holds of a tensor, detached. None if it has no elements that can be read."""
-    if type(tensor) not in _PLAIN_TYPES:
+    if type(tensor) not in PLAIN_TYPES:
         if torch.nn.parameter.is_lazy(tensor):
             return None
         if hasattr(tensor, "to_local"):
@@ -88,9 +99,9 @@ def reducible(local: torch.Tensor) -> torch.Tensor:
     """Its elements in any order, in a form that `aminmax` reads without a copy where there is one."""
     if local.layout is not torch.strided:
         local = internals.stored_values(local)
-    if local.dtype not in _REDUCIBLE:
+    if local.dtype not in REDUCIBLE:
         local = torch.view_as_real(local.resolve_conj()) if local.is_complex() else local
-        local = local if local.dtype in _REDUCIBLE else local.float()
+        local = local if local.dtype in REDUCIBLE else local.float()
     if not local.is_contiguous():
         local = local.permute(sorted(range(local.ndim), key=local.stride, reverse=True))
     return local

@@ -50,6 +50,13 @@ class CollectiveError(Exception):
     pass
 
 
+class HarmFoundError(Exception):
+    """Ends a replay at the first harm."""
+
+    def __init__(self, replay: Replay) -> None:
+        self.replay = replay
+
+
 class _Storage:
     """Values are told apart by where they lie, since autograd hands back what it saved as new objects."""
 
@@ -67,6 +74,7 @@ class Tracer(internals.TorchDispatchMode):
         self._probed: dict[str, Replay | None] = {}
         self.base: FrameType | None = None
         """Frames from here outward are not the step's."""
+        self.latest_bad: list[torch.Tensor] = []
         self._owner = owner
         self._modules: list[nn.Module] = []
         self._storages: weakref.WeakKeyDictionary[Any, _Storage] = weakref.WeakKeyDictionary()
@@ -133,6 +141,10 @@ class Tracer(internals.TorchDispatchMode):
                     return replace(replay, dtype=dtype_name(result.dtype), measurement=measure(to_numpy(result)))
             return replay
 
+    def stop_if_bad(self, tensor: torch.Tensor | None) -> None:
+        if tensor is not None and (replay := self.blame([tensor])):
+            raise HarmFoundError(replay)
+
     def keep_watched_name(self, replay: Replay, spell: Spell) -> Replay:
         """The name of a probe or a buffer says more than that of the module around it."""
         if replay.op and spell.tensor.role in ("state", "metric") and replay.phase != "backward":
@@ -167,6 +179,7 @@ class Tracer(internals.TorchDispatchMode):
         for tensor, value in outputs:
             if value.bad:
                 self._remember(tensor, value)
+                self.latest_bad = [tensor]
                 if node:
                     self._node_results[internals.node_number(node)] = (site, tensor)
         return result

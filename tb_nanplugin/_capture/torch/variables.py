@@ -26,13 +26,14 @@ class Variables:
         self._large_buffers: dict[str, tuple[torch.Tensor, int, torch.Tensor]] = {}
         self._accepted: dict[Place, int] = {}
 
-    def read_updated(self, ledger: Ledger, optimizer: Any) -> set[int]:
-        """The weights that an optimizer trains and their slots. Returns the weights' ids."""
+    def read_weights(self, ledger: Ledger, optimizer: Any) -> set[int]:
+        """Those that an optimizer trains. Returns their ids."""
         own = {id(weight) for weight in updated_by(optimizer) if weight.requires_grad}
-        weights = [(name, weight) for name, weight in self._inventory.weights() if id(weight) in own]
-        self._read(ledger, weights, "weight", "update")
-        self._read(ledger, self._inventory.slots(optimizer, weights), "slot", "update")
+        self._read(ledger, [named for named in self._inventory.weights() if id(named[1]) in own], "weight", "update")
         return own
+
+    def read_slots(self, ledger: Ledger, optimizer: Any) -> None:
+        self._read(ledger, self._inventory.slots(optimizer), "slot", "update")
 
     def read_others(self, ledger: Ledger, already_read: set[int], even_unchanged: bool) -> None:
         """A frozen weight costs a pass only when something has written to it."""

@@ -1,0 +1,31 @@
+import logging
+import os
+
+import pytest
+import torch
+
+from tests.on_torch.helpers import leftovers
+
+os.environ["KERAS_BACKEND"] = "torch"
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def clean_watching(caplog):
+    """In every test, the watcher has no fault of its own and leaves nothing behind."""
+    caplog.set_level(logging.DEBUG, "tb_nanplugin")
+    torch.manual_seed(0)
+    yield
+    assert not leftovers()
+    faults = [record.exc_text for record in caplog.get_records("call") if record.exc_info]
+    assert not faults, faults[0]
+
+
+@pytest.fixture
+def said(caplog):
+    """The warnings so far that hold a phrase."""
+    return lambda phrase: [
+        message
+        for logger, level, message in caplog.record_tuples
+        if logger == "tb_nanplugin" and level >= logging.WARNING and phrase in message
+    ]

@@ -1,0 +1,176 @@
+"""The callbacks for the Hugging Face Trainer, on a pretrained distilgpt2, and for Lightning."""
+
+import copy
+
+import lightning
+import pytest
+import torch
+import transformers
+from torch.nn import functional as F
+
+import tb_nanplugin
+import tb_nanplugin.huggingface
+import tb_nanplugin.lightning
+from tests.on_torch.helpers import NAN, Net, adam, assert_same, batches, causes, leftovers, place, run_in, state_of
+
+SENTENCES = [f"On day {day} the loss of the model went down a little more." for day in range(10, 22)]
+
+
+@pytest.fixture(scope="module")
+def pretrained():
+    return transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+
+
+@pytest.fixture
+def examples():
+    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    return [{"input_ids": ids, "labels": ids} for ids in tokenizer(SENTENCES)["input_ids"]]
+
+
+def tiny_gpt2():
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2))
+
+
+def make_trainer(tmp_path, model, examples, options=None, callbacks=(), **arguments):
+    arguments = {"num_train_epochs": 1, "save_strategy": "no", "per_device_train_batch_size": 2} | arguments
+    arguments = transformers.TrainingArguments(
+        tmp_path / "out",
+        use_cpu=True,
+        report_to=[],
+        disable_tqdm=True,
+        train_sampling_strategy="sequential",
+        **arguments,
+    )
+    callback = tb_nanplugin.huggingface.NanCallback(tmp_path / "logs", **options or {})
+    return transformers.Trainer(
+        model, arguments, train_dataset=examples, eval_dataset=examples[:2], callbacks=[callback, *callbacks]
+    )
+
+
+def divide_by_token(module, embedding, token):
+    """Plants a fault that the replay can meet again: it depends on the batch alone."""
+    seen = {}
+    embedding.register_forward_pre_hook(lambda _, args: seen.update(ids=args[0]))
+    module.register_forward_hook(lambda _, args, out: out / (seen["ids"] != token)[..., None])
+
+
+def test_a_healthy_fine_tune_raises_no_alarm(tmp_path, pretrained, examples, said):
+    model = copy.deepcopy(pretrained)
+    options = {"eval_strategy": "steps", "eval_steps": 2, "gradient_accumulation_steps": 2}
+    make_trainer(tmp_path, model, examples, {"on_nan": "raise"}, **options).train()
+    run = run_in(tmp_path / "logs")
+    assert (run.status, run.attempts[0].last_step, run.forecasts, said("")) == ("finite", 2, [], [])
+    assert not leftovers(model)
+
+
+def test_a_planted_fault_is_found_though_the_log_hides_it(tmp_path, pretrained, examples):
+    model = copy.deepcopy(pretrained)
+    divide_by_token(model.transformer.h[3].mlp, model.transformer.wte, examples[5]["input_ids"][2])
+    trainer = make_trainer(tmp_path, model, examples[:8], logging_steps=1, gradient_checkpointing=True)
+    trainer.train()
+    assert all(entry["loss"] == entry["loss"] for entry in trainer.state.log_history if "loss" in entry)
+    run = run_in(tmp_path / "logs")
+    assert (run.status, place(run.origin)) == ("failed", (2, "forward", "transformer.h.3.mlp", "aten.div"))
+    assert (run.origin.rows, run.origin.epoch, run.origin.source.file) == ([1], 1, __file__)
+
+
+def test_a_batch_without_labels_in_a_model_that_computes_its_own_loss(tmp_path, examples):
+    for example in examples[4:6]:
+        example["labels"] = [-100] * len(example["labels"])
+    make_trainer(tmp_path, tiny_gpt2(), examples).train()
+    run = run_in(tmp_path / "logs")
+    assert (run.origin.step, causes(run)) == (2, ["log_or_division_at_zero"])
+    assert "transformers" in run.origin.source.file
+
+
+@pytest.mark.parametrize(("on_nan", "global_step"), [("stop", 3), ("raise", 3), ("skip", 6)])
+def test_on_nan_under_the_trainer(tmp_path, examples, on_nan, global_step):
+    model = tiny_gpt2()
+    divide_by_token(model.transformer.ln_f, model.transformer.wte, examples[5]["input_ids"][2])
+    trainer = make_trainer(tmp_path, model, examples, {"on_nan": on_nan})
+    with pytest.raises(tb_nanplugin.NonFiniteError) if on_nan == "raise" else torch.enable_grad():
+        trainer.train()
+    assert (trainer.state.global_step, run_in(tmp_path / "logs").origin.step) == (global_step, 2)
+    assert all(weight.isfinite().all() for weight in model.parameters())
+
+
+def test_a_resume_after_ctrl_c_goes_on_from_the_global_step(tmp_path, examples):
+    class Interrupt(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **parts):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        make_trainer(
+            tmp_path, tiny_gpt2(), examples, callbacks=[Interrupt()], save_strategy="steps", save_steps=3
+        ).train()
+    model = tiny_gpt2()
+    model.transformer.ln_f(torch.ones(8))
+    assert not leftovers()
+    divide_by_token(model.transformer.ln_f, model.transformer.wte, examples[9]["input_ids"][2])
+    make_trainer(tmp_path, model, examples).train(resume_from_checkpoint=True)
+    run = run_in(tmp_path / "logs")
+    assert ([attempt.first_step for attempt in run.attempts], run.origin.step) == ([0, 3], 4)
+
+
+class Module(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = Net()
+
+    def training_step(self, batch, index):
+        loss = F.mse_loss(self.net(batch[0]), batch[1])
+        self.log("loss", loss)
+        return loss
+
+    validation_step = training_step
+
+    def configure_optimizers(self):
+        return adam(self)
+
+
+def fit(logdir, data, held_out=None, options=None, module=None, **arguments):
+    torch.manual_seed(0)
+    callbacks = [tb_nanplugin.lightning.NanCallback(logdir, **options or {})] if logdir else []
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = lightning.Trainer(accelerator="cpu", callbacks=callbacks, **quiet, **{"max_epochs": 1} | arguments)
+    loaders = [torch.utils.data.DataLoader(part, batch_size=None) for part in (data, held_out) if part]
+    trainer.fit(module or Module(), *loaders)
+    return trainer
+
+
+def test_lightning_is_bit_identical_and_finite(tmp_path):
+    watched, plain = (fit(logdir, batches(), batches(2), max_epochs=2) for logdir in (tmp_path, None))
+    assert_same(state_of(watched.model), state_of(plain.model))
+    assert ((run := run_in(tmp_path)).status, run.attempts[0].last_step) == ("finite", 11)
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_lightning_passes_on_its_global_step(tmp_path, precision):
+    fit(tmp_path, batches(12, mine_at=7), accumulate_grad_batches=3, gradient_clip_val=1.0, precision=precision)
+    assert place(run_in(tmp_path).origin) == (2, "forward", "net.mine", "aten.log")
+
+
+def test_lightning_s_validation(tmp_path):
+    held_out = batches(2)
+    held_out[1][1][3] = NAN
+    fit(tmp_path, batches(), held_out)
+    origin = run_in(tmp_path).origin
+    assert (origin.step, origin.split, origin.tensor, origin.rows) == (6, "validation", "target", [3])
+
+
+@pytest.mark.parametrize("on_nan", ["stop", "raise", "skip"])
+def test_on_nan_under_lightning(tmp_path, on_nan):
+    data = batches(mine_at=3)
+    expected = state_of(fit(None, data[:3] + data[4:] * (on_nan == "skip")).model)
+    torch.manual_seed(0)
+    module = Module()
+    with pytest.raises(tb_nanplugin.NonFiniteError) if on_nan == "raise" else torch.enable_grad():
+        fit(tmp_path, data, options={"on_nan": on_nan}, module=module)
+    assert_same(state_of(module), expected)
+    assert not leftovers(module)
+
+
+def test_an_exception_under_lightning_leaves_nothing_behind(tmp_path):
+    with pytest.raises(RuntimeError, match="shapes"):
+        fit(tmp_path, [*batches(2), (torch.ones(8, 5), torch.ones(8, 1))])
+    assert run_in(tmp_path).attempts[0].ended == "interrupted"

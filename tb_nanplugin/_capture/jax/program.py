@@ -37,7 +37,6 @@ class Program:
         self.layout = self.layout_of(plan.taps, self._feeds)
         self.batch_size = self._batch_size()
         self.run = self._compile(quiet=False)
-        self._may_branch = self.placement.devices[0].platform == "cpu"
         self._initial_infinities: dict[Tap, int] = {}
 
     @functools.cached_property
@@ -71,7 +70,7 @@ class Program:
         specs = [self.placement.input_spec(source) for source in sources]
 
         def read(values: list[Any]) -> Any:
-            readings = self.placement.on_each_device(lambda *parts: screen(parts, self._may_branch), values, specs)
+            readings = self.placement.on_each_device(lambda *parts: screen(parts), values, specs)
             return readings, _any_device(readings)
 
         readings, kinds = jax.jit(read)([leaves[source] for source in sources])
@@ -124,7 +123,7 @@ class Program:
 
     def _screened(self, taps: Sequence[Tap], operands: Sequence[Any], quiet: bool) -> tuple[list[Any], Any]:
         placement = self.placement
-        reader = Reader(lambda part: screen([part], self._may_branch)[0], worst, is_shaped=False)
+        reader = Reader(lambda part: screen([part])[0], worst, is_shaped=False)
         results, values, readings = Instrumented(self.plan.graph, placement, taps, reader, quiet)(operands)
         results = [jnp.asarray(result) for result in results]
         unread, read = [], []
@@ -138,7 +137,7 @@ class Program:
             return values[tap.value] if tap.output is None else results[tap.output]
 
         def finish(*parts: Any) -> Any:
-            rows = jnp.concatenate([screen(parts[: len(unread)], self._may_branch), *parts[len(unread) :]])
+            rows = jnp.concatenate([screen(parts[: len(unread)]), *parts[len(unread) :]])
             return rows[np.array([position[tap] for tap in taps])] if read else rows
 
         given = [*map(value_of, unread), *(readings[tap.value] for tap in read)]

@@ -1,8 +1,7 @@
-"""The reductions that run on the device: each value's RMS, and the kinds of non-finite value that it holds."""
+"""The reduction that runs on the device: a value's RMS, and the kinds of non-finite value that it holds."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,29 +14,22 @@ from tb_nanplugin._records.kinds import NAN, NEGINF, POSINF
 
 MAGNITUDE, KINDS = 0, 1
 
-# Small enough that no sum of squares of finite values overflows.
-_SHRINK = {"float32": 2.0**-84, "float64": 2.0**-540}
+# A CPU adds one element after another, and a float32 sum stops growing when it gets too long.
+_LONGEST_SUM = 1 << 22
 
 
-def screen(values: Sequence[Any], may_branch: bool) -> Any:
-    """A row of `MAGNITUDE` and `KINDS` for each value. The magnitude of a bad one is NaN.
+def screen(values: Sequence[Any]) -> Any:
+    """A row of `MAGNITUDE` and `KINDS` for each value, from one pass over it.
 
-    With `may_branch`, healthy values cost one sum each. Without, the three reductions share one read of the value
-    on an accelerator, where a branch would make the host wait.
+    The magnitude is NaN for a bad value, and the largest element where the sum of squares overflows. The three
+    results of one reduction cost what a plain sum does, so there is no branch for the host to wait on.
     """
     if not values:
         return jnp.zeros((0, 2), float)
-    magnitudes = _stack([_rms(value) for value in values])
-
-    def look_closely() -> Any:
-        kinds = _stack([_kinds(value) for value in values])
-        large = _stack([_large_rms(value) for value in values])
-        return jnp.stack([jnp.where(kinds > 0, np.nan, jnp.where(magnitudes < np.inf, magnitudes, large)), kinds], -1)
-
-    if not may_branch:
-        return look_closely()
-    healthy = jnp.stack([magnitudes, jnp.zeros_like(magnitudes)], -1)
-    return lax.cond((magnitudes < np.inf).all(), lambda: healthy, look_closely)
+    columns = zip(*map(_reduce, values), strict=True)
+    kinds, squares, largest = (jnp.stack([cell.astype(float) for cell in column]) for column in columns)
+    rms = jnp.sqrt(squares) / np.sqrt([float(value.size) for value in values])
+    return jnp.stack([jnp.where(kinds > 0, np.nan, jnp.where(rms < np.inf, rms, largest)), kinds], -1)
 
 
 def worst(first: Any, second: Any) -> Any:
@@ -46,35 +38,26 @@ def worst(first: Any, second: Any) -> Any:
     return jnp.stack([jnp.maximum(first[..., MAGNITUDE], second[..., MAGNITUDE]), kinds.astype(first.dtype)], -1)
 
 
-def _stack(numbers: Sequence[Any]) -> Any:
-    return jnp.stack([number.astype(float) for number in numbers])
-
-
 def _real(value: Any) -> Any:
     if jnp.iscomplexobj(value):
         return jnp.stack([value.real, value.imag])
     return value if value.dtype.itemsize >= 4 else value.astype(np.float32)
 
 
-def _root_mean_square(parts: Any, size: int) -> Any:
-    return jnp.sqrt(jnp.vdot(parts, parts, precision="highest")) / math.sqrt(size)
-
-
 @jax.jit
-def _rms(value: Any) -> Any:
-    return _root_mean_square(_real(value), value.size)
-
-
-@jax.jit
-def _large_rms(value: Any) -> Any:
-    parts = _real(value)
-    # As a plain constant, XLA would move the factor behind the square that it is there to keep finite.
-    shrink = lax.optimization_barrier(jnp.asarray(_SHRINK[parts.dtype.name], parts.dtype))
-    return _root_mean_square(parts * shrink, value.size) / shrink
-
-
-@jax.jit
-def _kinds(value: Any) -> Any:
+def _reduce(value: Any) -> tuple[Any, Any, Any]:
     parts = _real(value)
     bits = jnp.where(jnp.isnan(parts), NAN, jnp.where(parts == np.inf, POSINF, jnp.where(parts == -np.inf, NEGINF, 0)))
-    return jnp.bitwise_or.reduce(bits.astype(np.int32), axis=None)
+    # Absolute values order as their bits do. With a second floating-point result, XLA's CPU loop is 6 times slower.
+    ordered = lax.bitcast_convert_type(jnp.abs(parts), f"int{8 * parts.dtype.itemsize}")
+    terms = (bits.astype(np.int32), jnp.square(parts), ordered)
+    zeros = tuple(np.zeros((), term.dtype) for term in terms)
+    if parts.size > _LONGEST_SUM:
+        kept = next(axis for axis, length in enumerate(parts.shape) if length > 1)
+        terms = lax.reduce(terms, zeros, _join, [axis for axis in range(parts.ndim) if axis != kept])
+    kinds, squares, largest = lax.reduce(terms, zeros, _join, range(terms[0].ndim))
+    return kinds, squares, lax.bitcast_convert_type(largest, parts.dtype)
+
+
+def _join(first: Sequence[Any], second: Sequence[Any]) -> tuple[Any, Any, Any]:
+    return first[0] | second[0], first[1] + second[1], lax.max(first[2], second[2])

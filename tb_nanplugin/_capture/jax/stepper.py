@@ -110,8 +110,10 @@ class Stepper:
                     self.multiplied_by_mask = True
                     arrays = [jnp.where(operand.array == 0, 0, arrays[0])] if self._selects else arrays
         results = self._follow(node, operands, arrays)
-        if (mark := read_mark(node.eqn)) and results[0].value:
-            self.lineage.excuse(results[0].value, mark.expected)
+        if (mark := read_mark(node.eqn)) and (value := results[0].value) and value.bad:
+            self.lineage.excuse(value, mark.expected)
+            if mark.role == "output" and mark.layer_type is None:
+                self.lineage.name_after_probe(value, mark.name, self._sites.of(node).name)
         return results
 
     def _follow(self, node: Node, operands: Sequence[Held], arrays: Sequence[Any]) -> list[Held]:

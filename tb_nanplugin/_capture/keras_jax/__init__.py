@@ -27,7 +27,7 @@ class KerasJaxAdapter:
             raise NotImplementedError("Keras's NNX mode is not supported; unset KERAS_NNX_ENABLED")
         self._session, self._models = session, models
         self._pipeline = Pipeline(session)
-        self._has_started = self._is_stopping = False
+        self._is_stopping = False
         self.fit_hooks = FitHooks(session, models, optimizers, self._build)
 
     def wrap(self, step: Callable[..., Any], state: Any) -> Callable[..., Any]:
@@ -40,6 +40,23 @@ class KerasJaxAdapter:
             self.fit_hooks.remove()
 
     def _build(self, model: Any, split: Split, make_plain: Callable[[], Any]) -> Callable[..., Any]:
+        over_iterator: Callable[..., Any] | None = None
+
+        def function(state: Any, iterator: Any) -> Any:
+            nonlocal over_iterator
+            self._is_stopping = False
+            if over_iterator is None:
+                # Inside `fit` the variables are empty, and their values are in the state.
+                with keras.StatelessScope(list(zip(variables_of(model, split), jax.tree.leaves(state), strict=False))):
+                    over_iterator = internals.step_over_iterator(model, self._watched_step(model, split, make_plain))
+                    with self._session.contained("the run's first step and setting are not known"):
+                        self.fit_hooks.start_counting()
+                        self._pipeline.setting = describe_keras(self._models, self.fit_hooks.optimizers)
+            return over_iterator(state, iterator)
+
+        return function
+
+    def _watched_step(self, model: Any, split: Split, make_plain: Callable[[], Any]) -> Callable[..., Any]:
         bare_step, out_shardings = internals.bare_step(model, make_plain)
         is_compiled = bool(model.jit_compile and not model.run_eagerly)
         given: list[Any] = []
@@ -65,7 +82,6 @@ class KerasJaxAdapter:
             if self._is_stopping:  # The rest of `steps_per_execution`.
                 return last_logs[0], state
             try:
-                self._start(model, split, state)
                 prepare()
                 self._pipeline.position = self.fit_hooks.next_batch(split)
                 given[:] = [data]
@@ -82,20 +98,4 @@ class KerasJaxAdapter:
                 given.clear()
             return last_logs[0], state
 
-        over_iterator = internals.step_over_iterator(model, one_step)
-
-        def function(state: Any, iterator: Any) -> Any:
-            self._is_stopping = False
-            return over_iterator(state, iterator)
-
-        return function
-
-    def _start(self, model: Any, split: Split, state: Any) -> None:
-        if self._has_started:
-            return
-        self._has_started = True
-        # Inside `fit` the variables are empty, and their values are in the state.
-        mapping = list(zip(variables_of(model, split), jax.tree.leaves(state), strict=False))
-        with self._session.contained("the run's first step and setting are not known"), keras.StatelessScope(mapping):
-            self.fit_hooks.start_counting()
-            self._pipeline.setting = describe_keras(self._models, self.fit_hooks.optimizers)
+        return one_step

@@ -1,0 +1,72 @@
+"""The three Flax models of benchmarks/jax_cost.py, each with an Adam step that donates its state."""
+
+from __future__ import annotations
+
+import flax.linen as nn
+import jax
+import numpy as np
+import optax
+from flax.training import train_state
+
+
+class Mlp(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        for _ in range(3):
+            x = nn.relu(nn.Dense(1024)(x))
+        return nn.Dense(10)(x)
+
+
+class Cnn(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        for width in (32, 64, 128):
+            x = nn.BatchNorm(use_running_average=False)(nn.Conv(width, (3, 3))(x))
+            x = nn.max_pool(nn.relu(x), (2, 2), (2, 2))
+        return nn.Dense(10)(x.mean((1, 2)))
+
+
+class Transformer(nn.Module):
+    @nn.compact
+    def __call__(self, tokens):
+        x = nn.Embed(1000, 256)(tokens)
+        for _ in range(3):
+            x += nn.MultiHeadDotProductAttention(4)(nn.LayerNorm()(x))
+            x += nn.Dense(256)(nn.gelu(nn.Dense(1024)(nn.LayerNorm()(x))))
+        return nn.Dense(10)(x.mean(1))
+
+
+class State(train_state.TrainState):
+    batch_stats: dict
+
+
+_RANDOM = np.random.default_rng(0)
+MODELS = {
+    "MLP 3×1024, batch 256": (Mlp(), _RANDOM.standard_normal((256, 1024), np.float32)),
+    "CNN 32-64-128, 32 images": (Cnn(), _RANDOM.standard_normal((32, 32, 32, 3), np.float32)),
+    "transformer 3×256, 16×64 tokens": (Transformer(), _RANDOM.integers(1000, size=(16, 64), dtype=np.int32)),
+}
+
+
+def build(name):
+    """A jitted step, its first state, and a batch."""
+    model, x = MODELS[name]
+    variables = jax.jit(model.init)(jax.random.key(0), x)
+    state = State.create(
+        apply_fn=model.apply,
+        params=variables["params"],
+        tx=optax.adam(1e-5),
+        batch_stats=variables.get("batch_stats", {}),
+    )
+
+    def step(state, batch):
+        def loss_of(params):
+            given = {"params": params, "batch_stats": state.batch_stats}
+            logits, changed = state.apply_fn(given, batch["x"], mutable=["batch_stats"])
+            return optax.softmax_cross_entropy_with_integer_labels(logits, batch["y"]).mean(), changed
+
+        (loss, changed), gradients = jax.value_and_grad(loss_of, has_aux=True)(state.params)
+        return state.apply_gradients(grads=gradients, batch_stats=changed["batch_stats"]), loss
+
+    batch = {"x": x, "y": _RANDOM.integers(10, size=len(x), dtype=np.int32)}
+    return jax.jit(step, donate_argnums=0), state, jax.device_put(batch)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -100,6 +100,13 @@ class Lineage:
         if taint := self._taints.get(value.key):
             for kind, birth in taint.first.items():
                 self._births[birth].deliberate |= bool(kind & kinds)
+
+    def name_after_probe(self, value: Value, probe: str, within: str) -> None:
+        """A probe's name says more than that of the layer `within` which it stands, so births there take it."""
+        taint = self._taints.get(value.key)
+        for birth in (self._births[number] for number in (taint.first.values() if taint else ())):
+            if birth.site.name == within and birth.site.op:
+                birth.site = replace(birth.site, name=probe)
 
     def forget(self, key: Hashable) -> None:
         self._taints.pop(key, None)

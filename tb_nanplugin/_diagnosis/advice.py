@@ -63,6 +63,11 @@ def _accumulator_ran_away(evidence: _Evidence) -> bool:
     return evidence.origin.phase in ("metric", "state") and steady_factor(evidence.spell.trend) is not None
 
 
+def _metric_divided_zeros(evidence: _Evidence) -> bool:
+    origin = evidence.origin
+    return origin.phase == "metric" and origin.kind == "nan" and (not origin.op or evidence.op in _DIVISIONS)
+
+
 def _at_zero(evidence: _Evidence) -> bool:
     if evidence.op == "log1p":
         return evidence.operands == [-1]
@@ -146,6 +151,12 @@ _CAUSES: list[tuple[str, Callable[[_Evidence], bool], str]] = [
         "sqrt(x + 1e-12) or acos(clip(x, -1 + 1e-6, 1 - 1e-6))",
     ),
     (
+        "metric_zero_by_zero",
+        _metric_divided_zeros,
+        "a metric that makes NaN from finite values usually divides 0 by 0, as when a class has not occurred yet. "
+        "Use divide_no_nan, or add a small epsilon to the divisor",
+    ),
+    (
         "log_or_division_at_zero",
         _at_zero,
         "keep the argument or the divisor away from zero, as in maximum(x, 1e-7); for probabilities use log_softmax "
@@ -166,12 +177,6 @@ _CAUSES: list[tuple[str, Callable[[_Evidence], bool], str]] = [
         "float16_range",
         _float16_overflowed,
         "float16 ends at 65,504. Scale the values down, compute this layer in float32, or use bfloat16",
-    ),
-    (
-        "metric_zero_by_zero",
-        lambda evidence: evidence.origin.phase == "metric" and evidence.origin.kind == "nan",
-        "a metric that makes NaN from finite values usually divides 0 by 0, as when a class has not occurred yet. "
-        "Use divide_no_nan, or add a small epsilon to the divisor",
     ),
     (
         "collapsed_loss_scale",

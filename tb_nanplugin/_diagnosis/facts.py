@@ -66,7 +66,7 @@ def _the_values(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
         named_as_rows = axis == 0 and origin.rows
         if indices and len(indices) == 1 and length > 1 and origin.counts.total > 1 and not named_as_rows:
             part = "row" if axis == 0 else "channel" if axis == len(origin.shape) - 1 else f"slice of axis {axis},"
-            yield f"they all lie in one {part} ({indices[0]})"
+            yield f"{'the NaN' if origin.counts.nan and origin.counts.neginf else 'they'} all lie in one {part} ({indices[0]})"
 
 
 def _the_batch(origin: Origin) -> Iterator[str]:
@@ -112,7 +112,10 @@ def _movement(trend: Trend, label: str) -> str:
     span = counted(trend.steps[-1] - trend.steps[0] if trend.steps else 0, "step")
     if last > 10 * first or first > 10 * last:
         return f"the magnitude of {label} went from {first:.3g} to {last:.3g} in {span}"
-    return f"the magnitude of {label} stayed between {min(trend.magnitudes):.3g} and {max(trend.magnitudes):.3g}"
+    lowest, highest = f"{min(trend.magnitudes):.3g}", f"{max(trend.magnitudes):.3g}"
+    return f"the magnitude of {label} stayed " + (
+        f"at {lowest}" if lowest == highest else f"between {lowest} and {highest}"
+    )
 
 
 def _the_spread(outbreak: Outbreak, origin: Origin) -> Iterator[str]:

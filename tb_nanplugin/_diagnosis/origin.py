@@ -9,7 +9,7 @@ import numpy as np
 from tb_nanplugin._diagnosis.episodes import Episode, Outbreak
 from tb_nanplugin._diagnosis.results import Origin, to_json
 from tb_nanplugin._records.codec import DamagedRecordError
-from tb_nanplugin._records.kinds import kind_names
+from tb_nanplugin._records.kinds import INFINITE, NAN, POSINF, kind_names
 from tb_nanplugin._records.masks import mask_cells
 from tb_nanplugin._records.model import Measurement, Replay
 
@@ -67,8 +67,10 @@ def bad_indices(measurement: Measurement | None) -> list[list[int] | None]:
     """For each axis the indices that hold a bad element, or None where pooling hides them. Empty without a mask."""
     if measurement is None or measurement.mask is None:
         return []
+    # Beside a NaN, -Inf is most often a mask that lies in every row.
+    blamed = NAN | POSINF if measurement.counts.nan else NAN | INFINITE
     try:
-        hits = np.nonzero(np.atleast_1d(mask_cells(measurement.mask)))
+        hits = np.nonzero(np.atleast_1d(mask_cells(measurement.mask) & blamed))
     except DamagedRecordError:
         return []
     return [

@@ -51,7 +51,15 @@ class _Start:
 
 
 def diagnose_runs(logs: Iterable[RunLog]) -> list[Run]:
-    return sort_runs(map(diagnose, logs))
+    return sort_runs(map(_diagnose_alone, logs))
+
+
+def _diagnose_alone(log: RunLog) -> Run:
+    """One run whose records make no sense must not take the others with it."""
+    try:
+        return diagnose(log)
+    except Exception as error:
+        return diagnose(RunLog(log.name, damage=[*log.damage, f"the records contradict each other ({error!r})"]))
 
 
 def sort_runs(runs: Iterable[Run]) -> list[Run]:

@@ -66,6 +66,7 @@ def distance_of_zero(fixed):
     right = left + 1
     right[4 * BATCH + 3] = left[4 * BATCH + 3]
     inputs, embed = [keras.Input((4,)), keras.Input((4,))], layers.Dense(4, name="embed")
+    y[4 * BATCH + 3] = 1.0
     model = keras.Model(inputs, layers.Lambda(distance, (1,), name="distance")([embed(side) for side in inputs]))
     model.compile("rmsprop", "mse", jit_compile=False)
     return model, [left, right], y
@@ -94,7 +95,9 @@ def float16_range(fixed):
     keras.mixed_precision.set_global_policy("mixed_float16")
     x, y = _data()
     x[:, 0] = 1200.0 * np.arange(len(x))
-    encoder = keras.Sequential([layers.Dense(8, name="proj"), layers.LayerNormalization()], name="encoder")
+    encoder = keras.Sequential(
+        [keras.Input((4,)), layers.Dense(8, name="proj"), layers.LayerNormalization()], name="encoder"
+    )
     return _model(encoder, layers.Dense(1, dtype="float32")), x / 1e4 if fixed else x, y
 
 
@@ -130,7 +133,7 @@ class _Recall(keras.metrics.Metric):
     def __init__(self, divide):
         super().__init__(name="recall")
         self.divide = divide
-        self.hits, self.positives = self.add_weight(name="hits"), self.add_weight(name="positives")
+        self.hits, self.positives = (self.add_weight((), "zeros", name=name) for name in ("hits", "positives"))
 
     def update_state(self, y_true, y_pred, sample_weight=None):
         self.hits.assign_add(tf.reduce_sum(tf.cast((y_true > 99) & (y_pred > 99), tf.float32)))

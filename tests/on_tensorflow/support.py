@@ -1,3 +1,5 @@
+import functools
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -73,5 +75,7 @@ def all_finite(arrays):
     return all(np.isfinite(array).all() for array in arrays)
 
 
+@functools.cache
 def mirrored(replicas):
+    """One of each size: TensorFlow mixes up the collectives of two strategies that reduce different shapes."""
     return tf.distribute.MirroredStrategy([f"CPU:{index}" for index in range(replicas)])

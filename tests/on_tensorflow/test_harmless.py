@@ -82,7 +82,7 @@ def test_a_loss_scalers_skips_are_benign_and_count_as_steps(tmp_path, on_nan):
     fit(model, *prices(), callback)
     run = run_in(tmp_path)
     assert int(model.optimizer.iterations.numpy()) < 20
-    assert [(attempt.status, attempt.last_step) for attempt in run.attempts][0] == ("benign", 9)
+    assert (run.attempts[0].status, run.attempts[0].last_step) == ("benign", 9)
     assert (run.attempts[1].last_step, run.incidents) == (19, [])
 
 

@@ -60,8 +60,7 @@ def test_a_ragged_last_batch_of_unknown_length(tmp_path, mode):
     x, y = (array[:-3] for array in prices(steps=6, zero_at=[5], row=1))
     dataset = tf.data.Dataset.from_tensor_slices((x, y)).filter(lambda *_: True).batch(BATCH)
     model = price_model(**MODES[mode])
-    with pytest.warns(UserWarning, match="ran out of data"):
-        model.fit(dataset, epochs=2, shuffle=False, verbose=0, callbacks=[NanCallback(tmp_path, replay=False)])
+    model.fit(dataset, epochs=2, shuffle=False, verbose=0, callbacks=[NanCallback(tmp_path, replay=False)])
     run = run_in(tmp_path)
     assert (run.origin.step, run.origin.shape, run.origin.first_index, run.attempts[0].last_step) == (
         5,

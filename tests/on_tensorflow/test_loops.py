@@ -148,6 +148,27 @@ def test_a_plain_module_with_sparse_gradients_and_no_optimizer(tmp_path):
     assert (origin.step, origin.phase, origin.watched_tensor, origin.op) == (102, "backward", "rows", "SqrtGrad")
 
 
+@pytest.mark.parametrize(("spoiled", "birth"), [(False, ("loss", "Log")), (True, ("kernel", None))])
+def test_a_replay_of_bare_variables_sees_them_as_they_were(tmp_path, spoiled, birth):
+    module, optimizer = tf.Module(), keras.optimizers.SGD()
+    module.kernel = tf.Variable(np.ones((4, 1), "float32"), name="kernel")
+
+    @tf.function
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.raw_ops.MatMul(a=x, b=module.kernel) * tf.math.log(tf.reduce_min(x)))
+        optimizer.apply([tape.gradient(loss, module.kernel)], [module.kernel])
+
+    with tb_nanplugin.watch(tmp_path, module, optimizer) as watcher:
+        step = watcher.wrap(step)
+        for number, batch in enumerate(batches(zero_at=[] if spoiled else [3])):
+            if spoiled and number == 3:
+                module.kernel.assign(module.kernel * np.nan)
+            step(*batch)
+    origin = run_in(tmp_path).origin
+    assert (origin.step, origin.tensor, origin.op) == (3, *birth)
+
+
 def test_a_step_without_a_model_is_refused(tmp_path):
     with tb_nanplugin.watch(tmp_path) as watcher, pytest.raises(TypeError, match=r"watch\(logdir, model, optimizer\)"):
         watcher.wrap(tf.function(lambda: 0))

@@ -91,7 +91,7 @@ def test_an_interrupted_fit_leaves_nothing_behind(tmp_path, error, next_fit):
 
 def test_the_users_own_error_comes_through_as_it_is(tmp_path):
     model = price_model()
-    with pytest.raises(ValueError, match="incompatible|Invalid input shape"):
+    with pytest.raises(ValueError, match=r"incompatible|Invalid input shape"):
         fit(model, np.ones((BATCH, 3), "float32"), np.ones((BATCH, 1)), NanCallback(tmp_path))
     assert [getattr(*method) for method in HOOKED] == ORIGINALS
 

@@ -1,4 +1,4 @@
-"""Names the layer whose derivative fails only when compiled, by a compiled rerun that screens every layer's gradients."""
+"""Names the layer whose derivative fails only when compiled, by a compiled rerun with more probes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The variables that one replica carries from step to step: screened after it, saved for a replay, restored on a drop."""
+"""What one replica carries from step to step: screened after it, saved for a replay, restored on a drop."""
 
 from __future__ import annotations
 
@@ -25,9 +25,10 @@ _LARGE_SLOTS = 1 << 18
 _HUGE_GRADIENT_SCREEN = 1e30
 _SMALL_VARIABLE = 1 << 20
 
-UNREPEATABLE_OPS = frozenset(
-    ["RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal", "RandomGamma", "RandomPoissonV2", "RandomShuffle", "Multinomial", "ParameterizedTruncatedNormal", "PyFunc", "EagerPyFunc"]
-)
+UNREPEATABLE_OPS = {
+    "RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal", "RandomGamma", "RandomPoissonV2",
+    "RandomShuffle", "Multinomial", "ParameterizedTruncatedNormal", "PyFunc", "EagerPyFunc",
+}  # fmt: skip
 
 
 @dataclass

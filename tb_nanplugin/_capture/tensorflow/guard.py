@@ -46,7 +46,7 @@ def apply_unless_harmful(update: Update, optimizer: Any, replica: Replica) -> tf
     harmful = replica.harmed.is_set() if scales_loss(optimizer) else replica.harmed.is_set() | bad
     context, gradients = tf.distribute.get_replica_context(), update.gradients
     if context.num_replicas_in_sync > 1:
-        harmful, bad = tf.unstack(context.all_reduce("SUM", tf.cast(tf.stack([harmful, bad]), tf.float32)) > 0, 2)
+        harmful, bad = tf.unstack(_on_any_replica(context, tf.stack([harmful, bad])), 2)
         if scales_loss(optimizer):
             gradients = _spoiled_if(bad, gradients)
     replica.harmed.set_if(harmful)
@@ -62,6 +62,19 @@ def apply_unless_harmful(update: Update, optimizer: Any, replica: Replica) -> tf
 
     context.merge_call(internals.unconverted(merge), args=(harmful, gradients))
     return harmful
+
+
+def _on_any_replica(context: tf.distribute.ReplicaContext, flags: tf.Tensor) -> tf.Tensor:
+    counts = tf.cast(flags, tf.float32)
+    if internals.tracing_for_xla() or context.num_replicas_in_sync > len(context.strategy.extended.worker_devices):
+        return context.all_reduce("SUM", counts) > 0
+
+    # Each new strategy numbers its collectives from the same start, and TensorFlow holds a number to its first shape.
+    # One more of ours would therefore break a later strategy in the process, as in a notebook.
+    def merge(strategy: tf.distribute.Strategy, counts: Any) -> tf.Tensor:
+        return tf.add_n(list(strategy.experimental_local_results(counts))) > 0
+
+    return context.merge_call(internals.unconverted(merge), args=(counts,))
 
 
 def _spoiled_if(condition: tf.Tensor, gradients: list[Any]) -> list[Any]:

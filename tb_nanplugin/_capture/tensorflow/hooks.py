@@ -143,7 +143,8 @@ def _diverted(method: Callable[..., Any], event: str) -> Callable[..., Any]:
 
 def _metric_attribute(metric: Any, name: str) -> Any:
     # Every metric defines `update_state` for itself, so there is no one method to hook.
-    if name == "update_state" and (listener := _thread.listener):
+    # Keras 2 also asks for it in `__new__`, before the metric has so much as a name.
+    if name == "update_state" and (listener := _thread.listener) and {"name", "_name"} & vars(metric).keys():
         listener.on_metric(metric)
     return object.__getattribute__(metric, name)
 

@@ -58,7 +58,8 @@ def _inspect(
 ) -> list[tf.Tensor]:
     """Looks at the `due` ones of some tensors that lie end to end, and counts those that differ from `known`.
 
-    Returns for each tensor its kinds as `known` takes them, its kinds in full, its magnitude and its details; and masks.
+    Returns for each tensor its kinds as `known` takes them, its kinds in full, its magnitude and its details.
+    The masks of the first few come last.
     """
     count, sizes = tf.shape(shapes)[0], tf.reduce_prod(shapes, 1)
     indices = tf.range(count)

@@ -51,7 +51,7 @@ def twin_of(
         return around(with_autograph(body) if converts else body, args, kwargs)
 
     twin.__signature__ = inspect.signature(body)  # type: ignore[attr-defined]
-    return function._clone(unconverted(twin))
+    return unconverted(function._clone(unconverted(twin)))
 
 
 def is_compiled(function: Any) -> bool:
@@ -93,8 +93,13 @@ def differentiated_attrs(frame: FrameType | None) -> Any:
 
 def diverting_variables(stand_in: Callable[[tf.Variable], tf.Variable]) -> contextlib.AbstractContextManager[None]:
     """Every read and write of a variable asks for its handle, and so goes to `stand_in(variable)` instead."""
-    own_handle = BaseResourceVariable.handle.fget
-    return patched(BaseResourceVariable, "handle", property(lambda variable: own_handle(stand_in(variable))))
+
+    def set_handle(variable: tf.Variable, handle: Any) -> None:
+        vars(variable)["_handle"] = handle
+
+    # Not the public `handle`, which the C code that runs eager ops passes by.
+    diverted = property(lambda variable: vars(stand_in(variable))["_handle"], set_handle)
+    return patched(BaseResourceVariable, "_handle", diverted)
 
 
 def is_complete(variable: tf.Variable) -> bool:

@@ -27,9 +27,14 @@ from tb_nanplugin._records.measure import as_numeric
 from tb_nanplugin._records.model import Replay, Spell
 
 _PLUMBING = ("/tensorflow/", "/keras/src/backend/", "/keras/src/ops/", "/keras/src/utils/", "/keras/src/tree/")
-_POINTWISE = frozenset(
-    ["Abs", "Acos", "Acosh", "Add", "AddN", "AddV2", "Asin", "Asinh", "Atan", "Atan2", "Atanh", "BiasAdd", "Cast", "ClipByValue", "Cos", "Cosh", "Div", "DivNoNan", "Elu", "Erf", "Erfc", "Erfinv", "Exp", "Expm1", "Identity", "Inv", "LeakyRelu", "Lgamma", "Log", "Log1p", "Maximum", "Minimum", "Mul", "MulNoNan", "Neg", "Pow", "RealDiv", "Reciprocal", "ReciprocalGrad", "Relu", "Relu6", "Rsqrt", "RsqrtGrad", "Selu", "Sigmoid", "SigmoidGrad", "Sin", "Sinh", "Softplus", "Sqrt", "SqrtGrad", "Square", "SquaredDifference", "StopGradient", "Sub", "Tan", "Tanh", "TanhGrad", "Xdivy", "Xlog1py", "Xlogy"]
-)
+_POINTWISE = {
+    "Abs", "Acos", "Acosh", "Add", "AddN", "AddV2", "Asin", "Asinh", "Atan", "Atan2", "Atanh", "BiasAdd", "Cast",
+    "ClipByValue", "Cos", "Cosh", "Div", "DivNoNan", "Elu", "Erf", "Erfc", "Erfinv", "Exp", "Expm1", "Identity", "Inv",
+    "LeakyRelu", "Lgamma", "Log", "Log1p", "Maximum", "Minimum", "Mul", "MulNoNan", "Neg", "Pow", "RealDiv",
+    "Reciprocal", "ReciprocalGrad", "Relu", "Relu6", "Rsqrt", "RsqrtGrad", "Selu", "Sigmoid", "SigmoidGrad", "Sin",
+    "Sinh", "Softplus", "Sqrt", "SqrtGrad", "Square", "SquaredDifference", "StopGradient", "Sub", "Tan", "Tanh",
+    "TanhGrad", "Xdivy", "Xlog1py", "Xlogy",
+}  # fmt: skip
 _SELECTS = ("Select", "SelectV2")
 _ASSIGNMENTS = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
 
@@ -47,7 +52,6 @@ class OpByOp(Rerun):
         self._found: Replay | None = None
         self._layers: list[str] = []
         self._watched_was_bad: bool | None = None
-        self._probed_in: str | None = None
         self._bad: dict[int, tf.Tensor] = {}  # Held, so that no other tensor gets the same `id`.
         self._forward_sites: dict[int, tuple[Any, Site]] = {}
         self._backward_site: Site | None = None
@@ -69,8 +73,8 @@ class OpByOp(Rerun):
                 raise
         if self._found is None or self._watched_was_bad is False:
             return None
-        if self._spell.tensor.phase == "metric" or self._found.name == self._probed_in:
-            return replace(self._found, name=None, phase=None)  # The watched tensor's name says more.
+        if self._spell.tensor.phase == "metric":
+            return replace(self._found, name=None, phase=None)  # Metrics lie outside every layer, like the loss.
         return self._found
 
     def on_replica_start(self, fn: Any, args: Any, kwargs: Any) -> None:
@@ -89,10 +93,9 @@ class OpByOp(Rerun):
 
     def on_probe(self, name: str, value: Any, expected: int) -> None:
         self._compare_with_watched(name, value)
-        if name == self._spell.tensor.name:
-            self._probed_in = self._layers[-1] if self._layers else "loss"
         for probed in self._values(value):
             self._lineage.excuse(probed, expected)
+            self._lineage.name_after_probe(probed, name, self._layers[-1] if self._layers else "loss")
 
     def add_loss(self, loss: Any) -> None:
         self._harmed(loss, "loss")
@@ -146,7 +149,9 @@ class OpByOp(Rerun):
             if not results:
                 return
             site = self._site(op, attrs)
-            operands = self._values(inputs, screens=any(result.bad for result in results))
+            if any(result.bad for result in results):
+                self._recognise_reads(inputs)
+            operands = self._values(inputs)
             if any(value.bad for value in (*operands, *results)):
                 self._lineage.follow(site, operands, results)
                 if op in _ASSIGNMENTS:
@@ -166,6 +171,15 @@ class OpByOp(Rerun):
         elif op != "AddN":  # That sums the gradients just computed. Any other belongs to a custom gradient.
             self._backward_site = Site("", "backward", frames=frames)
         return replace(self._backward_site, op=op, kind=kind)
+
+    def _recognise_reads(self, inputs: Sequence[Any]) -> None:
+        """A variable that is handed straight to an op is read with no callback, so it is known only by its value."""
+        for tensor in filter(is_float_data, inputs):
+            if id(tensor) not in self._bad and self._values(tensor, screens=True)[0].bad:
+                for variable, stand_in in self._variables.values():
+                    if stand_in.shape == tensor.shape and stand_in.numpy().tobytes() == tensor.numpy().tobytes():
+                        self._read(variable, tensor)
+                        break
 
     def _read(self, variable: tf.Variable, value: tf.Tensor) -> None:
         named = self._subject.named(variable)

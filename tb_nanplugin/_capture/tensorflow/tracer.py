@@ -306,7 +306,9 @@ class Tracer(hooks.Listener):
                 self._scopes[-1].close()
                 self._watched.history.note_graph(self._scopes[-1].graph)
         finally:
-            self._scopes.pop()
+            closed = self._scopes.pop()
+        if self._scopes and closed.marks.trains:  # A step that may update is one of training, even when it does not.
+            self._scopes[-1].marks = self._scopes[-1].marks._replace(trains=1)
 
     def _scope_here(self) -> contextlib.AbstractContextManager[None]:
         """A branch or a loop's body is a graph of its own, whose tensors cannot leave it."""

@@ -54,7 +54,8 @@ STEPS_PER_TURN = {"mlp": 2, "cnn": 3, "transformer": 1, "tiny": 50}
 CONTENDERS = ("plain", "twin", "watch", "watch, skip", "detect_anomaly")
 
 
-def serve(name, contender, dead, pipe):
+def serve(name, contender, options, pipe):
+    torch.set_num_threads(options.threads)
     warnings.simplefilter("ignore")
     logging.getLogger("tb_nanplugin").setLevel(logging.ERROR)
     torch.manual_seed(0)
@@ -72,7 +73,7 @@ def serve(name, contender, dead, pipe):
             for _ in range(STEPS_PER_TURN[name]):
                 optimizer.zero_grad()
                 loss = F.cross_entropy(model(x), y)
-                (loss * torch.nan if dead else loss).backward()
+                (loss * torch.nan if options.dead else loss).backward()
                 optimizer.step()
             pipe.send(None)
 
@@ -82,17 +83,17 @@ def take_turn(pipe):
     pipe.recv()
 
 
-def compare(name, contenders, rounds, dead):
+def compare(name, contenders, options):
     """Milliseconds of a plain step, and each other contender's ratio to it."""
     context = multiprocessing.get_context("fork")
     pipes, workers = {}, []
     for contender in contenders:
         pipes[contender], theirs = context.Pipe()
-        workers.append(context.Process(target=serve, args=(name, contender, dead, theirs), daemon=True))
+        workers.append(context.Process(target=serve, args=(name, contender, options, theirs), daemon=True))
         workers[-1].start()
         theirs.close()
     turns = {contender: functools.partial(take_turn, pipe) for contender, pipe in pipes.items()}
-    seconds = take_turns(turns, rounds, warm_up=20 if dead else 3)
+    seconds = take_turns(turns, options.rounds, warm_up=20 if options.dead else 3)
     for pipe, worker in zip(pipes.values(), workers, strict=True):
         pipe.send(False)
         worker.join()
@@ -104,6 +105,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=["mlp", "cnn", "transformer"], help=", ".join(MODELS))
     parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--dead", action="store_true", help="time a run that has gone NaN and continues")
     parser.add_argument("--alone", action="store_true", help="leave out skip and detect_anomaly")
     options = parser.parse_args()
@@ -112,7 +114,7 @@ def main():
     print_row(*["---"] * (len(contenders) + 1))
     rows = []
     for name in options.models:
-        milliseconds, ratios = compare(name, contenders, options.rounds, options.dead)
+        milliseconds, ratios = compare(name, contenders, options)
         rows.append(ratios)
         print_row(name, milliseconds, *(f"{value:.3f}" for value in ratios))
     print_row("geometric mean", "", *(f"{statistics.geometric_mean(column):.3f}" for column in zip(*rows, strict=True)))

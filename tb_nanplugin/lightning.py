@@ -15,9 +15,9 @@ if "pytorch_lightning" in sys.modules and "lightning" not in sys.modules:
     from pytorch_lightning import Callback
 else:
     try:
-        from lightning.pytorch import Callback
+        from lightning.pytorch import Callback  # type: ignore[no-redef]
     except ModuleNotFoundError:
-        from pytorch_lightning import Callback
+        from pytorch_lightning import Callback  # type: ignore[no-redef]
 
 __all__ = ["NanCallback"]
 

@@ -339,3 +339,26 @@ def test_slots_are_found_at_their_exact_step_though_they_are_not_read_at_every_o
         optimizer.state[model.head.bias]["exp_avg_sq"].fill_(math.inf)
         train(model, optimizer, batches(2))
     assert place(run_in(tmp_path).origin) == (5, "update", "head.bias.exp_avg_sq", None)
+
+
+def test_a_gradient_that_the_loop_inflates_overflows_a_slot_at_that_step(tmp_path):
+    model = Net()
+    optimizer = adam(model)
+    with tb_nanplugin.watch(tmp_path, model, optimizer):
+        for step, (x, y) in enumerate(batches(8)):
+            optimizer.zero_grad()
+            F.mse_loss(model(x), y).backward()
+            if step == 5:
+                model.head.bias.grad.fill_(1e25)
+            optimizer.step()
+    assert place(run_in(tmp_path).origin) == (5, "update", "head.bias.exp_avg_sq", None)
+
+
+def test_a_write_that_pytorch_does_not_count_is_given_a_range(tmp_path):
+    model = Net()
+    optimizer = adam(model)
+    with tb_nanplugin.watch(tmp_path, model, optimizer):
+        train(model, optimizer, batches(5))
+        optimizer.state[model.head.bias]["exp_avg_sq"].numpy()[:] = math.inf
+        train(model, optimizer, batches(15))
+    assert run_in(tmp_path).origin.step_range == [2, 15]

@@ -103,3 +103,16 @@ def test_raise_in_validation(tmp_path):
         with tb_nanplugin.watch(tmp_path, model, adam(model), on_nan="raise"), torch.no_grad():
             F.mse_loss(model(torch.full((2, 4), NAN)), torch.ones(2, 1))
     assert caught.value.origin.split == "validation"
+
+
+@pytest.mark.parametrize("step", [0, 2])
+def test_the_gradients_of_a_second_optimizer_are_looked_at_too(tmp_path, step):
+    model = nn.Linear(4, 1)
+    optimizers = [torch.optim.SGD([weight], 0.1) for weight in (model.weight, model.bias)]
+    with tb_nanplugin.watch(tmp_path, model, optimizers, on_nan="skip"):
+        for index, (x, y) in enumerate(batches(4)):
+            model.zero_grad()
+            (F.mse_loss(model(x), y) + (model.bias.square() * (index != step)).sqrt()).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+    assert (run_in(tmp_path).origin.step, model.bias.isfinite().item()) == (step, True)

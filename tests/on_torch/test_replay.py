@@ -171,3 +171,14 @@ def test_the_capsule_reproduces_the_failure(tmp_path):
     assert_same(state_of(model), before)
     assert_same(capsule["batch/x"], data[3][0])
     assert F.mse_loss(model(capsule["batch/x"]), capsule["batch/target"]).isnan()
+
+
+def test_what_a_replay_cannot_repeat_is_not_laid_on_the_device(tmp_path):
+    hooked = Net()
+    hooked.head.bias.register_hook(lambda gradient: gradient / 0)
+    origin = watched(tmp_path / "hooked", hooked, batches()).origin
+    assert (origin.tensor, origin.phase, origin.replay) == ("head.bias", "backward", "unavailable")
+    data = batches()
+    data[3][0][0, 0] = INF
+    origin = watched(tmp_path / "scripted", torch.jit.script(nn.Linear(4, 1)), data).origin
+    assert (origin.step, origin.phase, origin.replay) == (3, "input", "unavailable")

@@ -183,7 +183,9 @@ class KerasTorchAdapter:
         new = [
             r for r in self._reader.ledger.bad() if r.place.role == "loss" or r.kinds & ~self._accepted.get(r.place, 0)
         ]
-        roles = {reading.place.role for reading in self._reader.ledger.bad() if reading.place.role == "gradient"}
+        roles: set[str] = {
+            reading.place.role for reading in self._reader.ledger.bad() if reading.place.role == "gradient"
+        }
         roles |= {reading.place.role for reading in new}
         spoiled = not roles.isdisjoint(("weight", "slot"))
         harmed = not roles.isdisjoint(("loss", "state")) or (spoiled and ("gradient" in roles or rerun.compiled))

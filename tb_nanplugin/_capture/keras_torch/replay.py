@@ -8,17 +8,19 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import keras
 import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from tb_nanplugin._capture.keras_fit import frames_outward
 from tb_nanplugin._capture.keras_inventory import PHASE_OF_VARIABLE, Inventory
 from tb_nanplugin._capture.keras_torch.batch import LossWatch, named_parts
 from tb_nanplugin._capture.keras_torch.variables import Copies, Variables
 from tb_nanplugin._capture.lineage import Site
 from tb_nanplugin._capture.torch import sandbox
 from tb_nanplugin._capture.torch.ambient import Ambient
-from tb_nanplugin._capture.torch.replay import BORN_IN_UPDATE, differing, harmed_gradients
+from tb_nanplugin._capture.torch.replay import BORN_IN_UPDATE, differing, harmed_gradients, keep_variable_name
 from tb_nanplugin._capture.torch.tensors import map_leaves, tensors_in
 from tb_nanplugin._capture.torch.tracer import PLUMBING, HarmFoundError, Tracer
 from tb_nanplugin._records.model import Phase, Replay, Spell
@@ -50,7 +52,9 @@ class Rerun:
             return Replay("unavailable", BORN_IN_UPDATE)
 
         def owner(modules: Sequence[nn.Module], op: str) -> tuple[str, Phase] | None:
-            name = next(filter(None, map(inventory.name_of, reversed(modules))), None)
+            # A layer casts its input before it runs as a module.
+            inner = _layers_being_called() if op == "_to_copy" else reversed(modules)
+            name = next(filter(None, map(inventory.name_of, inner)), None)
             return None if name is None else (name, "forward")
 
         tracer = Tracer(owner, _PLUMBING)
@@ -67,7 +71,7 @@ class Rerun:
                     raise
                 replay = tracer.blame(tracer.latest_bad)
         if replay:
-            return tracer.keep_watched_name(replay, spell)
+            return keep_variable_name(replay, spell)
         return Replay("unavailable", BORN_IN_UPDATE) if spell.tensor.phase == "update" else differing(self.compiled)
 
     def _run(self, tracer: Tracer, spell: Spell, variables: Variables, data: Any) -> Replay | None:
@@ -102,6 +106,12 @@ def _swapped(copies: Copies) -> Iterator[None]:
     finally:
         for tensor, data, gradient in real:
             tensor.data, tensor.grad = data, gradient
+
+
+def _layers_being_called() -> Iterator[Any]:
+    for frame in frames_outward(sys._getframe()):
+        if frame.f_code.co_name == "__call__" and isinstance(frame.f_locals.get("self"), keras.Layer):
+            yield frame.f_locals["self"]
 
 
 def _refuse(optimizer: Any, args: Any, kwargs: Any) -> None:

@@ -27,11 +27,16 @@ MODULE_REGISTRIES = frozenset(vars(nn.Module()))
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """The live dict: `named_parameters` is too slow for every step, and hides tied weights."""
-    return module._parameters
+    return _as_dict(module._parameters)
 
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:
-    return module._buffers
+    return _as_dict(module._buffers)
+
+
+def _as_dict(registry: Any) -> dict[str, Any]:
+    """TorchScript keeps its own in C++, so for it this is only a copy."""
+    return registry if isinstance(registry, dict) else dict(registry.items())
 
 
 def has_forward_hooks(module: nn.Module) -> bool:
@@ -41,6 +46,10 @@ def has_forward_hooks(module: nn.Module) -> bool:
 
 def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def gradient_hook_count(weight: torch.Tensor) -> int:
+    return len(weight._backward_hooks or ())
 
 
 def call_keywords(hook_caller: FrameType) -> dict[str, Any]:

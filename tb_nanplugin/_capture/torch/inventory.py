@@ -103,7 +103,7 @@ class Inventory:
         return [found for name, value in [*given, *kwargs.items()] for found in named_tensors(value, name)]
 
     def argument_names(self, module: nn.Module) -> list[str]:
-        return _argument_names(type(module if module in self.outputs else unwrap(module)))
+        return _argument_names((module if module in self.outputs else unwrap(module)).__class__)
 
     def _entries(self, registry: Any) -> list[tuple[str, dict[str, Any], str]]:
         return [(prefix + key, registry(module), key) for prefix, module in self._prefixes for key in registry(module)]
@@ -155,7 +155,7 @@ def _is_sharded(module: nn.Module) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _argument_names(kind: type[nn.Module]) -> list[str]:
+def _argument_names(kind: Any) -> list[str]:
     try:
         parameters = list(inspect.signature(kind.forward).parameters.values())[1:]
     except (TypeError, ValueError, AttributeError):  # TorchScript has no signature.

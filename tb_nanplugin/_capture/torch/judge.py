@@ -119,6 +119,8 @@ class Judge:
                 round_.weights_at_start = self._variables.copy_weights(optimizer)  # Saves a GAN a third transfer.
             elif options.guards or self._armed or overflow:
                 self._look(round_, optimizer, overflow)
+        elif options.guards and not round_.scaled and optimizer not in round_.vetted:
+            self._look(round_, optimizer, overflow)
         wanted = options.capsule or (round_.suspect and not self._variables.dead)
         if wanted and self._armed and not round_.weights_before and not round_.dropped:
             round_.weights_before = self._variables.copy_weights()
@@ -133,7 +135,7 @@ class Judge:
 
     def read_update(self, round_: Round, optimizer: Any) -> None:
         round_.updated |= self._variables.read_weights(round_.ledger, optimizer)
-        if self._slots.can_wait(optimizer, round_) and not self.ranks.several:
+        if not self.ranks.several and self._slots.can_wait(optimizer, round_, self._session.step):
             round_.unread_slots.append(optimizer)
         else:
             self._variables.read_slots(round_.ledger, optimizer)
@@ -168,6 +170,7 @@ class Judge:
             self._session.describe(describe_training(self._inventory, round_))
         update: Update = "dropped" if round_.dropped else "scaler_skipped" if round_.scaler_skipped else "applied"
         step = self._step(round_, update=update, epoch=self.epoch, batch=self.batch, received=round_.received)
+        step.slots_clean_at = round_.slots_clean_at
         try:
             if self.ranks.observe(step, self._replayer(round_), together):
                 self._stop()
@@ -197,6 +200,7 @@ class Judge:
         guards, optimizers = self._session.options.guards, self._inventory.optimizers
         # A scaler will deal with the gradients of the optimizers that come later.
         coming = [optimizer] if round_.scaled or self._interleaved else optimizers[optimizers.index(optimizer) :]
+        round_.vetted += coming
         final = self._variables.read_gradients(coming) if guards else []
         self._screen.fetch()
         harmed = self._is_harmed(round_)

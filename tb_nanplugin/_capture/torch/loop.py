@@ -74,6 +74,7 @@ class Loop:
 
     def after_backward(self) -> None:
         self.train.awaits_backward, self.train.awaits_update, self.train.checked = False, True, False
+        self.train.gradients_handled = False
         self.train.ledger.cut()
         if self._inventory.optimizers:
             weights = updated_by(self._inventory.optimizers[-1])

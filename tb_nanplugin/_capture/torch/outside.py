@@ -18,7 +18,7 @@ from tb_nanplugin._capture.torch.inventory import Inventory, updated_by
 from tb_nanplugin._capture.torch.loop import Loop
 from tb_nanplugin._capture.torch.round import Objective, Round
 from tb_nanplugin._capture.torch.screen import Place
-from tb_nanplugin._capture.torch.tape import Call, ancestors
+from tb_nanplugin._capture.torch.tape import Call, ancestors, in_torch
 from tb_nanplugin._capture.torch.tensors import is_inexact, leaves_behind, tensors_in
 
 DIFFERENTIATIONS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
@@ -46,7 +46,7 @@ class Outside:
     def run_op(self, func: Any, args: Any, kwargs: Any, caller: FrameType) -> Any:
         """Runs the op exactly once, whatever happens to our own part."""
         name = getattr(func, "__name__", "")
-        if name in _QUERIES or (name == "__get__" and func.__self__.__name__ not in _VIEW_PROPERTIES):
+        if name in _QUERIES or (name == "__get__" and getattr(func.__self__, "__name__", "") not in _VIEW_PROPERTIES):
             return func(*args, **kwargs)
         if name in _SIGNS:
             result = func(*args, **kwargs)
@@ -65,6 +65,9 @@ class Outside:
         round_ = self._loop.round_of(tensors)
         if round_ is None:  # A penalty on the weights, say, or their mere initialisation.
             if not torch.is_grad_enabled() or not any(tensor.requires_grad for tensor in tensors):
+                train = self._loop.train
+                if train.awaits_update and not train.gradients_handled and not in_torch(caller.f_code):
+                    train.gradients_handled = any(tensor.ndim for tensor in tensors)
                 return None
             if name in ("detach", "requires_grad_", "register_hook") or getattr(func, "__self__", 0) is _DATA:
                 return None

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -48,12 +49,20 @@ def replay_round(
         return Replay("unavailable", "an input that was too large to copy has been overwritten since")
     else:
         rerun = _Rerun(inventory, calls, values, round_.spoiled_buffers)
-        replay = rerun.find(objective, spell, round_.crashed, accelerators) or _why_finite(round_, given)
+        replay = rerun.find(objective, spell, round_.crashed, accelerators) or _why_finite(
+            inventory, round_, given, spell
+        )
     if not session.options.capsule:
         return replay
     variables = inventory.weights() + inventory.buffers()
     weights = {name: to_numpy(values.get(id(variable), variable)) for name, variable in variables}
     return with_capsule(replay, session, spell, _batch(given), weights)
+
+
+def keep_variable_name(replay: Replay, spell: Spell) -> Replay:
+    """Where a buffer or a metric was the first to go bad, its name says more than that of the module around it."""
+    own = spell.tensor.role in ("state", "metric") and spell.tensor.role in spell.reached
+    return replace(replay, name=None, phase=None) if own and replay.op and replay.phase != "backward" else replay
 
 
 def harmed_gradients(spell: Spell) -> bool:
@@ -86,7 +95,10 @@ def _needed_calls(round_: Round, objective: Objective | None) -> list[Call]:
     return [call for call in taped if call in needed]
 
 
-def _why_finite(round_: Round, given: list[Given]) -> Replay:
+def _why_finite(inventory: Inventory, round_: Round, given: list[Given], spell: Spell) -> Replay:
+    weight = dict(inventory.weights()).get(spell.tensor.name)
+    if spell.tensor.role == "gradient" and weight is not None and internals.gradient_hook_count(weight) > 1:
+        return Replay("unavailable", "this weight's gradient passes through a hook, which a replay does not call")
     if not given or any(source.hides_graph for source in given) or round_.tape.has_gap:
         return Replay("unavailable", "part of the step ran in a compiled or custom function outside the model")
     return differing(round_.compiled)
@@ -123,6 +135,8 @@ class _Rerun:
     ) -> Replay | None:
         called = [call.target for call in self._calls if isinstance(call.target, nn.Module)]
         modules = dict.fromkeys(inner for module in [*self._inventory.models, *called] for inner in module.modules())
+        if any(isinstance(module, torch.jit.ScriptModule) and module.state_dict() for module in modules):
+            return Replay("unavailable", "a TorchScript module cannot be run on a copy of its weights")
         try:
             with (
                 sandbox.undisturbed(modules, accelerators),
@@ -136,7 +150,7 @@ class _Rerun:
                 replay = self._tracer.blame(self._tracer.latest_bad) if crashed else self._blame(objective, spell)
         except CollectiveError as error:
             return Replay("unavailable", str(error))
-        return None if replay is None or replay.name == _UNSEEN else self._tracer.keep_watched_name(replay, spell)
+        return None if replay is None or replay.name == _UNSEEN else keep_variable_name(replay, spell)
 
     def _enter_variables(self) -> None:
         for variables, phase in ((self._weights, "update"), (self._buffers, "state")):

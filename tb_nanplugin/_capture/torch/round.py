@@ -51,6 +51,8 @@ class Round:
     awaits_update: bool = False
     witness: torch.Tensor | None = None
     """A weight that holds a gradient, until the loop throws the gradients away."""
+    gradients_handled: bool = False
+    """Since the backward pass, code other than PyTorch's may have changed the gradients."""
     zeroed: bool = False
     doubted: bool = False
     """The loop itself has tested a value for NaN, or seen one."""
@@ -75,6 +77,9 @@ class Round:
     """Of an optimizer that stepped early in the step, without a look."""
     spoiled_buffers: set[str] = field(default_factory=set)
     unread_slots: list[torch.optim.Optimizer] = field(default_factory=list)
+    slots_clean_at: int | None = None
+    vetted: list[torch.optim.Optimizer] = field(default_factory=list)
+    """Those whose gradients have been looked at."""
     updated: set[int] = field(default_factory=set)
 
     def note_scalar(self, call: Call, name: str, value: torch.Tensor) -> None:
@@ -84,7 +89,7 @@ class Round:
             if not any(word in name for word in _RESCALINGS) and len(parts) < len(call.sources):
                 return  # A running total, most likely.
             for part in parts:
-                self.scalars.pop(part, None)  # type: ignore[arg-type]
+                self.scalars.pop(part, None)
         elif not isinstance(call.target, torch.nn.Module) and not any(word in name for word in _REDUCTIONS):
             return
         if len(self.scalars) < _MAX_SCALARS and (result := self.tape.result_of(value)):

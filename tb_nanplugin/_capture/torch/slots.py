@@ -26,12 +26,13 @@ class SlotSchedule:
     def __init__(self) -> None:
         self._updates: Counter[int] = Counter()
         self._stamps: dict[int, list[tuple[int, int]]] = {}
+        self._read_at: dict[int, int] = {}
         self._untouched = False
 
     def before_update(self, optimizer: Any) -> None:
         self._untouched = type(optimizer) in _AVERAGING and _stamps(optimizer) == self._stamps.get(id(optimizer))
 
-    def can_wait(self, optimizer: Any, round_: Round) -> bool:
+    def can_wait(self, optimizer: Any, round_: Round, step: int) -> bool:
         """After the update."""
         if type(optimizer) not in _AVERAGING:
             return False
@@ -39,7 +40,13 @@ class SlotSchedule:
         count = self._updates[id(optimizer)] = self._updates[id(optimizer)] + 1
         gradients = [reading for objective in round_.objectives for reading in objective.gradients]
         tame = all(reading.magnitude < _SAFE_GRADIENT and reading.dtype in _WIDE for reading in gradients)
-        return self._untouched and tame and bool(gradients) and count > 2 and count % READ_EVERY != 0
+        safe = self._untouched and tame and bool(gradients) and not round_.gradients_handled and count > 2
+        if safe and count % READ_EVERY:
+            return True
+        if safe:  # Only a write that PyTorch did not count can show now, and it may be an old one.
+            round_.slots_clean_at = self._read_at.get(id(optimizer))
+        self._read_at[id(optimizer)] = step
+        return False
 
 
 def _stamps(optimizer: Any) -> list[tuple[int, int]]:

@@ -144,11 +144,15 @@ def ancestors(calls: Iterable[Call]) -> list[Call]:
     return list(found)
 
 
+def in_torch(code: CodeType) -> bool:
+    return code.co_filename.startswith(_TORCH_DIRECTORY)
+
+
 def _callers(frame: FrameType | None) -> list[tuple[CodeType, int]]:
     frames, wanted = [], _CALLERS
     while frame is not None and wanted:
         code = frame.f_code
         frames.append((code, frame.f_lasti))
-        wanted -= not code.co_filename.startswith(_TORCH_DIRECTORY)
+        wanted -= not in_torch(code)
         frame = frame.f_back
     return frames

@@ -21,11 +21,10 @@ from tb_nanplugin._capture import probes
 from tb_nanplugin._capture.lineage import Lineage, Site, Value
 from tb_nanplugin._capture.source import Frame, stack_between
 from tb_nanplugin._capture.torch import internals
-from tb_nanplugin._capture.torch.screen import PROBE
 from tb_nanplugin._capture.torch.tensors import dtype_name, is_inexact, local_part, reducible, tensors_in, to_numpy
 from tb_nanplugin._records.kinds import NEGINF
 from tb_nanplugin._records.measure import count_kinds, element_kinds, measure
-from tb_nanplugin._records.model import Phase, Replay, Spell
+from tb_nanplugin._records.model import Phase, Replay
 
 PLUMBING = (
     "torch/nn/modules/module.py",
@@ -71,7 +70,6 @@ class Tracer(internals.TorchDispatchMode):
         self.lineage = Lineage(plumbing)
         self.outer = Site("loss", "loss")
         """Stands for the code around the running op, as far as no module does."""
-        self._probed: dict[str, Replay | None] = {}
         self.base: FrameType | None = None
         """Frames from here outward are not the step's."""
         self.latest_bad: list[torch.Tensor] = []
@@ -144,13 +142,6 @@ class Tracer(internals.TorchDispatchMode):
     def stop_if_bad(self, tensor: torch.Tensor | None) -> None:
         if tensor is not None and (replay := self.blame([tensor])):
             raise HarmFoundError(replay)
-
-    def keep_watched_name(self, replay: Replay, spell: Spell) -> Replay:
-        """The name of a probe or a buffer says more than that of the module around it."""
-        if replay.op and spell.tensor.role in ("state", "metric") and replay.phase != "backward":
-            return replace(replay, name=None, phase=None) if spell.tensor.role in spell.reached else replay
-        probed = self._probed.get(spell.tensor.name) if spell.tensor.layer_type == PROBE else None
-        return replace(replay, name=None) if replay.op and probed == replay else replay
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -251,10 +242,11 @@ class Tracer(internals.TorchDispatchMode):
     def _probe(self, name: str, value: Any, expected: int) -> Any:
         if not isinstance(value, torch.Tensor):
             return None
-        self._probed[name] = self._probed.get(name) or self.blame([value])
         with self._look():
             if known := self._input(value):
                 self.lineage.excuse(known, expected)
+                within = self._owner(self._modules, "")
+                self.lineage.name_after_probe(known, name, within[0] if within else self.outer.name)
         return value
 
     @contextlib.contextmanager

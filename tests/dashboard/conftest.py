@@ -3,7 +3,7 @@ from playwright.sync_api import expect
 
 from tests.dashboard.pages import Page
 from tests.dashboard.servers import PATIENCE_SECONDS, chromium, tensorboard, wait_for_report
-from tests.dashboard.sweep import write_oddities, write_sweep
+from tests.dashboard.sweep import append_events, scalar, write_oddities, write_sweep
 
 expect.set_options(timeout=PATIENCE_SECONDS * 250)
 
@@ -13,6 +13,7 @@ def logdir(tmp_path_factory):
     path = tmp_path_factory.mktemp("logs")
     write_sweep(path / "sweep")
     write_oddities(path / "odd")
+    append_events(path / "stock" / "events.out.tfevents.1", scalar(0))
     return path
 
 

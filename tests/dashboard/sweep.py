@@ -1,8 +1,12 @@
 """One logdir with a run of each kind that the page has to show."""
 
+import time
+
 import numpy as np
+from tensorboard.compat.proto import event_pb2, summary_pb2
 
 import tb_nanplugin
+from tb_nanplugin._records.framing import frame
 from tb_nanplugin._records.model import Source
 from tests.dashboard.simulated import SimulatedRun, simulate
 
@@ -10,6 +14,18 @@ GPUS = ("GPU:0", "GPU:1", "GPU:2", "GPU:3")
 MARKUP = "<img src=x onerror=document.title='hacked'>```&amp; é#%"
 MARKUP_RUN = f"odd {MARKUP}"
 MARKUP_TENSOR = f"</script>{MARKUP}"
+
+
+def append_events(path, *events):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    header = [] if path.exists() else [{"file_version": "brain.Event:2"}]
+    with path.open("ab") as file:
+        for fields in [*header, *events]:
+            file.write(frame(event_pb2.Event(wall_time=time.time(), **fields).SerializeToString()))
+
+
+def scalar(step):
+    return {"step": step, "summary": summary_pb2.Summary(value=[{"tag": "accuracy", "simple_value": step}])}
 
 
 def write_sweep(logdir):

@@ -3,21 +3,19 @@
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
 import pytest
-from tensorboard.compat.proto import event_pb2, summary_pb2
+from tensorboard.compat.proto import event_pb2
 from tensorboard.plugins.hparams import summary_v2 as hparams
 
 import tb_nanplugin
 from tb_nanplugin._records import codec
-from tb_nanplugin._records.framing import frame
 from tb_nanplugin._records.kinds import NAN, POSINF
 from tests.dashboard.servers import eventually, tensorboard, wait_for_report
 from tests.dashboard.simulated import ORIGIN, simulate
-from tests.dashboard.sweep import write_arrays, write_restarted
+from tests.dashboard.sweep import append_events, scalar, write_arrays, write_restarted
 
 KILLED_WATCHER = """
 import os, signal, sys, tb_nanplugin
@@ -26,18 +24,6 @@ for step in range(10):
     watcher.record("pressure", [1.0, float("nan") if step == 9 else 2.0], step=step, device="node3")
 os.kill(os.getpid(), signal.SIGKILL)
 """
-
-
-def append_events(path, *events):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    header = [] if path.exists() else [{"file_version": "brain.Event:2"}]
-    with path.open("ab") as file:
-        for fields in [*header, *events]:
-            file.write(frame(event_pb2.Event(wall_time=time.time(), **fields).SerializeToString()))
-
-
-def scalar(step):
-    return {"step": step, "summary": summary_pb2.Summary(value=[{"tag": "accuracy", "simple_value": step}])}
 
 
 def only_file(directory):

@@ -105,6 +105,17 @@ def test_a_link_opens_the_same_cell(show, tab):
     expect(colleague.frame.locator(".ticks")).to_have_text(ticks)
 
 
+def test_the_link_outlives_a_visit_to_another_tab(show, tab):
+    page = show(run=FAILED, step=400)
+    page.press("ArrowLeft")
+    tab.wait_for_url(re.compile("step=399"))
+    tab.get_by_role("tab", name="Scalars").click()
+    tab.wait_for_url(re.compile("#scalars"))
+    tab.get_by_role("tab", name="NaN").click()
+    tab.wait_for_url(re.compile("#nan.*step=399"))
+    expect(page.cell).to_contain_text("step 399")
+
+
 def test_a_mangled_link_still_opens(show):
     page = show(
         run=FAILED, attempt=7, split="x", tensor="gone", step="NaN", to=3, tab="x", other="gone", **{"from": 900}
@@ -229,7 +240,7 @@ def test_the_table_is_a_text_alternative_to_the_canvas(show):
     rows = page.frame.get_by_role("table", name="Affected tensors").locator("tbody tr")
     expect(rows.first).to_contain_text(f"{ORIGIN}forward, output+Inf412")
     page.click("loss")
-    expect(page.cell).to_contain_text("loss (loss), step 412")
+    expect(page.cell).to_contain_text("loss, step 412")
 
 
 def test_healthy_runs_say_what_was_checked_and_what_is_coming(show):

@@ -56,7 +56,7 @@ export function rowLabel(row, name = row.name) {
 
 /** @param {Row} row */
 export function rowTitle(row) {
-  return row.role === "logged" ? rowLabel(row) : `${rowLabel(row)} (${row.role})`;
+  return row.role === "logged" || row.role === row.name ? rowLabel(row) : `${rowLabel(row)} (${row.role})`;
 }
 
 /** @param {string} device Empty for all, and "worker3/" for all of a worker's. */

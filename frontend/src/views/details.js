@@ -3,15 +3,15 @@
 import { button, fill, h } from "../dom.js";
 import { deviceLabel, magnitude, rowTitle, stepPhrase } from "../model/format.js";
 import { magnitudeOf } from "../model/grid.js";
-import { BLURRED, describeKinds } from "../model/kinds.js";
-import { selectionOf } from "../model/selection.js";
+import { BLURRED, describeKinds, KINDS, leadingKind } from "../model/kinds.js";
+import { bornAt, selectionOf } from "../model/selection.js";
 import { devicesView } from "./devices.js";
 import { maskView } from "./mask.js";
 import { trendView } from "./trend.js";
 
 /** @import { Actions } from "../actions.js" */
 /** @import { Store } from "../store.js" */
-/** @import { Grid, Row } from "../types.js" */
+/** @import { Grid, Incident, Row } from "../types.js" */
 
 /**
  * @param {Store} store
@@ -32,9 +32,13 @@ export function detailsView(store, actions) {
   store.watch(
     (state) => [state.choice, state.grid, state.run.value],
     (state) => {
-      const { grid, row, column, scope, incident } = selectionOf(state);
+      const selection = selectionOf(state);
+      const { grid, row, column, scope, incident } = selection;
       const fresh =
-        grid && row && scope && !state.grid.standIn ? cellText(grid, row, column, deviceLabel(scope.device)) : "";
+        grid && row && scope && !state.grid.standIn
+          ? cellText(grid, row, column, deviceLabel(scope.device)) +
+            tracedFrom(bornAt(selection, scope.device), row, column)
+          : "";
       if (fresh !== text.textContent) fill(text, fresh); // Or a screen reader would repeat it at every reload.
       spread.hidden = !incident;
     },
@@ -47,6 +51,20 @@ export function detailsView(store, actions) {
     header,
     h("div", { class: "panels" }, ...panels),
   );
+}
+
+/**
+ * Why the origin's cell may not be what the verdict names: a replay sees inside and between the watched tensors.
+ * @param {Incident | undefined} incident
+ * @param {Row} row
+ * @param {number} column
+ */
+function tracedFrom(incident, row, column) {
+  if (!incident) return "";
+  const { kind, tensor, op } = incident.origin;
+  if (kind === leadingKind(row.kinds[column]) && tensor === row.name) return "";
+  const label = KINDS.find(({ name }) => name === kind)?.label;
+  return `, from the ${label} ${op ? `that ${op} made ` : ""}in ${tensor}`;
 }
 
 /**

@@ -123,8 +123,8 @@ export class HeatMap {
   /** @param {Branch} branch */
   #isOpen(branch) {
     const few = this.#tree.reduce((sum, phase) => sum + phase.rows.length, 0) <= ROWS_SHOWN_UNFOLDED;
-    const shortPhase = this.#tree.includes(branch) && branch.children.length <= BRANCHES_SHOWN_IN_PHASE;
-    return this.#opened.get(branch.id) ?? (few || shortPhase || (this.#tree.length === 1 && branch === this.#tree[0]));
+    const most = this.#tree.length === 1 ? Infinity : BRANCHES_SHOWN_IN_PHASE * (branch.id === "forward" ? 3 : 1);
+    return this.#opened.get(branch.id) ?? (few || (this.#tree.includes(branch) && branch.children.length <= most));
   }
 
   #rebuild() {

@@ -20,7 +20,7 @@ const MOST_ROWS = 2000;
 export function tensorTableView(store, actions) {
   const element = h("div", { class: "sheet" });
   store.watch(
-    (state) => [state.grid, state.choice.tab === "table"],
+    (state) => [state.grid, state.run.value, state.choice.tab === "table"],
     (state) => {
       const { grid, scope } = selectionOf(state);
       if (state.choice.tab !== "table") return fill(element);

@@ -59,7 +59,7 @@ export function trendView(store, actions) {
         svg(
           "text",
           { x: LEFT - 5, y: y(log) + 3, "text-anchor": "end" },
-          log >= 0 && log < 3 ? `${10 ** log}` : `1e${log}`,
+          Math.abs(log) < 3 ? magnitude(10 ** log) : `1e${log}`,
         ),
       ]),
       ...roundTicks(range[0], range[1], width / 75).map((step) =>

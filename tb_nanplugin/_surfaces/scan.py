@@ -41,6 +41,8 @@ def add_scan_command(commands: Any, epilog: str, finish: Finish) -> None:
 
 
 def _run(options: argparse.Namespace, finish: Finish) -> int:
+    # Once NumPy is imported its BLAS threads spin for a while, on cores that the scan needs and with nothing to do.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from tb_nanplugin._checkpoints.scanner import scan  # The other commands need not wait for it.
 
     result = scan(options.paths, options.expected)

@@ -4,6 +4,7 @@ import gc
 import threading
 import weakref
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -12,7 +13,18 @@ from tb_nanplugin import summary
 from tb_nanplugin._capture.recorder import Recorder
 from tb_nanplugin._capture.tensorflow.summary_streams import stream_of
 from tb_nanplugin._records import model
-from tests.summary.logdirs import INF, NAN, blame, histograms, logged_names, only_run, planted, records, stock_values
+from tests.summary.logdirs import (
+    INF,
+    NAN,
+    blame,
+    histograms,
+    logged_names,
+    only_run,
+    planted,
+    records,
+    spells,
+    stock_values,
+)
 
 each_op = pytest.mark.parametrize("op", [summary.nonfinite, summary.histogram])
 
@@ -271,7 +283,19 @@ def test_a_fault_of_ours_is_one_warning(run, writer, monkeypatch, warnings_said)
 @each_op
 @pytest.mark.parametrize(
     "data",
-    ["text", tf.constant(["a"]), None, {"a": 1.0}, object(), [[1.0], [1.0, 2.0]], tf.ragged.constant([["a"], []]), len],
+    [
+        "text",
+        tf.constant(["a"]),
+        keras.Input([1]),
+        tf.constant([1], tf.qint8),
+        tf.TensorArray(tf.float32, 1),
+        None,
+        {"a": 1.0},
+        object(),
+        [[1.0], [1.0, 2.0]],
+        tf.ragged.constant([["a"], []]),
+        len,
+    ],
     ids=lambda data: type(data).__name__,
 )
 def test_what_holds_no_numbers_gets_a_type_error_that_names_the_summary(op, data):
@@ -294,3 +318,21 @@ def test_what_holds_no_numbers_gets_a_type_error_that_names_the_summary(op, data
 def test_bad_arguments(arguments, error, message, writer):
     with pytest.raises(error, match=message):
         summary.histogram(**{"name": "x", "data": 1.0} | arguments)
+
+
+def test_in_a_keras_layer_and_an_input_pipeline(writer, tmp_path):
+    class Logging(keras.layers.Dense):
+        def call(self, x):
+            summary.histogram("kernel", self.kernel, optimizer.iterations)
+            return super().call(x)
+
+    def logged(number, x):
+        summary.nonfinite("batch", x, number)
+        return x, x
+
+    optimizer = keras.optimizers.SGD()
+    model = keras.Sequential([keras.Input([1]), Logging(1)])
+    model.compile(optimizer, "mse", jit_compile=False)
+    model.fit(tf.data.Dataset.from_tensor_slices(planted((5, 2, 1), 2)).enumerate().map(logged), verbose=0)
+    first, second = sorted(spells(tmp_path).values(), key=lambda spell: spell.step)
+    assert (first.step, first.tensor.name, second.step) == (2, "batch", 3) and second.tensor.name.endswith("/kernel")

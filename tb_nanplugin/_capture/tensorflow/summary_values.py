@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tb_nanplugin._capture.log import describe_error
 from tb_nanplugin._capture.tensorflow import summary_scattered
 from tb_nanplugin._capture.tensorflow.screen import screen, screened_rms, stored_values, widen
 from tb_nanplugin._records.measure import as_numeric, measure
@@ -41,7 +42,8 @@ def as_tensor(data: Any, caller: str) -> Any:
         try:
             tensor = tf.convert_to_tensor(data)
         except (TypeError, ValueError, tf.errors.InvalidArgumentError) as error:
-            raise TypeError(f"{caller} got a {type(data).__name__} that is no tensor ({error}); {wanted}") from error
+            got = f"{type(data).__name__} that is no tensor ({describe_error(error)})"
+            raise TypeError(f"{caller} got a {got}; {wanted}") from error
     dtype = tensor.dtype
     if not (dtype.is_floating or dtype.is_complex or dtype.is_integer or dtype.is_bool):
         raise TypeError(f"{caller} got a tensor of dtype {dtype.name}; {wanted}")

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import logging
 import multiprocessing
+import os
 import statistics
 import tempfile
 import warnings
@@ -56,6 +57,8 @@ CONTENDERS = ("plain", "twin", "watch", "watch, skip", "detect_anomaly")
 
 def serve(name, contender, options, pipe):
     torch.set_num_threads(options.threads)
+    if hasattr(os, "sched_setaffinity"):  # Or else each process keeps to a core of its own, and cores differ.
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.threads])
     warnings.simplefilter("ignore")
     logging.getLogger("tb_nanplugin").setLevel(logging.ERROR)
     torch.manual_seed(0)

@@ -17,7 +17,7 @@ else:
     try:
         from lightning.pytorch import Callback  # type: ignore[no-redef]
     except ModuleNotFoundError:
-        from pytorch_lightning import Callback  # type: ignore[no-redef]
+        from pytorch_lightning import Callback
 
 __all__ = ["NanCallback"]
 

@@ -99,7 +99,8 @@ def test_written_arguments():
     aten = torch.ops.aten
     assert internals.written_arguments(aten.add_.Tensor, ("self", "other"), {}) == ["self"]
     assert internals.written_arguments(aten.add.out, ("self", "other"), {"out": "out"}) == ["out"]
-    assert internals.written_arguments(aten.native_batch_norm.default, tuple("xwbmv"), {}) == ["m", "v"]
+    assert internals.training_statistics(aten.native_batch_norm.default, (*"xwbmv", True), {}) == ["m", "v"]
+    assert internals.training_statistics(aten.native_batch_norm.default, (*"xwbmv", False), {}) == []
 
 
 def test_dynamo_leaves_a_marked_hook_alone_and_knows_a_subgraph():

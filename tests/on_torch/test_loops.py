@@ -362,3 +362,14 @@ def test_a_write_that_pytorch_does_not_count_is_given_a_range(tmp_path):
         optimizer.state[model.head.bias]["exp_avg_sq"].numpy()[:] = math.inf
         train(model, optimizer, batches(15))
     assert run_in(tmp_path).origin.step_range == [2, 15]
+
+
+def test_evaluation_in_train_mode_is_validation_too(tmp_path):
+    model = Net()
+    optimizer = adam(model)
+    with tb_nanplugin.watch(tmp_path, model, optimizer):
+        train(model, optimizer, batches(3))
+        with torch.no_grad():
+            for x, y in batches(2, mine_at=1):
+                F.mse_loss(model(x), y).item()
+    assert (place(origin := run_in(tmp_path).origin), origin.split) == ((3, *MINE), "validation")

@@ -182,3 +182,15 @@ def test_what_a_replay_cannot_repeat_is_not_laid_on_the_device(tmp_path):
     data[3][0][0, 0] = INF
     origin = watched(tmp_path / "scripted", torch.jit.script(nn.Linear(4, 1)), data).origin
     assert (origin.step, origin.phase, origin.replay) == (3, "input", "unavailable")
+
+
+def test_statistics_that_were_poisoned_earlier_are_not_blamed_for_a_later_fault(tmp_path):
+    data = batches(mine_at=4)
+    data[1][0][0, 1] = -1e25
+    run = watched(tmp_path, Net(), data)
+    assert [incident.origin.tensor for incident in run.incidents] == ["norm.running_var", "mine"]
+
+
+def test_a_nan_that_is_written_down_is_laid_on_the_op_that_uses_it(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 1), Formula(lambda h: h * torch.tensor(torch.nan)))
+    assert place(watched(tmp_path, model, batches()).origin) == (0, "forward", "1", "aten.mul")

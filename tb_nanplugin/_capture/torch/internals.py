@@ -120,15 +120,20 @@ def is_recomputing(frame: FrameType | None) -> bool:
 
 
 def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that an aten op changes. Batch norm changes its running statistics without declaring so."""
-    declared = op._schema.arguments
-    given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
-    return [
-        given.get(argument.name)
-        for argument in declared
-        if (argument.alias_info and argument.alias_info.is_write)
-        or (argument.name in ("running_mean", "running_var") and "backward" not in op.name())
-    ]
+    """The arguments that an aten op declares it changes."""
+    given = _by_name(op, args, kwargs)
+    return [given.get(each.name) for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
+
+
+def training_statistics(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """In training, batch norm changes these without declaring so, and its results do not depend on them."""
+    given = _by_name(op, args, kwargs)
+    training = given.get("training", given.get("train")) is True
+    return [given[name] for name in ("running_mean", "running_var") if training and given.get(name) is not None]
+
+
+def _by_name(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
 
 
 def is_compiled(module: nn.Module) -> bool:

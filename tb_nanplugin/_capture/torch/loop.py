@@ -47,7 +47,7 @@ class Loop:
             round_.awaits_backward = True
         else:
             round_ = self._beside_training(module, source)
-        if round_.buffers_before is None and (round_ is self.train or round_.may_train):
+        if round_.buffers_before is None and (round_ is self.train or module.training):
             self._judge.hold_buffers(round_)
         round_.checked = False
         round_.passes.append(module)

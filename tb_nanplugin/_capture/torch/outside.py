@@ -48,6 +48,8 @@ class Outside:
         name = getattr(func, "__name__", "")
         if name in _QUERIES or (name == "__get__" and getattr(func.__self__, "__name__", "") not in _VIEW_PROPERTIES):
             return func(*args, **kwargs)
+        if name.startswith("_record_function"):  # The profiler's marks around `zero_grad` and `step`.
+            return func(*args, **kwargs)
         if name in _SIGNS:
             result = func(*args, **kwargs)
             self.safely(self._read_sign, name, args, result)

@@ -36,7 +36,8 @@ PLUMBING = (
 )
 
 _SELECTS = ("where", "masked_fill")
-_FILLS = ("full", "fill", "full_like", "new_full", "scalar_tensor", "index_fill", "constant_pad_nd", "lift_fresh")
+_FILLS = ("full", "fill", "full_like", "new_full", "scalar_tensor", "index_fill", "constant_pad_nd")
+_OVERWRITES = ("copy", "fill", "zero")
 _COPIES = ("_to_copy", "clone", "copy", "detach", "alias")
 _UNINITIALIZED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 _MAX_ALIASES = 4
@@ -145,7 +146,7 @@ class Tracer(internals.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._looking:
+        if self._looking or op is torch.ops.aten.lift_fresh.default:  # A constant is laid on the op that uses it.
             return op(*args, **kwargs)
         if "c10d" in op.namespace:
             raise CollectiveError("the step holds a collective op, and a replay joins none")
@@ -157,7 +158,10 @@ class Tracer(internals.TorchDispatchMode):
         node = None if internals.is_recomputing(sys._getframe()) else internals.running_node()
         site = self._backward_site(node, name, op) if node else self._forward_site(name, op)
         written = [tensor for tensor in tensors_in(internals.written_arguments(op, args, kwargs)) if is_inexact(tensor)]
-        inputs = self._inputs(args[1:] if name in ("copy", "fill", "zero") else args, site, written)
+        statistics = internals.training_statistics(op, args, kwargs)
+        written += [] if node else statistics
+        unread = [*statistics, *(args[:1] if name in _OVERWRITES else ())]
+        inputs = self._inputs([arg for arg in args if not any(arg is other for other in unread)], site, written)
         result = op(*args, **kwargs)
         if name in _UNINITIALIZED and result.layout is torch.strided:
             return result.zero_()  # Whatever lay in that memory would pass for a NaN of the step's.

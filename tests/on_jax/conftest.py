@@ -3,6 +3,8 @@ import os
 
 os.environ["KERAS_BACKEND"] = "jax"
 os.environ["JAX_PLATFORMS"] = "cpu"
+# Nearly all the time goes into compiling. This spares LLVM's share, and XLA still rewrites and fuses as ever.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 import jax
 import pytest

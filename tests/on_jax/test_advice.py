@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import optax
 import pytest
 
 from tests.on_jax.toys import batches, causes, loss_with, step_with, weights
@@ -45,15 +44,12 @@ def test_a_diverging_learning_rate(train):
 
 def test_an_epsilon_lost_in_float16(train):
     def run_with(epsilon):
-        optimizer, params = optax.adam(1e-3, eps=epsilon), weights(jnp.float16)
-
         @jax.jit
-        def step(state, batch):
-            loss, gradients = jax.value_and_grad(loss_with(lambda h: h * (jnp.arange(6) > 0)))(state[0], batch)
-            updates, slots = optimizer.update(gradients, state[1])
-            return (optax.apply_updates(state[0], updates), slots), loss
+        def step(params, batch):
+            loss, gradients = jax.value_and_grad(loss_with(lambda h: h * (jnp.arange(6) > 0)))(params, batch)
+            return jax.tree.map(lambda w, g: w - 1e-3 * g / (jnp.sqrt(g * g) + epsilon), params, gradients), loss
 
-        return train(step, (params, optimizer.init(params)), batches(3))[0]
+        return train(step, weights(jnp.float16), batches(3))[0]
 
     run = run_with(1e-8)
     assert (run.origin.step, run.origin.phase, causes(run)) == (0, "update", ["float16_epsilon"])

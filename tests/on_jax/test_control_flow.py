@@ -104,6 +104,11 @@ def test_a_library_function_is_blamed_at_the_call_that_failed(train):
     assert (run.origin.phase, run.origin.source.line) == ("backward", line_of(twice, "second ="))
 
 
+def test_a_birth_beside_a_probe_takes_its_name(train):
+    step = step_with(lambda hidden: tb_nanplugin.probe("logs", jnp.log(hidden)))
+    assert place(train(step, weights(), batches(at=2))[0]) == (2, "logs", "forward", "log")
+
+
 def test_a_probe_counts_although_the_step_was_compiled_before(train):
     step = step_with(probed_log)
     step(weights(), batches()[0])

@@ -115,7 +115,9 @@ def test_a_loss_scalers_skips_are_benign(logdir):
 def test_a_mask_reaches_the_next_layer(logdir):
     def masked_model():
         keras.utils.set_random_seed(0)
-        model = keras.Sequential([layers.Embedding(9, 4, mask_zero=True), layers.GRU(3), layers.Dense(1)])
+        model = keras.Sequential(
+            [layers.Embedding(9, 4, mask_zero=True), layers.GlobalAveragePooling1D(), layers.Dense(1)]
+        )
         model.compile("sgd", "mse")
         return model
 

@@ -55,6 +55,15 @@ def test_the_phases_hold_when_the_loss_is_not_returned(train):
     assert place(train(step, weights(), batches(at=1))[0]) == (1, "take_log", "forward", "log")
 
 
+def test_a_loss_that_is_computed_apart_from_its_gradient(train):
+    @jax.jit
+    def step(params, batch):
+        return plain_step(jnp.tanh)(params, batch)[0], loss_with(take_log)(params, batch)
+
+    run, _ = train(step, weights(), batches(at=1))
+    assert (*place(run), run.incidents[0].reached) == (1, "take_log", "forward", "log", ["loss"])
+
+
 def test_bad_data_is_blamed_with_its_notes(logdir):
     with tb_nanplugin.watch(logdir) as watcher:
         step, state = watcher.wrap(step_with(jnp.tanh)), weights()

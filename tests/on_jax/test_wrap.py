@@ -148,6 +148,16 @@ def test_several_carried_arguments_and_a_random_key(logdir):
     assert_same(caught.value.state[:2], (params, momentum))
 
 
+def test_a_jitted_method(train):
+    class Trainer:
+        @functools.partial(jax.jit, static_argnums=0)
+        def step(self, params, batch):
+            return plain_step(take_log)(params, batch)
+
+    run, _ = train(Trainer().step, weights(), batches(at=2), state=(0, 0))
+    assert (*place(run), run.setting["compiled"]) == (2, *AT_THE_LOG, True)
+
+
 def test_a_partial_of_a_jitted_step(train):
     step = jax.jit(lambda scale, params, batch: plain_step(lambda h: take_log(scale * h))(params, batch))
     run, _ = train(functools.partial(step, 2.0), weights(), batches(at=2), state=(0, 0), on_nan="skip")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +19,8 @@ from tb_nanplugin._records.model import Split
 
 _STAGES = ("trace", "lower", "eval_shape", "clear_cache")
 
+_originals: weakref.WeakKeyDictionary[Any, Callable[..., Any]] = weakref.WeakKeyDictionary()
+
 
 class JaxAdapter:
     def __init__(self, session: Session) -> None:
@@ -26,7 +30,7 @@ class JaxAdapter:
 
     def wrap(self, step: Callable[..., Any], state: Any) -> Callable[..., Any]:
         # A step that an earlier watcher wrapped, as when a notebook cell is run again.
-        step = step.__wrapped__ if getattr(step, "_tb_nanplugin_watched", None) is step else step  # type: ignore[attr-defined]
+        step = _originals.get(step, step) if inspect.isfunction(step) else step
         pairs = parse_state(state)
         inner = step.func if isinstance(step, functools.partial) else step
         if self._session.options.on_nan == "skip" and not (pairs or self._steps or internals.nnx_inner_jit(inner)):
@@ -53,7 +57,7 @@ class JaxAdapter:
             return call(*args, **kwargs)
 
         vars(watched).update({name: getattr(step, name) for name in _STAGES if hasattr(step, name)})
-        vars(watched)["_tb_nanplugin_watched"] = watched
+        _originals[watched] = step
         return watched
 
     def close(self) -> None:
@@ -65,6 +69,8 @@ class JaxAdapter:
             return "train" if learns or pairs or len(self._steps) == 1 else "validation"
 
         knowledge = Knowledge(pairs, split)
+        if inspect.ismethod(step) and internals.static_arguments(step.__func__):
+            step = functools.partial(step.__func__, step.__self__)
         if isinstance(step, functools.partial):
             shifted = tuple((argument + len(step.args), output) for argument, output in pairs)
             call, prepare = self._stand_in(step.func, shifted)
@@ -83,7 +89,7 @@ class JaxAdapter:
         given: list[Any] = []
 
         def amend(ports: Ports, leaves: Sequence[Any]) -> None:
-            arguments = list_arguments(step, *given, lambda leaf: True)
+            arguments = list_arguments(step, given[0], given[1], lambda leaf: True)
             names = ["/".join((argument.name, *leaf.keys)) for argument in arguments for leaf in argument.leaves]
             by_identity = {id(leaf): name for leaf, name in zip(jax.tree.leaves(given), names, strict=True)}
             for index, name in enumerate(ports.inputs):

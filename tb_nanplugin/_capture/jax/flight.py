@@ -28,9 +28,8 @@ Retrace = Callable[[Sequence[Any]], tuple[Program, Sequence[Any]]]
 """For a step that is watched only from outside: from a call's arguments, the step's real program and its arguments."""
 
 
-def split_readings(program: Program, readings: Any) -> tuple[np.ndarray, np.ndarray]:
+def split_readings(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The magnitudes and the kinds, as devices × taps."""
-    rows = program.placement.rows(readings)
     return rows[..., MAGNITUDE].astype(np.float64), rows[..., KINDS].astype(np.uint8)
 
 
@@ -70,11 +69,11 @@ class Flight:
     def to_step(self, weights_before: dict[str, float]) -> Step:
         """Waits for the readings. Keeps `weights_before`, the magnitudes by name, up to date."""
         plan = self.program.plan
-        magnitudes, kinds = split_readings(self.program, self._readings)
+        magnitudes, kinds = split_readings(self.program.placement.rows(self._readings))
         update: Update = "dropped" if self._dropped is not None and bool(self._dropped) else "applied"
         weights = {plan.taps[index].name: magnitudes[0, index] for index in plan.weights}
         if is_bad := kinds.any():
-            bad = {tap.role for tap, held in zip(plan.taps, kinds.any(0), strict=True) if held}
+            bad = {tap.role for tap in self._bad_taps(kinds)}
             if update == "dropped" and bad & {"loss", "gradient"}:
                 # The variables were read before the guard put the old ones back.
                 unseen = [tap.output in plan.ports.carried for tap in plan.taps]
@@ -101,16 +100,19 @@ class Flight:
             return Replay("unavailable", self._recording)
         tape, call = self._recording
         self.has_rerun = True
-        program, leaves = self.program, tape.arguments(call)
-        bad = [tap for tap, held in zip(program.plan.taps, self._kinds.any(0), strict=True) if held]
+        program = self.program
+        leaves: Sequence[Any] = tape.arguments(call)
         # The first that was harmed: a variable that comes after it may have been bad for long.
-        harmed = [tap for tap in bad if tap.role in spell.reached]
+        harmed = [tap for tap in self._bad_taps(self._kinds) if tap.role in spell.reached]
         harmed = [tap for tap in harmed if tap.role == "loss"] or self._downstream(spell, harmed)
         if self._retrace:
             program, leaves = self._retrace(leaves)
             outputs = program.plan.graph.outputs
             harmed = [Tap(tap.name, tap.role, outputs[tap.output]) for tap in harmed if tap.output is not None]
         return replay_step(self._session, spell, program, leaves, harmed)
+
+    def _bad_taps(self, kinds: np.ndarray) -> list[Tap]:
+        return [self.program.plan.taps[index] for index in np.flatnonzero(kinds.any(0))]
 
     def _downstream(self, spell: Spell, taps: list[Tap]) -> list[Tap]:
         plan = self.program.plan
@@ -131,16 +133,20 @@ class Flight:
         if value is None or getattr(value, "is_deleted", bool)():
             if isinstance(self._recording, str):
                 return None
-            tape, call = self._recording
-            value = None if tap.input is None else call.kept(tap.input)
-            if value is None:
-                self.has_rerun = True
-                if tap.is_inner:
-                    self._revealed = self._revealed or self.program.reveal(tape.arguments(call))
-                    if tap.value not in self._revealed[0]:
-                        return np.asarray(shards_of(self._revealed[1][tap.value])[device])[0]
-                    value = self._revealed[0][tap.value]
-                else:
-                    value = tape.results(call)[tap.output] if tap.input is None else tape.arguments(call)[tap.input]
+            value, is_stacked = self._recover(tap, *self._recording)
+            if is_stacked:
+                return np.asarray(shards_of(value)[device])[0]
         part = self.program.placement.part_of(value, tap, device)
         return np.asarray(part)[0] if self.program.plan.ports.has_device_axis and np.shape(part)[:1] == (1,) else part
+
+    def _recover(self, tap: Tap, tape: Tape, call: Call) -> tuple[Any, bool]:
+        """The tap's value, and whether it comes with a row for each device."""
+        if tap.input is not None and (kept := call.kept(tap.input)) is not None:
+            return kept, False
+        self.has_rerun = True
+        if tap.input is not None:
+            return tape.arguments(call)[tap.input], False
+        if tap.output is not None:
+            return tape.results(call)[tap.output], False
+        whole, stacked = self._revealed = self._revealed or self.program.reveal(tape.arguments(call))
+        return (whole[tap.value], False) if tap.value in whole else (stacked[tap.value], True)

@@ -68,6 +68,10 @@ class Node:
     def op(self) -> str:
         return self.eqn.primitive.name
 
+    @property
+    def is_in_loop(self) -> bool:
+        return self.caller is not None and (self.caller.op in ("scan", "while") or self.caller.is_in_loop)
+
 
 class Graph:
     """Values are numbered in execution order, so a value's parents come before it."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import itertools
 import os
@@ -98,6 +99,7 @@ def call_site_of(eqn: Any) -> Stack:
     return stack[binds[-1] + 1 :] if binds else stack
 
 
+@functools.lru_cache(maxsize=4096)
 def line_of(code: CodeType, offset: int) -> int:
     return next((line or 0 for start, end, line in code.co_lines() if start <= offset < end), code.co_firstlineno)
 

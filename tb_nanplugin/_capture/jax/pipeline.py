@@ -73,6 +73,8 @@ class Pipeline:
         self._obstacles[program] = obstacle
         if plan.split == "validation":
             return
+        if self.guard and not program.guard:
+            session.warn_once("no state was found among this step's results, so a harmful update cannot be kept out")
         if not self._introduced:
             with session.contained("the run's setting could not be recorded"):
                 session.describe(describe_program(program, leaves) | {"compiled": is_compiled} | self.setting)
@@ -168,7 +170,7 @@ class Pipeline:
 
     def _observe_initial(self, program: Program, leaves: Sequence[Any], readings: Any) -> None:
         taps, placement = program.variables, program.placement
-        magnitudes, kinds = split_readings(program, readings)
+        magnitudes, kinds = split_readings(readings)
         self._weights |= {tap.name: magnitude for tap, magnitude in zip(taps, magnitudes[0], strict=True)}
 
         def look(position: int) -> Measurement:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -172,7 +173,8 @@ class Plan:
             for index, value in enumerate(graph.outputs)
             if index not in ports.carried and self._can_be_bad(value)
         ]
-        if not has_loss and not self.losses and not any(tap.role == "loss" for tap in taps):
+        is_hidden = any(map(self.derivatives.is_used, self.losses))
+        if not has_loss and not is_hidden and not any(tap.role == "loss" for tap in taps):
             # With no derivative to go by, the first number is the loss; with no state either, the results are all.
             numbers = [tap for tap in taps if tap.role == "metric" and tap.output not in ports.output_roles]
             unnamed = [tap for tap in numbers if tap.name.partition("/")[0] == "output"]
@@ -199,4 +201,8 @@ class Plan:
         if graph.avals[source].size > 1:
             return "output"
         # The norm of gradients that a loss scaler throws away is no broken metric.
-        return "gradient" if value in derivatives.learned else "metric"
+        return "gradient" if value in derivatives.learned and value not in self._after_update else "metric"
+
+    @functools.cached_property
+    def _after_update(self) -> set[int]:
+        return self.graph.descendants(self.graph.origin(self.graph.outputs[index]) for index in self.ports.carried)

@@ -64,19 +64,20 @@ class Program:
         ]
         return Layout(tensors, feeds and functools.cache(feeds))
 
-    def read_variables(self, leaves: Sequence[Any]) -> Any:
-        """Screens the state as it is given. Call it before the first `run`, if there is a guard."""
-        sources = [self.plan.ports.carried[tap.output] for tap in self.variables if tap.output is not None]
-        specs = [self.placement.input_spec(source) for source in sources]
+    def read_variables(self, leaves: Sequence[Any]) -> np.ndarray:
+        """Screens the state as it is given, on each local device. Call it before the first `run` of a guard."""
+        placement, carried = self.placement, self.plan.ports.carried
 
-        def read(values: list[Any]) -> Any:
-            readings = self.placement.on_each_device(lambda *parts: screen(parts), values, specs)
+        @functools.partial(jax.jit, static_argnums=1)  # One by one, since most variables share their shapes.
+        def read(value: Any, spec: Any) -> tuple[Any, Any]:
+            readings = placement.on_each_device(lambda part: screen([part]), [value], [spec])
             return readings, _any_device(readings)
 
-        readings, kinds = jax.jit(read)([leaves[source] for source in sources])
-        for tap, held in zip(self.variables, np.asarray(kinds).tolist(), strict=True):
-            self._initial_infinities[tap] = 0 if tap.role == "slot" else held & INFINITE
-        return readings
+        sources = [carried[tap.output] for tap in self.variables if tap.output is not None]
+        screens = [read(leaves[source], placement.input_spec(source)) for source in sources]
+        for tap, (_, kinds) in zip(self.variables, screens, strict=True):
+            self._initial_infinities[tap] = 0 if tap.role == "slot" else np.asarray(kinds).item() & INFINITE
+        return np.concatenate([placement.rows(readings) for readings, _ in screens], axis=1)
 
     def read_more(self, taps: Sequence[Tap], leaves: Sequence[Any]) -> np.ndarray:
         """The kinds in other values of the step, from a compiled rerun."""
@@ -126,9 +127,8 @@ class Program:
         reader = Reader(lambda part: screen([part])[0], worst, is_shaped=False)
         results, values, readings = Instrumented(self.plan.graph, placement, taps, reader, quiet)(operands)
         results = [jnp.asarray(result) for result in results]
-        unread, read = [], []
-        for tap in taps:
-            (read if tap.is_inner and tap.value in readings else unread).append(tap)
+        read = [tap for tap in taps if tap.is_inner and tap.value in readings]
+        unread = [tap for tap in taps if not (tap.is_inner and tap.value in readings)]
         position = {tap: index for index, tap in enumerate(unread + read)}
 
         def value_of(tap: Tap) -> Any:
@@ -156,7 +156,7 @@ class Program:
     def _feeds(self) -> dict[int, list[int]]:
         # The compiler may move any value between devices.
         starts = range(0, len(self.layout.tensors), len(self.plan.taps))
-        feeds = {}
+        feeds: dict[int, list[int]] = {}
         for index, sources in enumerate(self.plan.sources()):
             everywhere = [start + source for start in starts for source in sources]
             feeds |= {start + index: everywhere for start in starts}

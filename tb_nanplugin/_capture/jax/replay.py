@@ -38,7 +38,8 @@ def replay_step(
 ) -> Replay:
     """`leaves` are the step's flat arguments, and `harmed` what was bad when it ran."""
     ports = program.plan.ports
-    batch, weights = {}, {}
+    batch: dict[str, Any] = {}
+    weights: dict[str, Any] = {}
     for index, name in enumerate(ports.inputs):
         is_variable = index in ports.carried.values() or ports.input_roles.get(index) in VARIABLE_ROLES
         is_key = jax.dtypes.issubdtype(jax.typeof(leaves[index]).dtype, jax.dtypes.prng_key)
@@ -79,7 +80,7 @@ class _Search:
                 site = self._sites.of_input(index)
                 stepper.lineage.enter(held.value, site, self._is_known(site.name, held.value.fetch()))
                 stepper.note(value, held)
-        stepper.run(self._graph.jaxpr, operands)
+        stepper.run(operands)
         values = [held.value for times in stepper.found.values() for held in times if held.value]
         return stepper, stepper.lineage.blame(values)
 

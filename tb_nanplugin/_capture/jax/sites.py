@@ -81,7 +81,7 @@ class Sites:
             phase = "loss" if phase == "forward" and is_loss else phase
             if phase in ("update", "state", "metric") and own == self._graph.jaxpr.jaxpr.debug_info.func_name:
                 name = ""  # The variable's path says more than the step's own name.
-        forward_op = self._forward_op(node) if phase == "backward" else None
+        forward_op = self._forward_ops.get(node) if phase == "backward" else None
         if node.op == "select_n":
             return Site(name, phase, node.op, frames, forward_op, "select")
         return Site(name, phase, node.op, frames, forward_op, "pointwise" if node.op in _POINTWISE else "other")
@@ -100,15 +100,18 @@ class Sites:
                 return "update" if is_update and phase in ("state", "forward") else phase
         return "update" if is_update else "backward"
 
-    def _forward_op(self, node: Node) -> str | None:
-        """A derivative's ops bear the stack of the op that they come from, and its factors follow that op at once."""
-        stack, found = call_site_of(node.eqn), None
-        for other in self._graph.nodes.values():
-            if other is node:
-                break
-            if not bodies(other.eqn) and call_site_of(other.eqn) == stack and self._phase(other) != "backward":
-                found = other.op
-        return found if stack else None
+    @functools.cached_property
+    def _forward_ops(self) -> dict[Node, str]:
+        """A derivative's ops bear the call site of the op that they come from, and come after it."""
+        latest: dict[object, str] = {}
+        found = {}
+        for node in self._graph.nodes.values():
+            if not bodies(node.eqn) and (site := call_site_of(node.eqn)):
+                if self._phase(node) != "backward":
+                    latest[site] = node.op
+                elif site in latest:
+                    found[node] = latest[site]
+        return found
 
 
 def _places(node: Node) -> Iterator[Node]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import weakref
 from collections.abc import Collection, Sequence
@@ -36,6 +37,10 @@ class Held:
         return self.value is not None and self.value.bad
 
 
+class _AllFound(Exception):
+    """Nothing that comes later can matter."""
+
+
 class Stepper:
     def __init__(
         self, graph: Graph, sites: Sites, wanted: Collection[int], *, selects: bool = False, device: Any = None
@@ -47,6 +52,7 @@ class Stepper:
         self.bad: set[int] = set()
         self.multiplied_by_mask = False
         self._graph, self._sites, self._selects, self._device = graph, sites, selects, device
+        self._last_wanted = max(wanted, default=0)
         self._keys = itertools.count()
 
     def hold(self, array: Any) -> Held:
@@ -67,7 +73,12 @@ class Stepper:
             weakref.finalize(held, self.lineage.forget, key)
         return held
 
-    def run(self, closed: Any, operands: Sequence[Held], path: Path = ()) -> list[Held]:
+    def run(self, operands: Sequence[Held]) -> None:
+        """As far as the last of the wanted values."""
+        with contextlib.suppress(_AllFound):
+            self._walk(self._graph.jaxpr, operands, ())
+
+    def _walk(self, closed: Any, operands: Sequence[Held], path: Path) -> list[Held]:
         jaxpr = closed.jaxpr
         known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(self.hold, closed.consts), *operands], strict=True))
         last_use = {id(var): index for index, eqn in enumerate(jaxpr.eqns) for var in (*eqn.outvars, *eqn.invars)}
@@ -83,6 +94,8 @@ class Stepper:
             for var, value, result in zip(eqn.outvars, node.results, results, strict=True):
                 known[var] = result
                 self.note(value, result)
+            if node.results and node.results[-1] >= self._last_wanted and not node.is_in_loop:
+                raise _AllFound
             for var in (*eqn.invars, *eqn.outvars):
                 if last_use[id(var)] == index and not isinstance(var, core.Literal):
                     known.pop(var, None)
@@ -100,7 +113,7 @@ class Stepper:
         return opener[node.op](node, operands) if node.op in opener else self._body(node, 0, operands)
 
     def _body(self, node: Node, number: int, operands: Sequence[Held]) -> list[Held]:
-        return self.run(bodies(node.eqn)[number], operands, (*node.path, number))
+        return self._walk(bodies(node.eqn)[number], operands, (*node.path, number))
 
     def _op(self, node: Node, operands: list[Held]) -> list[Held]:
         arrays = bind(node.eqn, [operand.array for operand in operands])

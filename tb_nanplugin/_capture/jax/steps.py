@@ -74,28 +74,30 @@ class UncompiledStep:
                 None,
             )
 
-        def retrace(leaves: Sequence[Any]) -> tuple[Program, Sequence[Any]]:
-            def flat(*operands: Any) -> list[Any]:
-                args, kwargs = rebuild(operands)
-                return [leaf for leaf in jax.tree.leaves(self._step(*args, **kwargs)) if _is_number(leaf)]
-
-            flat.__name__ = getattr(self._step, "__name__", "step")
-            graph = Graph(jax.make_jaxpr(flat)(*leaves[: len(given)]))
-            plan = Plan(graph, Derivatives(graph), program.plan.ports.of_first(len(given)), program.plan.split)
-            return Program(plan, JitOptions(), leaves[: len(given)], None), leaves[: len(given)]
-
         with pipeline.session.contained("this step cannot be watched"):
             leaves = before + [leaf for leaf in jax.tree.leaves(output) if _is_number(leaf)]
             key = jax.tree.structure((args, kwargs, output)), tuple(map(_form, leaves))
             if (program := self._programs.get(key)) is None:
                 ports = find_ports(arguments, leaves_of(output, _is_number), self._knowledge.state, None)
                 program = self._programs[key] = self._outside_view(ports, known, leaves)
-            results = pipeline.dispatch(program, leaves, retrace)
+            results = pipeline.dispatch(program, leaves, functools.partial(self._trace, program, rebuild, len(given)))
             if program.guard:
                 own = leaves[len(given) :]
                 kept = [results[i] if i in program.plan.ports.carried else leaf for i, leaf in enumerate(own)]
                 return rebuilder(output, _is_number)(kept)
         return output
+
+    def _trace(
+        self, outside: Program, rebuild: Callable[[Sequence[Any]], Any], arity: int, leaves: Sequence[Any]
+    ) -> tuple[Program, Sequence[Any]]:
+        def flat(*operands: Any) -> list[Any]:
+            args, kwargs = rebuild(operands)
+            return [leaf for leaf in jax.tree.leaves(self._step(*args, **kwargs)) if _is_number(leaf)]
+
+        flat.__name__ = getattr(self._step, "__name__", "step")
+        graph = Graph(jax.make_jaxpr(flat)(*leaves[:arity]))
+        plan = Plan(graph, Derivatives(graph), outside.plan.ports.of_first(arity), outside.plan.split)
+        return Program(plan, JitOptions(), leaves[:arity], None), leaves[:arity]
 
     def _outside_view(self, ports: Ports, known: Mapping[int, Any], leaves: Sequence[Any]) -> Program:
         """A program that takes the step's arguments and then its results, and returns the results."""
@@ -177,6 +179,9 @@ class CompiledStep:
 def watched_step(pipeline: Pipeline, step: Callable[..., Any], knowledge: Knowledge) -> tuple[Any, Callable[[], bool]]:
     """The stand-in, and what to call before each of its steps to learn whether to stop."""
     if internals.static_arguments(step) is None:
+        pipeline.session.warn_once(
+            "this step is not compiled as a whole, so its gradients, probes and layers are looked at only in a replay"
+        )
         # Such a step's arguments are all kept as they are, so no more than one may be in flight.
         return UncompiledStep(pipeline, step, knowledge), pipeline.land_all
     return CompiledStep(pipeline, step, knowledge), pipeline.prepare

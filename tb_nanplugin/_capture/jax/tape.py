@@ -71,7 +71,8 @@ class Tape:
 
     def arguments(self, call: Call) -> list[Any]:
         """As they were. Runs the calls that made them again, as far as `rest` has let their results go."""
-        missing, frontier = set(), [call]
+        missing: set[Call] = set()
+        frontier = [call]
         while frontier:
             earlier = frontier.pop().needs - missing - self._rerun.keys()
             missing |= earlier

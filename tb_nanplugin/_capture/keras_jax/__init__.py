@@ -48,7 +48,10 @@ class KerasJaxAdapter:
             if over_iterator is None:
                 # Inside `fit` the variables are empty, and their values are in the state.
                 with keras.StatelessScope(list(zip(variables_of(model, split), jax.tree.leaves(state), strict=False))):
-                    over_iterator = internals.step_over_iterator(model, self._watched_step(model, split, make_plain))
+                    with self._session.contained("this model cannot be watched"):
+                        step = self._watched_step(model, split, make_plain)
+                        over_iterator = internals.step_over_iterator(model, step)
+                    over_iterator = over_iterator or make_plain()
                     with self._session.contained("the run's first step and setting are not known"):
                         self.fit_hooks.start_counting()
                         self._pipeline.setting = describe_keras(self._models, self.fit_hooks.optimizers)

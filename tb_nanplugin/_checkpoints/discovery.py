@@ -56,12 +56,19 @@ def _candidates(given: str) -> list[Candidate]:
         return list(_walk(path)) or [Candidate(path, errors=[f"holds no checkpoint; scan reads {KNOWN}"])]
     if path.name in _SAVED_MODELS and os.path.isfile(path):
         return [_saved_model(path.parent)]
-    if os.path.isfile(index := f"{given.removesuffix('.meta')}.index"):
+    if os.path.isfile(index := f"{path}.index"):
         return [_of_file(Path(index), whole=False)]
-    # TensorFlow's note of the checkpoints in a directory, which `scan DIRECTORY/*` is given too.
-    if path.name == "checkpoint" and path.is_file() and (indices := sorted(path.parent.glob("*.index"))):
-        return [_of_file(file, whole=False) for file in indices]
+    if prefixes := _prefixes_behind(path):
+        return [candidate for prefix in prefixes for candidate in _candidates(str(prefix))]
     return [_of_file(path, whole=False) if os.path.exists(path) else Candidate(path, [path])]
+
+
+def _prefixes_behind(path: Path) -> list[Path]:
+    """The checkpoints that one of TensorFlow's side files stands for, since `scan DIRECTORY/*` is given those too."""
+    files = [*path.parent.glob("*.index"), *path.parent.glob("*.meta")] if path.name == "checkpoint" else []
+    files = [path] if path.suffix == ".meta" else files
+    prefixes = {file.with_suffix("") for file in files} - {path}
+    return sorted(prefix for prefix in prefixes if prefix.is_file() or os.path.isfile(f"{prefix}.index"))
 
 
 def _walk(root: Path) -> Iterator[Candidate]:

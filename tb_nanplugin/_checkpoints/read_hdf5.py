@@ -9,10 +9,10 @@ from typing import Any
 
 from tb_nanplugin._checkpoints.read_numpy import array_contents, read_npz
 from tb_nanplugin._checkpoints.stored import (
+    BFLOAT16_BITS,
     Contents,
     StoredTensor,
     UnreadableError,
-    float_dtype,
     is_inexact,
     require,
     slabs,
@@ -45,16 +45,14 @@ def read_keras(path: Path) -> Contents:
 
 
 def _dataset_contents(name: str, dataset: Any) -> Contents:
-    dtype = dataset.dtype
-    if dtype.kind == "V" and dataset.attrs.get("dtype") == "bfloat16":  # How Keras stores what HDF5 lacks.
-        dtype = float_dtype("bfloat16")
-    elif dtype.kind == "V":
+    dtype, alias = dataset.dtype, _keras_alias(name, dataset)
+    chunks = slabs(dataset, slab_bytes=_SLAB_BYTES)
+    if dtype.kind != "V":
+        yield StoredTensor(name, dtype.name, dataset.shape, [chunks] if is_inexact(dtype) else (), alias)
+    elif dataset.attrs.get("dtype") == "bfloat16":  # How Keras stores what HDF5 lacks.
+        yield StoredTensor(name, "bfloat16", dataset.shape, [(chunk.view(BFLOAT16_BITS) for chunk in chunks)], alias)
+    else:
         yield from array_contents(name, dataset[...])
-        return
-    chunks = (slab.view(dtype) for slab in slabs(dataset, slab_bytes=_SLAB_BYTES))
-    yield StoredTensor(
-        name, dtype.name, dataset.shape, [chunks] if is_inexact(dtype) else (), _keras_alias(name, dataset)
-    )
 
 
 def _keras_alias(name: str, dataset: Any) -> str | None:

@@ -14,6 +14,8 @@ import numpy as np
 CHUNK_BYTES = 2 << 20
 """Small enough to be still in the processor's cache when it is looked at."""
 THREADS = min(4, os.cpu_count() or 1)
+BFLOAT16_BITS = np.dtype([("bfloat16", np.uint16)])
+"""Stands for the commonest dtype that NumPy lacks: importing ml_dtypes takes longer than scanning 4 GB."""
 
 
 class UnreadableError(Exception):
@@ -76,7 +78,9 @@ def slabs(array: Any, outer: tuple[int, ...] = (), slab_bytes: int = CHUNK_BYTES
 
 
 def float_dtype(name: str) -> np.dtype:
-    """Also those that NumPy lacks, such as bfloat16."""
+    """Also those that NumPy lacks."""
+    if name == "bfloat16":
+        return BFLOAT16_BITS
     if hasattr(np, name):
         return np.dtype(name)
     if narrow := getattr(require("ml_dtypes", f"{name} tensors"), name, None):

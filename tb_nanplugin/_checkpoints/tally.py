@@ -8,6 +8,7 @@ from dataclasses import astuple, dataclass
 
 import numpy as np
 
+from tb_nanplugin._checkpoints.stored import BFLOAT16_BITS
 from tb_nanplugin._records.measure import count_kinds, element_kinds, largest_finite
 from tb_nanplugin._records.model import Counts
 
@@ -32,7 +33,7 @@ class Tally:
         if math.isfinite(largest := _screen(chunk)):
             return cls(chunk.size, largest)
         with np.errstate(all="ignore"):
-            chunk = chunk if chunk.dtype.type.__module__ == "numpy" else chunk.astype(np.float32)
+            chunk = _computable(chunk)
             kinds = element_kinds(chunk)
             first_bad = int(np.argmax(kinds != 0)) if kinds.any() else None
             return cls(chunk.size, largest_finite(chunk), count_kinds(kinds), first_bad)
@@ -53,9 +54,15 @@ def _screen(chunk: np.ndarray) -> float:
     conversion, which for 16-bit floats would take far longer than reading them.
     """
     dtype = chunk.dtype
-    if dtype.type.__name__ not in _SIGN_AND_MAGNITUDE or not dtype.isnative:
+    if not (dtype == BFLOAT16_BITS or (dtype.type.__name__ in _SIGN_AND_MAGNITUDE and dtype.isnative)):
         return math.nan
     unsigned, signed = chunk.view(f"u{dtype.itemsize}"), chunk.view(f"i{dtype.itemsize}")
     below_sign = (1 << (8 * dtype.itemsize - 1)) - 1
     bits = max(int(unsigned.max()) & below_sign, int(signed.max()))
-    return float(np.array(bits, unsigned.dtype).view(dtype))
+    return float(_computable(np.array([bits], unsigned.dtype).view(dtype))[0])
+
+
+def _computable(chunk: np.ndarray) -> np.ndarray:
+    if chunk.dtype == BFLOAT16_BITS:  # It is the upper half of a float32.
+        return (chunk.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return chunk if chunk.dtype.type.__module__ == "numpy" else chunk.astype(np.float32)

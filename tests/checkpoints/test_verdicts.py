@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from tb_nanplugin._checkpoints.stored import slabs
+from tb_nanplugin._checkpoints.stored import BFLOAT16_BITS, slabs
 from tb_nanplugin._checkpoints.tally import Tally
 from tb_nanplugin._records.model import Counts
 
@@ -38,7 +38,8 @@ def save(path, value):
 )
 def test_counts_of_any_bits_in_any_chunks_are_numpys(dtype, shape, slab_bytes, data):
     bits = data.draw(arrays.arrays(f"i{np.dtype(dtype).itemsize}", shape))
-    tally = sum(map(Tally.of, slabs(bits.view(dtype).T, slab_bytes=slab_bytes)), Tally())
+    stored = BFLOAT16_BITS if dtype is ml_dtypes.bfloat16 and data.draw(st.booleans()) else dtype
+    tally = sum(map(Tally.of, slabs(bits.view(stored).T, slab_bytes=slab_bytes)), Tally())
     with np.errstate(invalid="ignore"):
         flat = bits.view(dtype).T.astype(np.float64).ravel()
     finite = np.isfinite(flat)

@@ -15,7 +15,7 @@ from tensorboard.compat.proto import event_pb2
 import tb_nanplugin
 from tb_nanplugin._diagnosis.compare import compare_runs
 from tb_nanplugin._diagnosis.results import to_json
-from tb_nanplugin._diagnosis.verdict import diagnose_runs
+from tb_nanplugin._diagnosis.verdict import diagnose
 from tb_nanplugin._records import codec, model
 from tb_nanplugin._records.file_reader import read_directory, read_entries
 from tb_nanplugin._records.framing import frame, read_frames
@@ -249,7 +249,7 @@ def test_records_that_are_wrong_but_well_sealed_never_break_the_verdict(eventful
             else:
                 head = mutated_record(rng, head)
             changed[index] = Entry(PLUGIN, series[index].tag, head, point)
-        runs = diagnose_runs(assemble([DirectoryLog("nan", changed)]))
+        runs = [diagnose(log) for log in assemble([DirectoryLog("nan", changed)])]  # Without the safety net.
         comparison = compare_runs(runs)
         json.dumps(to_json([runs, comparison]), allow_nan=False)
         render_report(runs, comparison).encode()

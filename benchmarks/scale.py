@@ -13,7 +13,6 @@ import logging
 import statistics
 import subprocess
 import sys
-import time
 from pathlib import Path
 from typing import Any
 

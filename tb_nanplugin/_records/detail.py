@@ -76,7 +76,7 @@ def read_detail(source: Source, stream: StreamLog) -> StreamDetail:
     parts: dict[model.Split, list[_Part]] = defaultdict(list)
     for history in (record for record in records if isinstance(record, model.History)):
         try:
-            parts[split_of(stream, history.split)].append(_history_part(history, rows, damage))
+            parts[split_of(stream, history.split)].append(_history_part(history, np.array(ids, np.int64), damage))
         except DamagedRecordError as error:
             damage.append(str(error))
     logged = parts[split_of(stream, "train")]
@@ -102,15 +102,15 @@ def _decoded(blobs: Iterable[bytes], damage: list[str]) -> Iterator[model.Record
             damage.append(str(error))
 
 
-def _history_part(history: model.History, rows: dict[int, int], damage: list[str]) -> _Part:
+def _history_part(history: model.History, ids: np.ndarray, damage: list[str]) -> _Part:
     grid = unpack(history)
     if (grid.first_steps > grid.last_steps).any():
         raise DamagedRecordError("a history record holds a window that ends before it begins")
-    found = np.array([rows.get(tensor_id, -1) for tensor_id in grid.tensor_ids.tolist()], np.intp)
+    found, named = np.searchsorted(ids, grid.tensor_ids), np.isin(grid.tensor_ids, ids)
     sheet = Sheet(Windows(grid.first_steps, grid.last_steps), grid.codes, grid.kinds & ANY_KIND)
-    if (found < 0).any():
+    if not named.all():
         damage.append("the names of some tensors are lost, so their history is left out")
-        return found[found >= 0], sheet.take(found >= 0)
+        return found[named], sheet.take(named)
     return found, sheet
 
 

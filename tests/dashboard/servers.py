@@ -80,8 +80,8 @@ class TensorBoard:
 
 
 @contextlib.contextmanager
-def tensorboard(*flags, with_tensorflow=False, preamble=""):
-    program = ["-m", "tensorboard.main"] if with_tensorflow else ["-c", preamble + _WITHOUT_TENSORFLOW]
+def tensorboard(*flags, preamble=""):
+    program = ["-c", preamble + _WITHOUT_TENSORFLOW]
     command = [sys.executable, *program, "--host=127.0.0.1", "--port=0", "--reload_interval=1", *map(str, flags)]
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")

@@ -174,7 +174,7 @@ export class HeatMap {
     const { state } = this.#store;
     const { run, scope, grid, row, zoom, column } = selectionOf(state);
     const height = this.#scroller.clientHeight;
-    const empty = grid ? "No tensor matches the filter." : "No history of this attempt has been written.";
+    const empty = grid ? "No tensor matches the filter." : "There is no readable history of this attempt.";
     const ready = run && scope && grid && zoom && this.#lines.length > 0;
     fill(this.#notice, !ready && placeholder(state.run.value ? state.grid : state.run, empty));
     this.element.classList.toggle("ready", Boolean(ready));

@@ -25,7 +25,7 @@ export function tensorTableView(store, actions) {
       const { grid, scope } = selectionOf(state);
       if (state.choice.tab !== "table") return fill(element);
       if (!grid || !scope || state.grid.standIn)
-        return fill(element, placeholder(state.grid, "No history has been written."));
+        return fill(element, placeholder(state.grid, "There is no readable history."));
       const affected = affectedRows(grid);
       const where = `${deviceLabel(scope.device)}, ${scope.split}`;
       if (!affected.length) return fill(element, placeholder(state.grid, `No NaN or Inf was recorded (${where}).`));
@@ -34,7 +34,7 @@ export function tensorTableView(store, actions) {
         const select = () => actions.jump({ tensor: row.key, step: grid.first[column] });
         return [
           button(rowLabel(row), select, { class: "link", "data-focus": row.key }),
-          row.phase ? `${row.phase}, ${row.role}` : row.role,
+          row.phase && row.phase !== row.role ? `${row.phase}, ${row.role}` : row.role,
           h("span", {}, kindsMark(row.kinds[column]), describeKinds(row.kinds[column])),
           stepRange([grid.first[column], grid.last[column]]),
           whole(grid.last[row.kinds.findLastIndex(Boolean)]),

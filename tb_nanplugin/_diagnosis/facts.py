@@ -21,7 +21,7 @@ def incident_facts(outbreak: Outbreak, origin: Origin, setting: dict[str, Scalar
     return [
         *_the_op(outbreak, origin),
         *_the_values(outbreak, origin),
-        *_the_batch(origin),
+        *_the_batch(origin, outbreak.first.spell.batch_size),
         *_the_lead_up(outbreak, setting),
         *_the_spread(outbreak, origin),
         *_the_outcome(outbreak, origin),
@@ -65,30 +65,32 @@ def _the_values(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
     for axis, (length, indices) in enumerate(zip(origin.shape, axes, strict=False)):
         named_as_rows = axis == 0 and origin.rows
         if indices and len(indices) == 1 and length > 1 and origin.counts.total > 1 and not named_as_rows:
-            part = "row" if axis == 0 else "channel" if axis == len(origin.shape) - 1 else f"slice of axis {axis},"
-            yield f"{'the NaN' if origin.counts.nan and origin.counts.neginf else 'they'} all lie in one {part} ({indices[0]})"
+            subject = "the NaN" if origin.counts.nan and origin.counts.neginf else "they"
+            part = "row" if axis == 0 else "channel" if axis == len(origin.shape) - 1 else None
+            where = f"in one {part} ({indices[0]})" if part else f"at index {indices[0]} of axis {axis}"
+            yield f"{subject} all lie {where}"
 
 
-def _the_batch(origin: Origin) -> Iterator[str]:
+def _the_batch(origin: Origin, batch_size: int | None) -> Iterator[str]:
     batch = f"batch {origin.batch:,}" if origin.batch is not None else "the batch"
     batch += f" of epoch {origin.epoch:,}" if origin.epoch is not None else ""
-    if origin.rows and origin.shape and len(origin.rows) == origin.shape[0] > 1:
+    if origin.rows and 1 < len(origin.rows) == batch_size:
         yield f"every row of {batch} is affected"
     elif origin.rows:
         yield f"at fault: {'row' if len(origin.rows) == 1 else 'rows'} {listing(origin.rows, 8)} of {batch}"
     elif origin.batch is not None:
         yield f"in {batch}"
     if origin.notes:
-        yield "noted: " + ", ".join(f"{key}={_note(value, origin)}" for key, value in origin.notes.items())
+        yield "noted: " + ", ".join(f"{key}={_note(value, origin.rows, batch_size)}" for key, value in origin.notes.items())
     if origin.capsule:
         yield f"the batch and the weights from before the step are in {origin.capsule}"
 
 
-def _note(value: object, origin: Origin) -> str:
+def _note(value: object, rows: list[int] | None, batch_size: int | None) -> str:
     if not isinstance(value, list):
         return str(value)
-    if origin.rows and origin.shape and len(value) == origin.shape[0] > max(origin.rows):
-        return f"{listing([value[row] for row in origin.rows], 8)} (at fault)"
+    if rows and max(rows) < len(value) == batch_size:
+        return f"{listing([value[row] for row in rows], 8)} (at fault)"
     return f"[{listing(value, 8)}]"
 
 

@@ -96,6 +96,11 @@ def test_validation_that_fails_leaves_training_alone(tmp_path):
     assert (run.origin.op, len(run.incidents), run.incidents[0].last_step) == ("Log", 1, 6)
 
 
+def test_a_first_validation_over_dead_weights_is_no_new_incident(tmp_path):
+    fit(price_model(), *prices(steps=3, zero_at=[1]), NanCallback(tmp_path), validation_data=prices(steps=1))
+    assert [incident.origin.step for incident in run_in(tmp_path).incidents] == [1]
+
+
 def test_evaluate_alone(tmp_path):
     model = price_model()
     fit(model, *prices(steps=2))

@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tb_nanplugin._capture.keras_inventory import NamedVariable, dtype_name, is_float, variables_of_metric
-from tb_nanplugin._capture.tensorflow import internals
+from tb_nanplugin._capture.tensorflow.inspection import flatten
 from tb_nanplugin._capture.tensorflow.replicas import Replica
 from tb_nanplugin._capture.tensorflow.scopes import Scope, current_graph
 from tb_nanplugin._capture.tensorflow.snapshots import when
@@ -80,7 +81,7 @@ class Carried:
 
     def add_variable(self, variable: tf.Variable) -> None:
         """The step is about to use it."""
-        if id(variable) in self._before or variable.trainable or self._subject.named(variable):
+        if id(variable) in self._before or self._subject.named(variable):
             return
         if variable.shape.is_fully_defined() and math.prod(variable.shape) <= _SMALL_VARIABLE:
             self._history.others.setdefault(self._replica, {})[id(variable)] = variable
@@ -137,14 +138,12 @@ class Carried:
         state = [self._replica.own_copy(named.variable) for named in self._subject.with_role("state")]
         if not (state := [variable for variable in state if math.prod(variable.shape) <= _SMALL_VARIABLE]):
             return
-
-        def count_bad() -> tf.Tensor:
-            zeros = tf.concat([tf.cast(tf.reshape(variable - variable, [-1]), tf.float32) for variable in state], 0)
-            return tf.math.count_nonzero(tf.math.is_nan(zeros))
-
         if self._replica not in self._history.bad_state:
-            self._history.bad_state[self._replica] = internals.new_variable(count_bad, self._replica.device)
-        known, bad = self._history.bad_state[self._replica], count_bad()
+            values = [value for value in map(self._subject.current_value, state) if value is not None]
+            initial = sum(np.count_nonzero(~np.isfinite(value)) for value in values)
+            self._history.bad_state[self._replica] = self._replica.new_variable([], tf.int64, int(initial))
+        flat = tf.concat([flatten(variable) for variable in state], 0)
+        known, bad = self._history.bad_state[self._replica], tf.math.count_nonzero(~tf.math.is_finite(flat))
         worse = bad > known
         self._replica.alarm.set_if(worse)
         self._replica.harmed.set_if(worse)

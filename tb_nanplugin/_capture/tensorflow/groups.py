@@ -21,6 +21,7 @@ from tb_nanplugin._records.model import Measurement, Tensor
 MAX_TENSORS = 96
 MAX_ELEMENTS = 1 << 24
 _GUESSED_LENGTH = 64
+_WORTH_FUSING = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Group:
 
     def examine(self, values: Sequence[tf.Tensor]) -> tf.Tensor:
         """The screens; then the kinds; then the magnitudes of those whose screen tripped."""
-        screens = tf.stack([tf.cast(screen(tensor), tf.float32) for tensor in values])
+        screens = tf.stack([self._screen(tensor) for tensor in values])
         healthy = tf.math.is_finite(tf.reduce_sum(screens))
         nothing = np.zeros(2 * len(values), np.float32)
         findings = tf.cond(healthy, lambda: tf.constant(nothing), lambda: self._resolve(values, screens))
@@ -61,6 +62,13 @@ class Group:
     def measurement(self, fetched: tuple[np.ndarray, np.ndarray], index: int, magnitude: float) -> Measurement:
         details, masks = fetched
         return inspection.read_measurement(details[index], self._ranks[index], list(masks), magnitude)
+
+    def _screen(self, values: tf.Tensor) -> tf.Tensor:
+        large = (values.shape.num_elements() or math.inf) >= _WORTH_FUSING and values.dtype == tf.float32
+        if large and internals.tracing_for_xla():
+            # XLA would share a plain square with the optimizer's, and write it to memory to do so.
+            return tf.reduce_sum(values * (values * 0.5))
+        return tf.cast(screen(values), tf.float32)
 
     def _resolve(self, values: Sequence[tf.Tensor], screens: tf.Tensor) -> tf.Tensor:
         tick, stored = self._replica.tick.read_value(), self._known.read_value()

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.distribute.distribute_lib import StrategyBase
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 from tensorflow.python.eager.record import stop_recording
@@ -52,6 +53,18 @@ def twin_of(
 
     twin.__signature__ = inspect.signature(body)  # type: ignore[attr-defined]
     return unconverted(function._clone(unconverted(twin)))
+
+
+def flat_caller(trace: Any) -> Callable[[list[tf.Tensor]], Any]:
+    """Calls a concrete function on its flattened arguments, without matching them against its signature again."""
+    return lambda tensors: trace._call_flat(tensors, trace.captured_inputs)
+
+
+def order_before_later_writes(variables: Sequence[tf.Variable]) -> None:
+    """XLA copies a variable at every step if a branch reads it and nothing orders that branch before the update."""
+    values = xla.optimization_barrier(*(variable.value() for variable in variables))
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(value, read_value=False)
 
 
 def is_compiled(function: Any) -> bool:

@@ -12,6 +12,7 @@ from tb_nanplugin._capture.keras_fit import FitHooks
 from tb_nanplugin._capture.patching import patched
 from tb_nanplugin._capture.tensorflow import hooks, internals
 from tb_nanplugin._capture.tensorflow.arguments import keras_arguments
+from tb_nanplugin._capture.tensorflow.dispatch import DirectCalls
 from tb_nanplugin._capture.tensorflow.replay import Call
 from tb_nanplugin._capture.tensorflow.replicas import replica_here
 from tb_nanplugin._capture.tensorflow.runner import Ran, Runner
@@ -34,9 +35,11 @@ class KerasSteps:
         self._method = "train_step" if split == "train" else "test_step"
         self._own_step = getattr(model, self._method)
         self._in_graph = not model.run_eagerly
-        self._runner = Runner(subject, fit, bool(model.jit_compile) and self._in_graph, self._steps_per_call(), split)
+        self._most_steps = self._steps_per_call()
+        self._runner = Runner(subject, fit, bool(model.jit_compile) and self._in_graph, self._most_steps, split)
         self._watched = self._function_of(internals.unconverted(lambda data: self._watched_step(data)))
-        self._several = tf.function(self._run_until_alarm, autograph=False, reduce_retracing=True)
+        self._direct = DirectCalls(self._watched) if self._in_graph else self._watched
+        self._loop: tuple[Any, Callable[..., Any]] | None = None
 
     def __call__(self, iterator: Iterator[Any]) -> Any:
         try:
@@ -49,40 +52,43 @@ class KerasSteps:
 
     def _run_steps(self, iterator: Iterator[Any]) -> Any:
         left, ran = self._steps_per_call(), None
+        loops = self._most_steps > 1 and self._in_graph and isinstance(iterator, tf.data.Iterator)
         self._runner.stopped = False
         while left and not self._runner.stopped:
             try:
-                # One step alone first: it shows whether the watched function runs at all, while we hold its batch.
-                loops = (
-                    left > 1 and self._runner.is_proven and self._in_graph and isinstance(iterator, tf.data.Iterator)
-                )
-                ran = self._run_loop(iterator, left) if loops else self._run_one(next(iterator))
+                data = next(iterator)
             except (StopIteration, tf.errors.OutOfRangeError):
                 if ran is None:
                     raise
                 break
+            if loops:
+                watched = functools.partial(self._run_several, data, iterator, min(left, self._most_steps))
+            else:
+                watched = functools.partial(self._run_one, data)
+            ran = self._runner.run(watched, functools.partial(self._run_plain, data))
             left -= ran.steps
         return ran.result if ran else None
 
     def _run_one(self, data: Any) -> Ran:
-        call = self._call(data)
-        return self._runner.run(lambda: Ran(self._watched(data), call), lambda: Ran(self._plain(data), call))
+        return Ran(self._direct(data), self._call(data))
 
-    def _run_loop(self, iterator: Any, most: int) -> Ran:
-        def watched() -> Ran:
-            logs, data, steps = self._several(iterator, tf.constant(most))
-            return Ran(logs, self._call(data), int(steps))
+    def _run_plain(self, data: Any) -> Ran:
+        return Ran(self._plain(data), self._call(data))
 
-        def plain() -> Ran:
-            return Ran(self._plain(data := next(iterator)), self._call(data))
+    def _run_several(self, first: Any, iterator: Any, most: int) -> Ran:
+        # Traced for the iterator's shapes and not for this batch's, as Keras's own loop is: the rounding can differ.
+        spec = iterator.element_spec
+        if self._loop is None or self._loop[0] != spec:
+            signature = [spec, tf.data.IteratorSpec(spec), tf.TensorSpec([], tf.int32)]
+            self._loop = spec, tf.function(self._run_until_alarm, signature, autograph=False)
+        logs, data, steps = self._loop[1](first, iterator, most)
+        return Ran(logs, self._call(data), int(steps))
 
-        return self._runner.run(watched, plain)
-
-    def _run_until_alarm(self, iterator: Any, most: tf.Tensor) -> tuple[Any, Any, tf.Tensor]:
+    def _run_until_alarm(self, first: Any, iterator: Any, most: tf.Tensor) -> tuple[Any, Any, tf.Tensor]:
         """`steps_per_execution` steps in one graph, but back to the host at once when something goes bad."""
         replica = self._subject.replicas[0]
 
-        def step_on(data: Any, steps: Any) -> tuple[Any, ...]:
+        def step_on(data: Any, steps: tf.Tensor) -> tuple[Any, ...]:
             logs = tf.experimental.Optional.from_value(self._watched(data))
             latest = tf.maximum(replica.alarm.variable, replica.dropped.variable)
             return logs, tf.experimental.Optional.from_value(data), steps + 1, latest < replica.tick - 1
@@ -92,8 +98,8 @@ class KerasSteps:
             at_end = (logs, data, steps, tf.constant(False))
             return tf.cond(batch.has_value(), lambda: step_on(batch.get_value(), steps), lambda: at_end)
 
-        first = step_on(iterator.get_next(), tf.constant(0))
-        logs, data, steps, _ = tf.while_loop(lambda _, __, steps, calm: calm & (steps < most), body, first)
+        start = step_on(first, tf.constant(0))
+        logs, data, steps, _ = tf.while_loop(lambda _, __, steps, calm: calm & (steps < most), body, start)
         return logs.get_value(), data.get_value(), steps
 
     def _watched_step(self, data: Any) -> Any:

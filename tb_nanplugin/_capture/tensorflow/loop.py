@@ -11,6 +11,7 @@ import tensorflow as tf
 from tb_nanplugin._capture.keras_fit import FitHooks
 from tb_nanplugin._capture.tensorflow import internals
 from tb_nanplugin._capture.tensorflow.arguments import bound_arguments
+from tb_nanplugin._capture.tensorflow.dispatch import DirectCalls
 from tb_nanplugin._capture.tensorflow.replay import Call
 from tb_nanplugin._capture.tensorflow.runner import Ran, Runner, advance_ticks
 from tb_nanplugin._capture.tensorflow.subject import Subject
@@ -37,6 +38,8 @@ def wrap_step(subject: Subject, fit: FitHooks, step: Callable[..., Any]) -> Call
         internals.twin_of(step, watch_body) if is_function else lambda *args, **kwargs: watch_body(step, args, kwargs)
     )
 
+    direct = DirectCalls(twin) if is_function else twin
+
     @functools.wraps(body, updated=())
     def watched_step(*args: Any, **kwargs: Any) -> Any:
         if not tf.executing_eagerly() or (
@@ -48,7 +51,7 @@ def wrap_step(subject: Subject, fit: FitHooks, step: Callable[..., Any]) -> Call
             )
             return step(*args, **kwargs)
         call = Call(body, args, kwargs, functools.partial(bound_arguments, body), is_function)
-        return runner.run(lambda: Ran(twin(*args, **kwargs), call), lambda: Ran(step(*args, **kwargs), call)).result
+        return runner.run(lambda: Ran(twin(*args, **kwargs) if kwargs else direct(*args), call), lambda: Ran(step(*args, **kwargs), call)).result
 
     watched_step._unwatched = step  # type: ignore[attr-defined]
     return internals.unconverted(watched_step)

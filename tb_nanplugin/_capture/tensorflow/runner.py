@@ -42,8 +42,6 @@ class Runner:
         self._compiled = compiled
         self._rows = rows
         self._split = split
-        self.is_proven = False
-        """The watched function has run."""
         self._opaque = False
         self._described = False
 
@@ -80,8 +78,7 @@ class Runner:
     def _run_watched(self, watched: Callable[[], Ran], plain: Callable[[], Ran]) -> Ran:
         traces = self.watched.traces
         try:
-            ran, self.is_proven = watched(), True
-            return ran
+            return watched()
         except Exception as error:
             if self.watched.traces == traces or isinstance(error, StopIteration | tf.errors.OutOfRangeError):
                 raise
@@ -89,7 +86,7 @@ class Runner:
         # A new trace has failed. If the fault is the user's own, the plain step raises it, free of our frames.
         self._subject.skip_ticks(self._rows)
         ran = self._run_opaque(plain)
-        self._opaque, self.is_proven = True, False
+        self._opaque = True
         guard = ", and on_nan cannot keep a step out" * self._subject.session.options.guards
         self._subject.session.warn_once(
             f"only the inputs, results and variables of this step are watched{guard}: "

@@ -27,13 +27,20 @@ class Snapshots:
             self._saved[key] = Flag(self._replica)
         saved, copies = self._saved[key], [self._copy_of(variable) for variable in variables]
 
-        def save() -> None:
+        def save(*_: object) -> list[tf.Tensor]:
             # Read inside the branch: a read that outlives the update makes TensorFlow copy the weight at every step.
             for copy, value in zip(copies, variables if values is None else values, strict=True):
                 copy.assign(value, read_value=False)
             saved.set_if(True)
+            return [tf.constant(False)]
 
-        when(self._replica.alarm.is_set() & ~saved.is_set(), save)
+        due = self._replica.alarm.is_set() & ~saved.is_set()
+        if values is not None or not internals.tracing_for_xla():
+            when(due, save)
+            return
+        # XLA would turn so plain a branch into a select, which copies at every step. A loop it leaves alone.
+        tf.while_loop(lambda due: due, save, [due])
+        internals.order_before_later_writes([*copies, *variables])
 
     def saved_at(self, tick: int) -> dict[int, tf.Tensor]:
         """By the `id` of the variable."""

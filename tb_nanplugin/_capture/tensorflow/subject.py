@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from tb_nanplugin._capture.keras_inventory import (
     slots_of,
 )
 from tb_nanplugin._capture.session import Session
+from tb_nanplugin._capture.tensorflow import internals
 from tb_nanplugin._capture.tensorflow.replicas import backend_variable, local_replicas
 from tb_nanplugin._capture.tensorflow.snapshots import Snapshots
 from tb_nanplugin._records.measure import as_numeric, measure
@@ -36,6 +38,7 @@ class Subject:
         self._by_id: dict[int, NamedVariable] = {}
         self._slots: dict[int, tuple[int, list[NamedVariable]]] = {}
         self._seen: set[int] = set()
+        self._first_values: dict[int, Any] = {}
         self.refresh()
         self.replicas = local_replicas([named.variable for named in self.variables], models)
         self.snapshots = {replica: Snapshots(replica) for replica in self.replicas}
@@ -86,6 +89,28 @@ class Subject:
         weights = (backend_variable(named.variable) for named in self.with_role("weight"))
         return sum(math.prod(weight.shape) * weight.dtype.size for weight in weights)
 
+    def current_value(self, variable: tf.Variable) -> np.ndarray | None:
+        """None for a weight that was made during a trace: it has no value until that trace first runs."""
+        with tf.init_scope():
+            has_value = tf.raw_ops.VarIsInitializedOp(resource=variable.handle)
+            value = variable.numpy() if has_value else self._first_values.get(id(variable))
+        return None if value is None else as_numeric(value, variable.name)[0]
+
+    def noting_first_values(self) -> contextlib.AbstractContextManager[None]:
+        """For a layer that is built during a trace. Its buffers may start at ±Inf, which is no harm."""
+
+        def create(next_creator: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
+            variable, initial = next_creator(**options), options.get("initial_value")
+            if not variable.trainable and variable.dtype.is_floating and not tf.is_symbolic_tensor(initial):
+                with tf.init_scope(), internals.separate_random_streams():
+                    self._first_values[id(variable)] = initial() if callable(initial) else initial
+            return variable
+
+        return contextlib.nullcontext() if tf.executing_eagerly() else tf.variable_creator_scope(create)
+
+    def mark_seen(self, variables: Iterable[NamedVariable]) -> None:
+        self._seen.update(id(named.variable) for named in variables)
+
     def observe_unseen(self, variables: Iterable[NamedVariable]) -> None:
         """Tells the session what variables held before any watched step touched them."""
         tensors, measurements, replica = [], [], self.replicas[0]
@@ -93,10 +118,7 @@ class Subject:
             if id(named.variable) in self._seen or not is_float(named.variable):
                 continue
             self._seen.add(id(named.variable))
-            try:
-                with tf.init_scope():
-                    array, _ = as_numeric(replica.own_copy(named.variable).numpy(), named.name)
-            except tf.errors.OpError:  # It was made in a trace, and gets its value when that first runs.
+            if (array := self.current_value(replica.own_copy(named.variable))) is None:
                 continue
             phase = PHASE_OF_VARIABLE[named.role]
             tensors.append(Tensor(named.name, named.role, phase, replica.label, dtype_name(named.variable)))

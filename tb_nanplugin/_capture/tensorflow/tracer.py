@@ -116,7 +116,7 @@ class Tracer(hooks.Listener):
     def on_build(self, proceed: Proceed, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if layer.built:
             return proceed(*args, **kwargs)
-        with hooks.unheard():
+        with hooks.unheard(), self._subject.noting_first_values():
             result = proceed(*args, **kwargs)
         with self._our_ops():
             self._subject.refresh()
@@ -273,6 +273,7 @@ class Tracer(hooks.Listener):
             self._carried.finish(self._add_variables, self._scope_here, self._scopes[-1], results if logs else [])
 
     def _add_variables(self, variables: list[NamedVariable], phase: Phase) -> None:
+        self._subject.mark_seen(variables)
         for named in variables:
             value = named.variable if is_float_data(named.variable) else self._replica.own_copy(named.variable).value()
             self._add(named.name, named.role, phase, value)

@@ -1,4 +1,4 @@
-"""The three Flax models of benchmarks/jax_cost.py, each with an Adam step that donates its state."""
+"""The Flax models of benchmarks/jax_cost.py, each with an Adam step that donates its state."""
 
 from __future__ import annotations
 
@@ -10,29 +10,38 @@ from flax.training import train_state
 
 
 class Mlp(nn.Module):
+    width: int = 1024
+
     @nn.compact
     def __call__(self, x):
         for _ in range(3):
-            x = nn.relu(nn.Dense(1024)(x))
+            x = nn.relu(nn.Dense(self.width)(x))
         return nn.Dense(10)(x)
 
 
 class Cnn(nn.Module):
+    widths: tuple[int, ...] = (32, 64, 128)
+
     @nn.compact
     def __call__(self, x):
-        for width in (32, 64, 128):
+        for width in self.widths:
             x = nn.BatchNorm(use_running_average=False)(nn.Conv(width, (3, 3))(x))
             x = nn.max_pool(nn.relu(x), (2, 2), (2, 2))
         return nn.Dense(10)(x.mean((1, 2)))
 
 
 class Transformer(nn.Module):
+    blocks: int = 3
+    width: int = 256
+    dtype: str = "float32"
+
     @nn.compact
     def __call__(self, tokens):
-        x = nn.Embed(1000, 256)(tokens)
-        for _ in range(3):
-            x += nn.MultiHeadDotProductAttention(4)(nn.LayerNorm()(x))
-            x += nn.Dense(256)(nn.gelu(nn.Dense(1024)(nn.LayerNorm()(x))))
+        x = nn.Embed(1000, self.width)(tokens)
+        for _ in range(self.blocks):
+            x += nn.MultiHeadDotProductAttention(self.width // 64, dtype=self.dtype)(nn.LayerNorm()(x))
+            hidden = nn.gelu(nn.Dense(4 * self.width, dtype=self.dtype)(nn.LayerNorm()(x)))
+            x += nn.Dense(self.width, dtype=self.dtype)(hidden)
         return nn.Dense(10)(x.mean(1))
 
 
@@ -42,15 +51,22 @@ class State(train_state.TrainState):
 
 _RANDOM = np.random.default_rng(0)
 MODELS = {
-    "MLP 3×1024, batch 256": (Mlp(), _RANDOM.standard_normal((256, 1024), np.float32)),
-    "CNN 32-64-128, 32 images": (Cnn(), _RANDOM.standard_normal((32, 32, 32, 3), np.float32)),
-    "transformer 3×256, 16×64 tokens": (Transformer(), _RANDOM.integers(1000, size=(16, 64), dtype=np.int32)),
+    "MLP 3×1024, batch 256": (Mlp(), (256, 1024)),
+    "CNN 32-64-128, 32 images": (Cnn(), (32, 32, 32, 3)),
+    "transformer 3×256, 16×64 tokens": (Transformer(), (16, 64)),
+}
+LARGE_MODELS = {
+    "MLP 3×8192, batch 4096": (Mlp(8192), (4096, 8192)),
+    "CNN 64-128-256-512, 128 images of 224²": (Cnn((64, 128, 256, 512)), (128, 224, 224, 3)),
+    "transformer 12×768, 16×1024 tokens": (Transformer(12, 768, "bfloat16"), (16, 1024)),
 }
 
 
 def build(name):
     """A jitted step, its first state, and a batch."""
-    model, x = MODELS[name]
+    model, shape = (MODELS | LARGE_MODELS)[name]
+    is_text = isinstance(model, Transformer)
+    x = _RANDOM.integers(1000, size=shape, dtype=np.int32) if is_text else _RANDOM.standard_normal(shape, np.float32)
     variables = jax.jit(model.init)(jax.random.key(0), x)
     state = State.create(
         apply_fn=model.apply,

@@ -19,39 +19,13 @@ from paired import print_row, ratio, restart_with_steady_malloc, take_turns
 
 restart_with_steady_malloc()
 
+import pytorch_models  # noqa: E402
 import torch  # noqa: E402
-from torch import nn  # noqa: E402
 from torch.nn import functional as F  # noqa: E402
 
 import tb_nanplugin  # noqa: E402
 
-
-def mlp():
-    layers = [layer for _ in range(3) for layer in (nn.Linear(1024, 1024), nn.ReLU())]
-    return nn.Sequential(*layers, nn.Linear(1024, 10)), torch.randn(256, 1024), torch.randint(10, (256,))
-
-
-def cnn():
-    layers = []
-    for before, after in ((3, 32), (32, 64), (64, 128)):
-        layers += [nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU(), nn.MaxPool2d(2)]
-    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(128 * 4 * 4, 10))
-    return model, torch.randn(32, 3, 32, 32), torch.randint(10, (32,))
-
-
-def transformer():
-    blocks = [nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True) for _ in range(3)]
-    model = nn.Sequential(nn.Embedding(1000, 256), *blocks, nn.Linear(256, 1000), nn.Flatten(0, 1))
-    return model, torch.randint(1000, (16, 64)), torch.randint(1000, (16 * 64,))
-
-
-def tiny():
-    model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 10))
-    return model, torch.randn(32, 8), torch.randint(10, (32,))
-
-
-MODELS = {"mlp": mlp, "cnn": cnn, "transformer": transformer, "tiny": tiny}
-STEPS_PER_TURN = {"mlp": 2, "cnn": 3, "transformer": 1, "tiny": 50}
+STEPS_PER_TURN = {"mlp": 2, "cnn": 3, "transformer": 1, "tiny": 50, "resnet50": 3, "gpt2": 3, "llama": 2}
 CONTENDERS = ("plain", "twin", "watch", "watch, skip", "detect_anomaly")
 
 
@@ -62,9 +36,11 @@ def serve(name, contender, options, pipe):
     warnings.simplefilter("ignore")
     logging.getLogger("tb_nanplugin").setLevel(logging.ERROR)
     torch.manual_seed(0)
-    model, x, y = MODELS[name]()
+    with torch.device(options.device):
+        model, x, y = getattr(pytorch_models, name)()
+    on_gpu = options.device != "cpu"
     # So slow a rate that no gradient sinks into the denormals, which would change the time of a step.
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-6)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-6, fused=on_gpu or None)
     with contextlib.ExitStack() as stack:
         if contender.startswith("watch"):
             logdir = stack.enter_context(tempfile.TemporaryDirectory())
@@ -75,9 +51,11 @@ def serve(name, contender, options, pipe):
         while pipe.recv():
             for _ in range(STEPS_PER_TURN[name]):
                 optimizer.zero_grad()
-                loss = F.cross_entropy(model(x), y)
+                with torch.autocast(options.device, torch.bfloat16) if on_gpu else contextlib.nullcontext():
+                    loss = F.cross_entropy(model(x), y)
                 (loss * torch.nan if options.dead else loss).backward()
                 optimizer.step()
+            torch.get_device_module(options.device).synchronize()
             pipe.send(None)
 
 
@@ -106,13 +84,14 @@ def compare(name, contenders, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=["mlp", "cnn", "transformer"], help=", ".join(MODELS))
+    parser.add_argument("models", nargs="*", default=["mlp", "cnn", "transformer"], help=", ".join(STEPS_PER_TURN))
     parser.add_argument("--rounds", type=int, default=60)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--device", default="cpu", help="cuda also turns on bfloat16 autocast and the fused Adam")
     parser.add_argument("--dead", action="store_true", help="time a run that has gone NaN and continues")
-    parser.add_argument("--alone", action="store_true", help="leave out skip and detect_anomaly")
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS[1:], default=CONTENDERS[1:])
     options = parser.parse_args()
-    contenders = CONTENDERS[:3] if options.dead or options.alone else CONTENDERS
+    contenders = CONTENDERS[:3] if options.dead else ("plain", *options.only)
     print_row("model", "ms a step", *contenders[1:])
     print_row(*["---"] * (len(contenders) + 1))
     rows = []

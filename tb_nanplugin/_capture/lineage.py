@@ -18,8 +18,10 @@ from tb_nanplugin._records.measure import element_kinds, largest_finite, measure
 from tb_nanplugin._records.model import Measurement, Operand, Phase, Replay
 
 REPLAY_SECONDS = 120.0
+FINITE_ON_CPU = "op by op it fails on this device, but not on the CPU"
 
 _MAX_OPERANDS = 3
+_MAX_SECOND_OPINIONS = 16
 
 
 class ReplayTimeoutError(Exception):
@@ -66,6 +68,7 @@ class _Birth:
     measurement: Measurement
     devices: tuple[str, ...]
     operands: tuple[Operand, ...]
+    finite_on_cpu: bool = False
 
 
 @dataclass
@@ -87,6 +90,7 @@ class Lineage:
         self._taints: dict[Hashable, _Taint] = {}
         self._selected_out: set[int] = set()
         """Births whose last trace in the forward pass was dropped by a select."""
+        self._second_opinions = 0
         self._deadline = time.monotonic() + REPLAY_SECONDS
 
     def enter(self, value: Value, site: Site, deliberate: bool = False) -> None:
@@ -115,17 +119,30 @@ class Lineage:
         if time.monotonic() > self._deadline:
             raise ReplayTimeoutError(f"the replay ran past its limit of {REPLAY_SECONDS:g} s")
 
-    def follow(self, site: Site, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
+    def follow(
+        self,
+        site: Site,
+        inputs: Sequence[Value],
+        outputs: Sequence[Value],
+        is_finite_on_cpu: Callable[[], bool] | None = None,
+    ) -> None:
         """One op. May be left out if nothing about it is bad. An in-place op's `inputs` must fetch the old values."""
         self.check_time()
         for value in inputs:
             if value.key not in self._taints:
                 self.enter(value, site, deliberate=True)
         sources = [self._taints[value.key] for value in inputs if value.key in self._taints]
+        earlier = len(self._births)
         for value in outputs:
             self.forget(value.key)
             if value.bad and (kinds := element_kinds(array := value.fetch())).any():
                 self._remember(value.key, kinds, self._trace(site, inputs, sources, value, array, kinds))
+        born = [birth for birth in self._births[earlier:] if not birth.deliberate]
+        if born and not sources and is_finite_on_cpu and self._second_opinions < _MAX_SECOND_OPINIONS:
+            self._second_opinions += 1
+            if is_finite_on_cpu():
+                for birth in born:
+                    birth.finite_on_cpu = True
         if site.phase in ("input", "forward", "loss"):
             results = [self._taints[value.key] for value in outputs if value.key in self._taints]
             if site.kind == "select":
@@ -147,7 +164,8 @@ class Lineage:
         )
         in_select = site.phase == "backward" and source is not None and "where(" in source.code
         return Replay(
-            "reproduced",
+            "differs" if birth.finite_on_cpu else "reproduced",
+            FINITE_ON_CPU if birth.finite_on_cpu else None,
             name=site.name or None,
             phase=site.phase,
             op=site.op,

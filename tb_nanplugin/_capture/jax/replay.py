@@ -16,6 +16,7 @@ from tb_nanplugin._capture.jax.plan import VARIABLE_ROLES, Tap
 from tb_nanplugin._capture.jax.program import Program
 from tb_nanplugin._capture.jax.sites import PLUMBING, Sites
 from tb_nanplugin._capture.jax.stepper import Stepper
+from tb_nanplugin._capture.lineage import FINITE_ON_CPU
 from tb_nanplugin._capture.session import Session
 from tb_nanplugin._capture.source import choose_source
 from tb_nanplugin._records.kinds import NAN, NEGINF
@@ -69,7 +70,7 @@ class _Search:
         devices = self._program.placement.devices
         is_on_one_accelerator = len(devices) == 1 and devices[0].platform != "cpu"
         if is_on_one_accelerator and replay.op and self._is_finite_on_cpu():
-            return replace(replay, outcome="differs", reason="op by op it fails on this device, but not on the CPU")
+            return replace(replay, outcome="differs", reason=FINITE_ON_CPU)
         return replay
 
     def _step_through(self, **options: Any) -> tuple[Stepper, Replay | None]:

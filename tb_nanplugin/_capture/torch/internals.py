@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
@@ -68,6 +69,20 @@ def version(tensor: torch.Tensor) -> int:
 def stored_values(sparse: torch.Tensor) -> torch.Tensor:
     """`values` insists on coalescing a sparse gradient first, which sorts it."""
     return sparse._values() if sparse.is_sparse else sparse.values()
+
+
+def largest_magnitudes(tensors: list[Any]) -> torch.Tensor:
+    """Of tensors with one dtype and device, in a few launches. It keeps a NaN. Only their total is public."""
+    with torch.no_grad():
+        return torch.stack(torch._foreach_norm(tensors, math.inf))
+
+
+def clone_together(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """Of tensors with one dtype and device, in one launch. DDP fills its buckets this way."""
+    if len(tensors) == 1:  # Flattening would give a view of it.
+        return [tensors[0].detach().clone()]
+    with torch.no_grad():
+        return torch._utils._unflatten_dense_tensors(torch._utils._flatten_dense_tensors(tensors), tensors)
 
 
 def is_transformed(tensor: torch.Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from types import FrameType
 from typing import Any
@@ -16,15 +17,14 @@ from tb_nanplugin._capture.torch.gradients import GradientHooks
 from tb_nanplugin._capture.torch.inventory import Inventory, place, unwrap
 from tb_nanplugin._capture.torch.loop import Loop
 from tb_nanplugin._capture.torch.round import Round
-from tb_nanplugin._capture.torch.screen import PROBE, Place, Reading
+from tb_nanplugin._capture.torch.screen import PROBE, Clamp, Place, Reading
 from tb_nanplugin._capture.torch.tape import Call, Given
-from tb_nanplugin._capture.torch.tensors import tensors_in
+from tb_nanplugin._capture.torch.tensors import REDUCIBLE, tensors_in
 
 _MAX_OUTPUTS = 16
 """Of one call: a model may return every layer's cache."""
-_SELECTIONS = frozenset((nn.ReLU, nn.ReLU6, nn.Hardtanh, nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d, nn.Flatten))
-"""These only pick or clip elements, so after a finite input their output is read only for its magnitude."""
-_SELECTIONS_READ_EVERY = 16
+_CLAMPS = frozenset((nn.ReLU, nn.ReLU6, nn.Hardtanh, nn.Flatten))
+"""Their output need not be read if their input just was."""
 
 
 class PassReader:
@@ -37,8 +37,7 @@ class PassReader:
         self._call: Call | None = None
         self._strangers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._compiled_unheard = False
-        self._finite_input: nn.Module | None = None
-        self._passes = -1
+        self._clamped: tuple[nn.Module, Reading] | None = None
         self._latest: list[Reading] = []
         self._last: tuple[weakref.ref[torch.Tensor], int, Reading] | None = None
 
@@ -52,7 +51,6 @@ class PassReader:
         round_ = self._round = self._loop.begin_pass(module, tensors, torch.is_grad_enabled())
         self._call = round_.tape.begin(module, args, kwargs, caller, random=True)
         self._call.is_pass = True
-        self._passes += 1
         for name, tensor in self._inventory.inputs(module, args, kwargs):
             if not isinstance(tensor, nn.Parameter) and isinstance(given := round_.tape.source_of(tensor), Given):
                 given.name = name
@@ -63,9 +61,9 @@ class PassReader:
     def enter(self, module: nn.Module, args: Any) -> None:
         if self._call is None or self._round is None:
             return
-        if type(module) in _SELECTIONS and args and not internals.has_hooks(module):
+        if type(module) in _CLAMPS and args and not internals.has_hooks(module):
             known = self._last_reading_of(args[0])
-            self._finite_input = module if known and known.surely_finite else None
+            self._clamped = (module, known) if known and known.dtype in REDUCIBLE else None
         if self._round.tape.copies and module not in self._call.attributes:
             self._call.attributes[module] = vars(module).copy()
         if self._call.is_pass and internals.is_compiled(module):
@@ -83,12 +81,12 @@ class PassReader:
 
     def leave(self, module: nn.Module, output: Any) -> None:
         if self._round is not None and (output_place := self._inventory.outputs.get(module)):
-            if self._finite_input is module and self._passes % _SELECTIONS_READ_EVERY:
-                self._latest = [self._assume_finite(self._round, output_place, output)]
+            if self._clamped and self._clamped[0] is module and isinstance(output, torch.Tensor):
+                self._latest = [self._infer(self._round, output_place, *self._clamped, output)]
             else:
                 readings = [self._read(self._round, output_place, t) for t in tensors_in(output)[:_MAX_OUTPUTS]]
                 self._latest = [reading for reading in readings if reading]
-            self._finite_input = None
+            self._clamped = None
 
     def end_call(self, output: Any) -> None:
         round_, call = self._round, self._call
@@ -140,11 +138,10 @@ class PassReader:
         round_.ledger.add(reading)
         return reading
 
-    def _assume_finite(self, round_: Round, output_place: Place, output: Any) -> Reading:
-        tensor = tensors_in(output)[0]
-        reading = Reading(output_place, tensor.dtype, tensor.device)
-        reading.surely_finite = True
-        self._last = (weakref.ref(tensor), internals.version(tensor), reading)
+    def _infer(self, round_: Round, where: Place, module: nn.Module, given: Reading, output: torch.Tensor) -> Reading:
+        low = 0.0 if isinstance(module, nn.ReLU) else getattr(module, "min_val", -math.inf)
+        reading = round_.screen.repeat(where, given, Clamp(low, getattr(module, "max_val", math.inf), output.shape))
+        self._last = (weakref.ref(output), internals.version(output), reading)
         round_.ledger.add(reading)
         return reading
 

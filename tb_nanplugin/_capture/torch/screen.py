@@ -6,14 +6,15 @@ The two extremes show NaN, +Inf and -Inf for certain and cannot overflow, so the
 from __future__ import annotations
 
 import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
-import numpy as np
 import torch
 
 from tb_nanplugin._capture.torch import internals
-from tb_nanplugin._capture.torch.tensors import PLAIN_TYPES, is_inexact, local_part, reducible
+from tb_nanplugin._capture.torch.tensors import REDUCIBLE, is_inexact, is_ordinary, local_part, reducible
 from tb_nanplugin._records.kinds import NAN, NEGINF, POSINF
 from tb_nanplugin._records.model import Phase, Role
 
@@ -40,15 +41,29 @@ class Place:
 class Reading:
     """`magnitude` and `kinds` are known after the next `Screen.fetch`."""
 
-    __slots__ = ("device", "dtype", "kinds", "magnitude", "place", "surely_finite", "tensor")
+    __slots__ = ("device", "dtype", "extremes", "kinds", "magnitude", "place", "tensor")
 
     def __init__(self, place: Place, dtype: torch.dtype, device: torch.device) -> None:
         self.place, self.dtype, self.device = place, dtype, device
         self.magnitude = math.nan
         self.kinds = 0
-        self.surely_finite = False
-        """Known at once, where that takes no transfer."""
+        self.extremes: Sequence[float] = (math.nan, math.nan)
         self.tensor: torch.Tensor | None = None
+
+    def complete(self, extremes: Sequence[float]) -> None:
+        low, high = self.extremes = extremes
+        if low > -math.inf and high < math.inf:
+            self.magnitude, self.tensor = max(abs(low), abs(high)), None
+        else:
+            self.kinds = POSINF * (high == math.inf) | NEGINF * (low == -math.inf) or NAN
+
+
+class Clamp(NamedTuple):
+    """What a module does that only clips its input, or gives it another shape."""
+
+    low: float
+    high: float
+    shape: Sequence[int]
 
 
 class _Sheet:
@@ -95,15 +110,11 @@ def in_host_memory(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
-    plain = tensor.layout is torch.strided and not tensor.is_nested and not internals.is_transformed(tensor)
-    return plain and tensor.is_contiguous()
-
-
 class Screen:
     def __init__(self) -> None:
         self._sheets: dict[tuple[torch.dtype, torch.device], _Sheet] = {}
-        self._repeats: list[tuple[Reading, Reading]] = []
+        self._batches: list[tuple[list[Reading], torch.Tensor]] = []
+        self._repeats: list[tuple[Reading, Reading, Clamp | None]] = []
         self._bad_before: set[Place] = set()
         self._kept_bytes = 0
 
@@ -111,31 +122,45 @@ class Screen:
         """None if the tensor cannot hold a NaN. `stays`: it will be unchanged when the step is judged."""
         dtype, device = tensor.dtype, tensor.device
         sheet = self._sheets.get((dtype, device))
-        if sheet and type(tensor) in PLAIN_TYPES and _is_dense(tensor):  # Nearly all are, and this runs for each.
+        if sheet and is_ordinary(tensor) and tensor.is_contiguous():  # Nearly all are, and this runs for each.
             values = local = tensor.detach()
         elif is_inexact(tensor) and (part := local_part(tensor)) is not None:
             values, local = reducible(part), part
-            if (sheet := self._sheets.get((values.dtype, device))) is None:
-                sheet = self._sheets[values.dtype, device] = _Sheet(values.dtype, device)
+            sheet = self._sheet_for(values)
         else:
             return None
         if not values.numel():
             return None
         reading = Reading(place, dtype, device)
         sheet.add(values, reading)
-        bad = sheet.last_is_bad()
-        reading.surely_finite = bad is False
         if stays:
             reading.tensor = local
-        elif bad or (bad is None and place in self._bad_before):
+        elif (bad := sheet.last_is_bad()) or (bad is None and place in self._bad_before):
             # Asking an accelerator would stall it, so there a place is kept from its second bad step on.
             self._kept_bytes += local.numel() * dtype.itemsize
             reading.tensor = local.clone() if self._kept_bytes <= KEPT_BYTES else None
         return reading
 
-    def repeat(self, place: Place, reading: Reading) -> Reading:
-        """For the same tensor at another place."""
-        self._repeats.append((Reading(place, reading.dtype, reading.device), reading))
+    def read_variables(self, variables: Iterable[tuple[Place, torch.Tensor]]) -> list[Reading]:
+        """For tensors that stay. An accelerator reads them together, since a launch costs more than most of them."""
+        readings: list[Reading | None] = []
+        groups: dict[tuple[torch.dtype, torch.device], list[Reading]] = defaultdict(list)
+        for place, tensor in variables:
+            together = not in_host_memory(tensor) and tensor.dtype in REDUCIBLE and place not in self._bad_before
+            if together and is_ordinary(tensor) and tensor.numel() and not tensor.is_meta:
+                readings.append(reading := Reading(place, tensor.dtype, tensor.device))
+                reading.tensor = tensor
+                groups[reading.dtype, reading.device].append(reading)
+            else:
+                readings.append(self.read(place, tensor, stays=True))
+        for group in groups.values():
+            peaks = internals.largest_magnitudes([reading.tensor for reading in group])
+            self._batches.append((group, torch.stack([-peaks, peaks], 1)))
+        return [reading for reading in readings if reading]
+
+    def repeat(self, place: Place, reading: Reading, clamp: Clamp | None = None) -> Reading:
+        """For the same tensor at another place, or a clamp of it, whose extremes follow from the tensor's."""
+        self._repeats.append((Reading(place, reading.dtype, reading.device), reading, clamp))
         return self._repeats[-1][0]
 
     def read_extremes(self, place: Place, extremes: torch.Tensor) -> Reading | None:
@@ -147,31 +172,40 @@ class Screen:
 
     def fetch(self) -> None:
         """Completes all readings, with one transfer for each device."""
-        by_device: dict[torch.device, list[_Sheet]] = {}
-        for (_, device), sheet in self._sheets.items():
-            if sheet.readings:
-                by_device.setdefault(device, []).append(sheet)
-        for sheets in by_device.values():
-            rows = torch.cat([sheet.rows() for sheet in sheets]) if len(sheets) > 1 else sheets[0].rows()
-            extremes = (rows.float() if rows.dtype is torch.bfloat16 else rows).numpy(force=True)
-            self._complete([reading for sheet in sheets for reading in sheet.readings], extremes)
-            for sheet in sheets:
-                sheet.readings = []
-        for repeat, original in self._repeats:
-            repeat.magnitude, repeat.kinds, repeat.tensor = original.magnitude, original.kinds, original.tensor
+        batched = [reading for readings, _ in self._batches for reading in readings]
+        self._transfer()
+        for reading in batched:
+            if reading.kinds and reading.tensor is not None:
+                reading.tensor = reading.tensor.detach()
+                if reading.kinds != NAN:  # A largest magnitude has no sign.
+                    self._sheet_for(reading.tensor).add(reducible(reading.tensor), reading)
+        self._transfer()
+        for repeat, original, clamp in self._repeats:
+            extremes, repeat.tensor = original.extremes, original.tensor
+            if clamp:
+                extremes = [min(max(extreme, clamp.low), clamp.high) for extreme in extremes]  # A NaN stays.
+                if repeat.tensor is not None:
+                    repeat.tensor = repeat.tensor.clamp(clamp.low, clamp.high).reshape(clamp.shape)
+            repeat.complete(extremes)
         self._repeats, self._kept_bytes = [], 0
 
-    def _complete(self, readings: list[Reading], extremes: np.ndarray) -> None:
-        magnitudes = np.maximum(-extremes[:, 0], extremes[:, 1])
-        bad_rows = []
-        for row, (reading, magnitude) in enumerate(zip(readings, magnitudes.tolist(), strict=True)):
-            if magnitude < math.inf:
-                reading.magnitude, reading.tensor = magnitude, None
-            else:
-                bad_rows.append(row)
-        if self._bad_before:
-            self._bad_before -= {reading.place for reading in readings}
-        for row in bad_rows:
-            low, high = extremes[row].tolist()
-            readings[row].kinds = POSINF * (high == math.inf) | NEGINF * (low == -math.inf) or NAN
-            self._bad_before.add(readings[row].place)
+    def _sheet_for(self, values: torch.Tensor) -> _Sheet:
+        if (key := (values.dtype, values.device)) not in self._sheets:
+            self._sheets[key] = _Sheet(*key)
+        return self._sheets[key]
+
+    def _transfer(self) -> None:
+        parts, self._batches = self._batches, []
+        for sheet in self._sheets.values():
+            if sheet.readings:
+                parts.append((sheet.readings, sheet.rows()))
+                sheet.readings = []
+        for device in {rows.device for _, rows in parts}:
+            here = [part for part in parts if part[1].device == device]
+            rows = torch.cat([rows for _, rows in here]) if len(here) > 1 else here[0][1]
+            readings = [reading for readings, _ in here for reading in readings]
+            for reading, extremes in zip(readings, rows.tolist(), strict=True):
+                reading.complete(extremes)
+            if self._bad_before:
+                self._bad_before -= {reading.place for reading in readings}
+            self._bad_before |= {reading.place for reading in readings if reading.kinds}

@@ -78,6 +78,11 @@ def is_inexact(tensor: torch.Tensor) -> bool:
     return tensor.dtype.is_floating_point or tensor.dtype.is_complex
 
 
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    plain = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided
+    return plain and not tensor.is_nested and not internals.is_transformed(tensor)
+
+
 def local_part(tensor: torch.Tensor) -> torch.Tensor | None:
     """What this process holds of a tensor, detached. None if it has no elements that can be read."""
     if type(tensor) not in PLAIN_TYPES:

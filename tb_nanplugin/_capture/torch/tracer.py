@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import functools
 import sys
 import threading
 import weakref
@@ -21,6 +22,7 @@ from tb_nanplugin._capture import probes
 from tb_nanplugin._capture.lineage import Lineage, Site, Value
 from tb_nanplugin._capture.source import Frame, stack_between
 from tb_nanplugin._capture.torch import internals
+from tb_nanplugin._capture.torch.second_opinion import is_finite_on_cpu
 from tb_nanplugin._capture.torch.tensors import dtype_name, is_inexact, local_part, reducible, tensors_in, to_numpy
 from tb_nanplugin._records.kinds import NEGINF
 from tb_nanplugin._records.measure import count_kinds, element_kinds, measure
@@ -170,7 +172,8 @@ class Tracer(internals.TorchDispatchMode):
                 storage.writes += 1
         made = {id(tensor): tensor for tensor in (*tensors_in(result), *written) if is_inexact(tensor)}
         outputs = [(tensor, value) for tensor in made.values() if (value := self._value(tensor))]
-        self.lineage.follow(site, inputs, [value for _, value in outputs])
+        second_opinion = None if written else functools.partial(is_finite_on_cpu, op, args, kwargs)
+        self.lineage.follow(site, inputs, [value for _, value in outputs], second_opinion)
         for tensor, value in outputs:
             if value.bad:
                 self._remember(tensor, value)

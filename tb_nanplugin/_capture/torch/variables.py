@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,7 +12,7 @@ from tb_nanplugin._capture.torch import internals
 from tb_nanplugin._capture.torch.inventory import Inventory, Named, place, updated_by
 from tb_nanplugin._capture.torch.ledger import Ledger
 from tb_nanplugin._capture.torch.screen import Place, Reading, Screen
-from tb_nanplugin._capture.torch.tensors import local_part
+from tb_nanplugin._capture.torch.tensors import is_ordinary, local_part
 from tb_nanplugin._records.kinds import NAN
 from tb_nanplugin._records.model import Phase, Role
 
@@ -79,11 +80,16 @@ class Variables:
         return {id(weight): weight.detach().clone() for weight in weights if weight.requires_grad}
 
     def copy_buffers(self) -> dict[str, torch.Tensor]:
-        return {
-            name: self._copy_buffer(name, buffer)
-            for name, buffer in self._inventory.buffers()
-            if not torch.nn.parameter.is_lazy(buffer)
-        }
+        copies: dict[str, torch.Tensor] = {}
+        small: dict[tuple[torch.dtype, torch.device], dict[str, torch.Tensor]] = defaultdict(dict)
+        for name, buffer in self._inventory.buffers():
+            if is_ordinary(buffer) and 0 < buffer.numel() <= _ALWAYS_COPIED_ELEMENTS and not buffer.is_quantized:
+                small[buffer.dtype, buffer.device][name] = buffer
+            elif not torch.nn.parameter.is_lazy(buffer):
+                copies[name] = self._copy_buffer(name, buffer)
+        for group in small.values():
+            copies.update(zip(group, internals.clone_together(list(group.values())), strict=True))
+        return copies
 
     def restore_buffers(self, copies: dict[str, torch.Tensor]) -> None:
         for name, buffer in self._inventory.buffers():
@@ -102,5 +108,5 @@ class Variables:
         return held[2]
 
     def _read(self, ledger: Ledger, variables: list[Named], role: Role, phase: Phase) -> None:
-        for name, variable in variables:
-            ledger.add(self._screen.read(place(name, role, phase), variable, stays=True))
+        placed = [(place(name, role, phase), variable) for name, variable in variables]
+        ledger.stretches[-1] += self._screen.read_variables(placed)

@@ -45,7 +45,7 @@ def build_model(optimizer: keras.optimizers.Optimizer) -> keras.Model:
 
 def make_data() -> tuple[dict[str, np.ndarray], np.ndarray]:
     prices = np.random.default_rng(0).uniform(0.5, 2, (STEPS * BATCH, 12, 6)).astype("float32")
-    return {"prices": prices, "sharpness": np.full((len(prices), 1), 0.05, "float32")}, prices[:, -1, :1]
+    return {"prices": prices, "sharpness": np.full((len(prices), 1), 0.05, "float32")}, prices[:, -1, :1].copy()
 
 
 def fit(logdir: Path, model: keras.Model, x: dict[str, np.ndarray], y: np.ndarray) -> None:

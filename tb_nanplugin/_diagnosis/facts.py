@@ -81,7 +81,9 @@ def _the_batch(origin: Origin, batch_size: int | None) -> Iterator[str]:
     elif origin.batch is not None:
         yield f"in {batch}"
     if origin.notes:
-        yield "noted: " + ", ".join(f"{key}={_note(value, origin.rows, batch_size)}" for key, value in origin.notes.items())
+        yield "noted: " + ", ".join(
+            f"{key}={_note(value, origin.rows, batch_size)}" for key, value in origin.notes.items()
+        )
     if origin.capsule:
         yield f"the batch and the weights from before the step are in {origin.capsule}"
 

@@ -1,28 +1,47 @@
-"""The pages about the core say what the code does."""
+"""The pages say what the code does."""
 
 import dataclasses
 import re
 import typing
-from pathlib import Path
 
 import pytest
 
 from tb_nanplugin._records.model import Record
 from tb_nanplugin._surfaces.report import Report
+from tests.manual import CHECKOUT, examples, page, run
 
-DOCS = Path(__file__).parents[2] / "docs"
-
-
-def page(name):
-    return (DOCS / name).read_text(encoding="utf-8")
+PAGES = ["README.md", *sorted(path.name for path in (CHECKOUT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize("name", ["report.md", "compare.md"])
 def test_the_example_prints_what_the_page_shows(name, tmp_path, monkeypatch, capsys):
-    ((source, output),) = re.findall(r"```python\n(.*?)```\n\n```text\n(.*?)```", page(name), re.DOTALL)
+    (source,), (output,) = examples(name), examples(name, "text")
     monkeypatch.chdir(tmp_path)
-    exec(source, {})
+    run(source)
     assert capsys.readouterr().out == output
+
+
+def test_the_example_with_notes(tmp_path, monkeypatch):
+    (source,) = examples("watching.md")
+    monkeypatch.chdir(tmp_path)
+    assert run(source)["tb_nanplugin"].report("logs").runs[0].origin.device == "node3"
+
+
+def test_every_page_with_an_example_has_a_test_that_runs_it():
+    tests = "".join(path.read_text(encoding="utf-8") for path in CHECKOUT.glob("tests/*/test_manual.py"))
+    here = ["compare.md", "report.md", "watching.md"]
+    assert [name for name in PAGES if examples(name) and f'examples("{name}")' not in tests] == here
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_every_link_leads_somewhere(name):
+    path = CHECKOUT / ("" if name == "README.md" else "docs") / name
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page(name)):
+        target = path.parent / file if file else path
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
 def field_names(annotation):

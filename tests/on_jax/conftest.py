@@ -2,7 +2,7 @@ import logging
 import os
 
 os.environ["KERAS_BACKEND"] = "jax"
-os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_PLATFORMS"] = "cuda,cpu" if os.environ.get("TEST_DEVICE") == "cuda" else "cpu"
 # Nearly all the time goes into compiling. This spares LLVM's share, and XLA still rewrites and fuses as ever.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 

@@ -1,8 +1,6 @@
 """Real Flax and Optax loops."""
 
 import functools
-import re
-from pathlib import Path
 
 import flax.linen as nn
 import jax
@@ -187,15 +185,3 @@ def test_nnx_modules_that_are_updated_in_place(logdir, on_nan):
     roles = {(tensor.name, tensor.role) for record in bulk_records(logdir, Catalogue) for tensor in record.tensors}
     assert roles >= {("model/head/kernel", "weight"), ("metrics/loss/total", "metric"), ("loss", "loss")}
     assert step.jitted_fn is inner
-
-
-def test_the_manuals_lines_reproduce_the_failure_from_a_capsule(train, logdir):
-    given = sentences(3)
-    given[2]["tokens"][1] = 0
-    run, _ = train(train_step, first_state(), given, capsule=True)
-    manual = (Path(__file__).parents[2] / "docs/jax.md").read_text(encoding="utf-8")
-    lines = re.search(r"```python\n(capsule = .*?)```", manual, re.DOTALL)[1].replace("logs/run", str(logdir))
-    results = []
-    names = {"np": np, "jax": jax, "jnp": jnp, "origin": run.origin, "state": first_state(), "batch": given[0]}
-    exec(lines, names | {"train_step": lambda *arguments: results.extend(train_step(*arguments))})
-    assert (results[0].step, np.isnan(results[1]["loss"])) == (3, True)

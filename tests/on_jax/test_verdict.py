@@ -35,7 +35,8 @@ def test_a_forward_birth_has_its_op_line_row_and_operand(train):
     origin = run.origin
     assert (run.status, *place(run)) == ("failed", 3, "take_log", "forward", "log")
     assert (origin.kind, origin.counts.neginf, origin.shape, origin.first_index) == ("-inf", 6, [8, 6], [5, 0])
-    assert (origin.device, origin.rows, origin.operands, origin.replay) == ("CPU:0", [5], ["0.0"], "reproduced")
+    assert origin.device == f"{jax.default_backend().upper()}:0"
+    assert (origin.rows, origin.operands, origin.replay) == ([5], ["0.0"], "reproduced")
     assert (origin.source.line, origin.source.function) == (line_of(take_log, "jnp.log"), "take_log")
 
 

@@ -31,7 +31,10 @@ def build(optimizer="adam", **options):
 def test_the_step_the_layer_and_the_op(tmp_path, options):
     run = watched_fit(tmp_path, build(**options), *prices(zero_at=[6]))
     assert (*place(run.origin), run.origin.op, run.origin.rows) == (6, "forward", "log", "CPU:0", "Log", [5])
-    assert (run.attempts[0].last_step, set(run.incidents[0].reached)) == (9, {"loss", "weight", "slot", "state", "metric"})
+    assert (run.attempts[0].last_step, set(run.incidents[0].reached)) == (
+        9,
+        {"loss", "weight", "slot", "state", "metric"},
+    )
 
 
 def test_training_is_bit_identical_and_validation_is_watched(tmp_path):

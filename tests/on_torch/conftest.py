@@ -4,10 +4,12 @@ import os
 import pytest
 import torch
 
-from tests.on_torch.helpers import leftovers
+from tests.on_torch.helpers import DEVICE, leftovers
 
 os.environ["KERAS_BACKEND"] = "torch"
 torch.set_num_threads(1)
+if DEVICE == "cuda":  # `set_default_device` is a function mode, under which PyTorch leaves its fast paths.
+    torch.set_default_tensor_type(torch.cuda.FloatTensor)
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """Small models, loops and checks that the PyTorch tests share."""
 
 import copy
+import os
 
 import torch
 from torch import nn
@@ -8,6 +9,9 @@ from torch.nn import functional as F
 
 import tb_nanplugin
 
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")
+"""`TEST_DEVICE=cuda` runs the suite on a GPU."""
+DEVICE_NAME = "CPU:0" if DEVICE == "cpu" else "GPU:0"
 NAN, INF = float("nan"), float("inf")
 TRIGGER = 77.0
 """A batch whose first cell holds this sets off a `Mine`."""
@@ -32,7 +36,7 @@ class Net(nn.Module):
 
 
 def batches(steps=6, mine_at=None, rows=8, seed=1):
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator(DEVICE).manual_seed(seed)
     xs, ys = torch.randn(steps, rows, 4, generator=generator), torch.randn(steps, rows, 1, generator=generator)
     if mine_at is not None:
         xs[mine_at, 2, 0] = TRIGGER

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tb_nanplugin._capture.torch import internals
 from tb_nanplugin._capture.torch.inventory import unwrap
+from tests.on_torch.helpers import DEVICE
 
 
 def test_a_module_s_registries():
@@ -62,7 +63,7 @@ def test_the_scaler_s_ops():
             seen.add((func.__name__, internals.is_scaling_loss(sys._getframe(1))))
             return func(*args, **kwargs or {})
 
-    seen, weight, scaler = set(), nn.Parameter(torch.ones(())), torch.amp.GradScaler("cpu")
+    seen, weight, scaler = set(), nn.Parameter(torch.ones(())), torch.amp.GradScaler(DEVICE)
     with Spy():
         scaler.scale(weight + 1).backward()
         scaler.step(torch.optim.SGD([weight]))

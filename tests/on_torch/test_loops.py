@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import tb_nanplugin
-from tests.on_torch.helpers import NAN, TRIGGER, Net, adam, batches, causes, place, run_in, train, watched
+from tests.on_torch.helpers import DEVICE, NAN, TRIGGER, Net, adam, batches, causes, place, run_in, train, watched
 
 MINE = ("forward", "mine", "aten.log")
 
@@ -107,7 +107,7 @@ def test_two_passes_and_discarded_sound_gradients_are_still_one_step(tmp_path):
 def scaled_loop(model, optimizer, data, scaler):
     for x, y in data:
         optimizer.zero_grad()
-        with torch.autocast("cpu", torch.float16):
+        with torch.autocast(DEVICE, torch.float16):
             loss = F.mse_loss(model(x), y)
         scaler.scale(loss).backward()
         scaler.unscale_(optimizer)
@@ -119,7 +119,7 @@ def scaled_loop(model, optimizer, data, scaler):
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("on_nan", ["continue", "raise"])
 def test_steps_that_the_scaler_skips_are_benign_and_count(tmp_path, fused, on_nan):
-    model, scaler = Net(), torch.amp.GradScaler("cpu", init_scale=2.0**22)
+    model, scaler = Net(), torch.amp.GradScaler(DEVICE, init_scale=2.0**22)
     optimizer = torch.optim.Adam(model.parameters(), fused=fused)
     with tb_nanplugin.watch(tmp_path, model, optimizer, on_nan=on_nan):
         scaled_loop(model, optimizer, batches(12), scaler)
@@ -137,7 +137,7 @@ def test_a_loss_scale_that_collapses_is_a_failure(tmp_path):
     model = Stuck(4, 1)
     optimizer = adam(model)
     with tb_nanplugin.watch(tmp_path, model, optimizer):
-        scaled_loop(model, optimizer, batches(40), torch.amp.GradScaler("cpu", init_scale=16.0))
+        scaled_loop(model, optimizer, batches(40), torch.amp.GradScaler(DEVICE, init_scale=16.0))
     run = run_in(tmp_path)
     assert (run.status, place(run.origin)) == ("failed", (0, "backward", "Stuck", "SqrtBackward0"))
 
@@ -359,7 +359,7 @@ def test_a_write_that_pytorch_does_not_count_is_given_a_range(tmp_path):
     optimizer = adam(model)
     with tb_nanplugin.watch(tmp_path, model, optimizer):
         train(model, optimizer, batches(5))
-        optimizer.state[model.head.bias]["exp_avg_sq"].numpy()[:] = math.inf
+        optimizer.state[model.head.bias]["exp_avg_sq"].data[:] = math.inf
         train(model, optimizer, batches(15))
     assert run_in(tmp_path).origin.step_range == [2, 15]
 

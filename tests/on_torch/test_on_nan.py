@@ -7,7 +7,19 @@ from torch.nn import functional as F
 
 import tb_nanplugin
 from tb_nanplugin._capture.session import MAX_DROPS_IN_A_ROW
-from tests.on_torch.helpers import NAN, Net, adam, assert_same, batches, leftovers, run_in, state_of, train, watched
+from tests.on_torch.helpers import (
+    DEVICE,
+    NAN,
+    Net,
+    adam,
+    assert_same,
+    batches,
+    leftovers,
+    run_in,
+    state_of,
+    train,
+    watched,
+)
 from tests.on_torch.test_loops import scaled_loop
 
 
@@ -84,7 +96,7 @@ def test_buffers_are_restored_after_a_step_that_the_scaler_skips(tmp_path):
     model = Net()
     optimizer = adam(model)
     with tb_nanplugin.watch(tmp_path, model, optimizer, on_nan="skip"):
-        scaled_loop(model, optimizer, batches(mine_at=3), torch.amp.GradScaler("cpu", init_scale=8.0))
+        scaled_loop(model, optimizer, batches(mine_at=3), torch.amp.GradScaler(DEVICE, init_scale=8.0))
     assert (run_in(tmp_path).status, model.norm.num_batches_tracked) == ("recovered", 5)
     assert model.norm.running_var.isfinite().all()
 

@@ -10,21 +10,22 @@ from torch.nn import functional as F
 
 import tb_nanplugin
 from tb_nanplugin._capture.torch import screen
-from tests.on_torch.helpers import INF, NAN, Net, adam, batches, place, run_in, train, watched
+from tests.on_torch.helpers import DEVICE, DEVICE_NAME, INF, NAN, Net, adam, batches, place, run_in, train, watched
 
 
 def test_a_healthy_run_is_finite_and_records_its_setting(tmp_path, said):
     run = watched(tmp_path, Net(), batches(), hparams={"width": 8})
     assert (run.status, run.attempts[0].last_step, run.hparams) == ("finite", 5, {"width": 8})
     expected = {"framework": "torch", "optimizer": "Adam", "learning_rate": 0.01, "batch_size": 8, "compiled": False}
-    assert run.setting.items() >= (expected | {"dtype_policy": "float32", "device_kind": "CPU"}).items()
+    device_kind = "CPU" if DEVICE == "cpu" else torch.cuda.get_device_name()
+    assert run.setting.items() >= (expected | {"dtype_policy": "float32", "device_kind": device_kind}).items()
     assert not said("")
 
 
 def test_a_module_is_named_with_its_op_line_and_row(tmp_path):
     origin = watched(tmp_path, Net(), batches(mine_at=3)).origin
     assert place(origin) == (3, "forward", "mine", "aten.log")
-    assert (origin.device, origin.kind, origin.rows, origin.operands) == ("CPU:0", "-inf", [2], ["0.0"])
+    assert (origin.device, origin.kind, origin.rows, origin.operands) == (DEVICE_NAME, "-inf", [2], ["0.0"])
     assert "torch.log(1.0 - marked" in origin.source.code
 
 

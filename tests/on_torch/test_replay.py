@@ -8,7 +8,22 @@ from torch.nn import functional as F
 
 import tb_nanplugin
 from tb_nanplugin._capture import session
-from tests.on_torch.helpers import INF, Net, adam, assert_same, batches, causes, place, run_in, state_of, train, watched
+from tb_nanplugin._capture.torch import screen
+from tests.on_torch.helpers import (
+    DEVICE,
+    INF,
+    NAN,
+    Net,
+    adam,
+    assert_same,
+    batches,
+    causes,
+    place,
+    run_in,
+    state_of,
+    train,
+    watched,
+)
 
 
 class Formula(nn.Module):
@@ -165,7 +180,10 @@ def test_the_capsule_reproduces_the_failure(tmp_path):
         before = state_of(model)
         train(model, optimizer, data[3:])
 
-    capsule = {name: torch.from_numpy(a) for name, a in np.load(tmp_path / run_in(tmp_path).origin.capsule).items()}
+    capsule = {
+        name: torch.as_tensor(a, device=DEVICE)
+        for name, a in np.load(tmp_path / run_in(tmp_path).origin.capsule).items()
+    }
     model = Net()
     model.load_state_dict({name.removeprefix("weights/"): a for name, a in capsule.items()}, strict=False)
     assert_same(state_of(model), before)
@@ -194,3 +212,18 @@ def test_statistics_that_were_poisoned_earlier_are_not_blamed_for_a_later_fault(
 def test_a_nan_that_is_written_down_is_laid_on_the_op_that_uses_it(tmp_path):
     model = nn.Sequential(nn.Linear(4, 1), Formula(lambda h: h * torch.tensor(torch.nan)))
     assert place(watched(tmp_path, model, batches()).origin) == (0, "forward", "1", "aten.mul")
+
+
+@torch.library.custom_op("tests::faulty_kernel", mutates_args=())
+def faulty_kernel(h: torch.Tensor) -> torch.Tensor:
+    return h.clone() if h.is_cpu and h.storage_offset() == 0 else h * NAN
+
+
+def test_an_op_that_fails_on_the_accelerator_alone_makes_the_device_suspect(tmp_path, monkeypatch):
+    monkeypatch.setattr(screen, "in_host_memory", lambda tensor: False)
+    # Without a GPU, a kernel that misreads a view plays the faulty one: the copy for the CPU is no view.
+    faulty = Formula(lambda h: h + faulty_kernel(h.detach()[1:]).sum())
+    run = watched(tmp_path / "faulty", nn.Sequential(nn.Linear(4, 1), faulty), batches())
+    assert (*place(run.origin), run.origin.replay) == (0, "forward", "1", "tests.faulty_kernel", "differs")
+    assert "not on the CPU" in run.origin.replay_reason
+    assert watched(tmp_path / "model", Net(), batches(mine_at=3)).origin.replay == "reproduced"

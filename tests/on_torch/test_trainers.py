@@ -11,7 +11,19 @@ from torch.nn import functional as F
 import tb_nanplugin
 import tb_nanplugin.huggingface
 import tb_nanplugin.lightning
-from tests.on_torch.helpers import NAN, Net, adam, assert_same, batches, causes, leftovers, place, run_in, state_of
+from tests.on_torch.helpers import (
+    DEVICE,
+    NAN,
+    Net,
+    adam,
+    assert_same,
+    batches,
+    causes,
+    leftovers,
+    place,
+    run_in,
+    state_of,
+)
 
 SENTENCES = [f"On day {day} the loss of the model went down a little more." for day in range(10, 22)]
 
@@ -35,7 +47,8 @@ def make_trainer(tmp_path, model, examples, options=None, callbacks=(), **argume
     arguments = {"num_train_epochs": 1, "save_strategy": "no", "per_device_train_batch_size": 2} | arguments
     arguments = transformers.TrainingArguments(
         tmp_path / "out",
-        use_cpu=True,
+        use_cpu=DEVICE == "cpu",
+        dataloader_pin_memory=False,
         report_to=[],
         disable_tqdm=True,
         train_sampling_strategy="sequential",
@@ -132,7 +145,7 @@ def fit(logdir, data, held_out=None, options=None, module=None, **arguments):
     torch.manual_seed(0)
     callbacks = [tb_nanplugin.lightning.NanCallback(logdir, **options or {})] if logdir else []
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    trainer = lightning.Trainer(accelerator="cpu", callbacks=callbacks, **quiet, **{"max_epochs": 1} | arguments)
+    trainer = lightning.Trainer(accelerator=DEVICE, callbacks=callbacks, **quiet, **{"max_epochs": 1} | arguments)
     loaders = [torch.utils.data.DataLoader(part, batch_size=None) for part in (data, held_out) if part]
     trainer.fit(module or Module(), *loaders)
     return trainer

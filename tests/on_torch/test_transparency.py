@@ -15,7 +15,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tb_nanplugin
 from tb_nanplugin._capture.torch.screen import Screen
-from tests.on_torch.helpers import NAN, Net, adam, assert_same, batches, leftovers, run_in, state_of, train, watched
+from tests.on_torch.helpers import (
+    DEVICE,
+    NAN,
+    Net,
+    adam,
+    assert_same,
+    batches,
+    leftovers,
+    run_in,
+    state_of,
+    train,
+    watched,
+)
 from tests.on_torch.test_loops import gan_loop
 
 
@@ -26,7 +38,7 @@ class Restless(nn.Module):
         super().__init__()
         self.memory = nn.LSTM(4, 4)
         self.body = nn.Sequential(nn.utils.spectral_norm(nn.Linear(4, 4)), nn.BatchNorm1d(4), nn.Dropout(0.3))
-        self.calls, self.history, self.generator = 0, [], torch.Generator().manual_seed(3)
+        self.calls, self.history, self.generator = 0, [], torch.Generator(DEVICE).manual_seed(3)
 
     def forward(self, x):
         self.calls += 1
@@ -159,7 +171,7 @@ def test_copies_made_while_watching_hold_nothing_of_ours(tmp_path):
 def test_other_threads_and_loader_workers_are_not_the_loop(tmp_path):
     model = nn.Linear(4, 1)
     optimizer = adam(model)
-    with tb_nanplugin.watch(tmp_path, model, optimizer), torch.device("cpu"):
+    with tb_nanplugin.watch(tmp_path, model, optimizer), torch.device(DEVICE):
         thread = threading.Thread(target=model, args=[torch.full((1, 4), NAN)])
         thread.start(), thread.join()
         train(model, optimizer, torch.utils.data.DataLoader(batches(), batch_size=None, num_workers=1))

@@ -51,7 +51,10 @@ def wrap_step(subject: Subject, fit: FitHooks, step: Callable[..., Any]) -> Call
             )
             return step(*args, **kwargs)
         call = Call(body, args, kwargs, functools.partial(bound_arguments, body), is_function)
-        return runner.run(lambda: Ran(twin(*args, **kwargs) if kwargs else direct(*args), call), lambda: Ran(step(*args, **kwargs), call)).result
+        return runner.run(
+            lambda: Ran(twin(*args, **kwargs) if kwargs else direct(*args), call),
+            lambda: Ran(step(*args, **kwargs), call),
+        ).result
 
     watched_step._unwatched = step  # type: ignore[attr-defined]
     return internals.unconverted(watched_step)

@@ -1,0 +1,42 @@
+"""The manual's examples for Keras and TensorFlow."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tb_nanplugin
+from tests.manual import examples, run
+from tests.on_tensorflow.support import assert_identical, fit, price_model, prices, run_in, watched_fit
+from tests.on_tensorflow.test_loops import batches, step_of
+
+README_FIT, _, _ = examples("README.md")
+FIT, LOOP, CAPSULE = examples("keras.md")
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("example", [README_FIT, FIT], ids=["README", "keras.md"])
+def test_fit(example):
+    x, y = prices(zero_at=[4])
+    run(example, model=price_model(), x=x, y=y)
+    assert run_in("logs").origin.op == "Log"
+
+
+def test_loop():
+    model = price_model()
+    given = {"model": model, "optimizer": model.optimizer, "train_step": tf.function(step_of(model))}
+    run(LOOP, **given, dataset=batches(zero_at=[4]), tb_nanplugin=tb_nanplugin)
+    assert ((origin := run_in("logs").origin).step, origin.op) == (4, "Log")
+
+
+def test_a_capsule_reproduces_the_failure():
+    x, y = prices(steps=6, zero_at=[5])
+    watched_fit("logs/run1", failed := price_model(), x, y, capsule=True)
+    keras.utils.set_random_seed(1)
+    fit(again := price_model(), *prices(steps=1))
+    assert np.isnan(run(CAPSULE, model=again, np=np, tb_nanplugin=tb_nanplugin)["logs"]["loss"])
+    assert_identical(*([model.get_layer("drop").seed_generator.state.numpy()] for model in (again, failed)))

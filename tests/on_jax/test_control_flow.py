@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 import tb_nanplugin
 from tb_nanplugin._records.model import Findings
@@ -155,12 +157,14 @@ def test_gradients_accumulated_in_a_scan(train):
 
 
 def test_a_fault_of_the_compiled_step_alone_is_said_to_be_one(train):
-    def normalise(hidden):
-        # XLA folds the two constants into one, which overflows.
-        return jnp.minimum(hidden * 1e30 * 1e30, 1.0)
+    # What XLA gets wrong changes with each release, so this op is miscompiled on purpose.
+    miscompiled = Primitive("miscompiled")
+    miscompiled.def_abstract_eval(lambda hidden: hidden)
+    miscompiled.def_impl(jnp.sign)
+    mlir.register_lowering(miscompiled, mlir.lower_fun(lambda hidden: hidden / abs(hidden), multiple_results=False))
 
-    given = batches(at=2)
-    for batch in given:
-        batch["x"] *= 1e-30
-    run, _ = train(step_with(lambda hidden: hidden + normalise(lax.stop_gradient(hidden))), weights(), given)
+    def normalise(hidden):
+        return miscompiled.bind(hidden)
+
+    run, _ = train(step_with(lambda hidden: hidden + normalise(lax.stop_gradient(hidden))), weights(), batches(at=2))
     assert (*place(run), run.origin.replay) == (2, "normalise", "forward", None, "differs")

@@ -120,6 +120,7 @@ def test_a_probe_in_a_loop_on_several_devices(train, way):
 
 
 def test_sharded_weights_on_a_mesh_of_two_axes(train):
+    jax.clear_caches()  # JAX 0.12 confuses the eager ops of two meshes over the same devices.
     mesh = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Auto,) * 2)
     first = {"w1": put(weights()["w1"], None, "model", mesh=mesh), "w2": put(weights()["w2"], "model", mesh=mesh)}
 

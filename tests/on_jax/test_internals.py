@@ -4,14 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import AxisType, PartitionSpec, SingleDeviceSharding
+from jax.sharding import AxisType, PartitionSpec
 
 from tb_nanplugin._capture.jax import internals
 from tests.on_jax.toys import line_of, take_root
 
 
 def test_the_options_of_a_jit():
-    sharding, options = SingleDeviceSharding(jax.devices()[1]), {"xla_embed_ir_in_executable": True}
+    sharding, options = jax.device_put(0, jax.devices()[1]).sharding, {"xla_embed_ir_in_executable": True}
     step = jax.jit(
         lambda a, n, b: (a, b),
         static_argnums=1,

@@ -8,7 +8,7 @@ from typing import Any
 
 from jax.extend import core
 
-from tb_nanplugin._capture.jax.internals import scopes_and_transforms
+from tb_nanplugin._capture.jax.internals import scan_counts, scopes_and_transforms
 
 Path = tuple[int, ...]
 """An equation's index, then that of one of its bodies, then an equation's in that body, and so on."""
@@ -44,7 +44,7 @@ def split_while(eqn: Any, operands: Sequence[Any]) -> tuple[list[Any], list[Any]
 
 def split_scan(eqn: Any, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
     """The constants, the carry, and what is scanned over."""
-    return _split(operands, eqn.params["num_consts"], eqn.params["num_carry"])
+    return _split(operands, *scan_counts(eqn))
 
 
 def _split(items: Sequence[Any], first: int, second: int) -> tuple[list[Any], list[Any], list[Any]]:

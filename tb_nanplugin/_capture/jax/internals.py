@@ -111,6 +111,14 @@ def scopes_and_transforms(eqn: Any) -> tuple[list[str], list[str]]:
     return scopes, [entry.name for entry in entries if type(entry).__name__ == "Transform"]
 
 
+def scan_counts(eqn: Any) -> tuple[int, int]:
+    """How many of a `scan`'s operands are constants, and how many are the carry."""
+    if "ft_in" not in eqn.params:  # Before JAX 0.11.
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    constants, carry, _ = eqn.params["ft_in"].unpack()
+    return len(constants), len(carry)
+
+
 def concrete_array(value: Any) -> Any:
     """Inside an eager `shard_map`, all devices' values joined on the first axis. Any other value as it is."""
     return value.val if isinstance(value, jax.core.Tracer) else value

@@ -201,7 +201,7 @@ def _form(leaf: Any) -> tuple[Any, Any]:
 
 @functools.cache
 def _default_sharding() -> Any:
-    return jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    return jax.device_put(0, jax.local_devices()[0]).sharding
 
 
 def _is_any(leaf: Any) -> bool:

@@ -118,8 +118,9 @@ _CAUSES: list[tuple[str, Callable[[_Evidence], bool], str]] = [
     (
         "runaway_accumulator",
         _accumulator_ran_away,
-        "this variable is multiplied at every step. Add to it with assign_add instead of assigning a sum that "
-        "includes it: under several replicas such an assignment is summed once for each",
+        "this variable is multiplied at every step. If replicas share it, each assigns the whole sum and those are "
+        "added up, even by Keras's assign_add. Give each replica its own, as a metric's add_variable does from "
+        "Keras 3.10 on. On one device, look for a factor above 1 in its update",
     ),
     (
         "diverging_learning_rate",

@@ -9,6 +9,7 @@ import subprocess
 import sys
 
 import psutil
+import playwright.sync_api
 from playwright.sync_api import expect
 
 from tb_nanplugin._surfaces.cli import main
@@ -90,6 +91,17 @@ def jupyter(folder):
         process.wait()
 
 
+def ran_all_cells(tab, url):
+    """Jupyter now and then loses a request that it gets just after its kernel has started."""
+    tab.goto(url)
+    with contextlib.suppress(playwright.sync_api.TimeoutError):
+        tab.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]").wait_for(state="attached", timeout=30_000)
+        tab.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
+        tab.locator(".jp-OutputArea-output").first.wait_for(timeout=30_000)
+        return True
+    return False
+
+
 def test_a_real_notebook_shows_the_tab_and_the_report(browser, logdir, tmp_path):
     sweep = str(logdir / "sweep")
     sources = [
@@ -107,9 +119,7 @@ def test_a_real_notebook_shows_the_tab_and_the_report(browser, logdir, tmp_path)
 
     with jupyter(tmp_path) as (url, token), browser.new_page(viewport={"width": 1366, "height": 2000}) as tab:
         tab.set_default_timeout(PATIENCE_SECONDS * 1000)
-        tab.goto(f"{url}notebooks/nan.ipynb?token={token}")
-        tab.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]").wait_for(state="attached")
-        tab.evaluate("jupyterapp.commands.execute('notebook:run-all-cells')")
+        eventually(lambda: ran_all_cells(tab, f"{url}notebooks/nan.ipynb?token={token}"))
 
         board = tab.frame_locator("iframe[id^=tensorboard-frame]")
         board.get_by_role("tab", name="NaN").wait_for()

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -20,6 +21,7 @@ pytest.register_assert_rewrite("tests.on_tensorflow.support")
 def fresh_keras():
     keras.mixed_precision.set_global_policy("float32")
     keras.utils.set_random_seed(0)
+    gc.freeze()  # TensorFlow takes longer to free a model's graphs than most tests take to run.
 
 
 @pytest.fixture(autouse=True)

@@ -151,11 +151,11 @@ def runaway_accumulator(fixed):
     class ErrorSum(keras.metrics.Metric):
         def __init__(self):
             super().__init__(name="error_sum")
-            self.total = keras.Variable(0.0, trainable=False, aggregation="sum", name="total")
+            shared = keras.Variable(0.0, trainable=False, aggregation="sum", name="total")
+            self.total = self.add_variable((), "zeros", name="total") if fixed else shared
 
         def update_state(self, y_true, y_pred, sample_weight=None):
-            error = tf.reduce_sum(tf.abs(y_true - y_pred))
-            self.total.assign_add(error) if fixed else self.total.assign(self.total + error)
+            self.total.assign_add(tf.reduce_sum(tf.abs(y_true - y_pred)))
 
         def result(self):
             return self.total
@@ -163,8 +163,6 @@ def runaway_accumulator(fixed):
     with mirrored(8).scope():
         line = layers.Dense(1, kernel_initializer="zeros")
         model = _model(line, optimizer=keras.optimizers.SGD(1e-4), metrics=[ErrorSum()])
-    # Keras 3.8 does the same to its own loss tracker, which would overflow just the same.
-    model._loss_tracker.update_state = lambda *_, **__: None
     return model, np.ones((50 * BATCH, 4), "float32"), np.full((50 * BATCH, 1), 0.5, "float32")
 
 

@@ -77,5 +77,6 @@ def all_finite(arrays):
 
 @functools.cache
 def mirrored(replicas):
-    """One of each size: TensorFlow mixes up the collectives of two strategies that reduce different shapes."""
-    return tf.distribute.MirroredStrategy([f"CPU:{index}" for index in range(replicas)])
+    """A process has room for one strategy's collectives, so only the one with two replicas uses them."""
+    reduction = None if replicas == 2 else tf.distribute.ReductionToOneDevice()
+    return tf.distribute.MirroredStrategy([f"CPU:{index}" for index in range(replicas)], reduction)

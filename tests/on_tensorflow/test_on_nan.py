@@ -41,7 +41,7 @@ def test_stop_ends_normally_with_nothing_spoiled(tmp_path, after_five_steps, opt
 def test_raise_comes_at_once_with_the_record_on_disk(tmp_path, options):
     seen, model = [], price_model(**options)
     observer = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda batch, _: seen.append(batch), on_train_end=seen.append
+        on_train_batch_end=lambda batch, logs: seen.append(batch), on_train_end=lambda logs: seen.append(logs)
     )
     with pytest.raises(NonFiniteError, match=r"first -Inf at step 5 in log(.|\n)*tf\.math\.log(.|\n)*help:") as raised:
         fit(model, *prices(zero_at=[5]), observer, NanCallback(tmp_path, on_nan="raise"))
@@ -99,8 +99,8 @@ def test_skip_acts_on_all_replicas_alike(tmp_path):
     assert (run.status, run.origin.device, int(model.optimizer.iterations.numpy())) == ("recovered", "CPU:1", 9)
     for variable in model.weights:
         first, second = (copy.numpy() for copy in variable.value.values)
-        assert np.isfinite(first).all()
-        assert (first == second).all()
+        assert all_finite([first, second])
+        assert (first == second).all() or not variable.trainable  # Each replica keeps its own running statistics.
 
 
 def test_skip_gives_up(tmp_path):

@@ -36,13 +36,13 @@ def test_a_compiled_transformer_with_padding_and_a_causal_mask(tmp_path):
     model.compile("adamw", keras.losses.SparseCategoricalCrossentropy(from_logits=True), jit_compile=True)
     text = np.random.default_rng(0).integers(1, 49, (64, 12)) * (np.arange(12) < 9)
     text[43, 2] = 49
-    embed.embeddings.assign(np.where(np.arange(50)[:, None] == 49, 1e25, embed.embeddings.numpy()))
+    embed.embeddings.assign(np.where(np.arange(50)[:, None] == 49, 3e38, embed.embeddings.numpy()))
     model.fit(text, text, batch_size=8, shuffle=False, verbose=0, callbacks=[NanCallback(tmp_path)])
     origin = run_in(tmp_path).origin
     assert (origin.step, origin.phase, origin.tensor, origin.op, origin.rows) == (
         5,
         "forward",
-        "attention0",
-        "Einsum",
+        "attention0/query",
+        "BatchMatMulV2",
         [3],
     )

@@ -66,8 +66,7 @@ class Group:
     def _screen(self, values: tf.Tensor) -> tf.Tensor:
         large = (values.shape.num_elements() or math.inf) >= _WORTH_FUSING and values.dtype == tf.float32
         if large and internals.tracing_for_xla():
-            # XLA would share a plain square with the optimizer's, and write it to memory to do so.
-            return tf.reduce_sum(values * (values * 0.5))
+            values = internals.behind_barrier(values)
         return tf.cast(screen(values), tf.float32)
 
     def _resolve(self, values: Sequence[tf.Tensor], screens: tf.Tensor) -> tf.Tensor:

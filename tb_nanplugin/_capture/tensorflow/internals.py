@@ -67,6 +67,11 @@ def order_before_later_writes(variables: Sequence[tf.Variable]) -> None:
         variable.assign(value, read_value=False)
 
 
+def behind_barrier(values: tf.Tensor) -> tf.Tensor:
+    """XLA would share the square of a gradient with the optimizer's, and write it to memory to do so."""
+    return xla.optimization_barrier(values)[0]
+
+
 def is_compiled(function: Any) -> bool:
     return bool(getattr(function, "_jit_compile", False))
 

@@ -136,7 +136,8 @@ class Stepper:
             # With a row for each device, a scalar no longer lines up with the elements that it is combined with.
             if any(held.is_bad and _is_mapped_scalar(held.array) for held in operands) and np.ndim(arrays[0]):
                 site = replace(site, kind="other")
-            self.lineage.follow(site, *([held.value for held in side if held.value] for side in (operands, results)))
+            given, made = ([held.value for held in side if held.value] for side in (operands, results))
+            self.lineage.follow(site, given, made)
         return results
 
     def _move(self, node: Node, sources: Sequence[Held], array: Any) -> Held:

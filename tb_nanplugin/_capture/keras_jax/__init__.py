@@ -51,7 +51,8 @@ class KerasJaxAdapter:
                     with self._session.contained("this model cannot be watched"):
                         step = self._watched_step(model, split, make_plain)
                         over_iterator = internals.step_over_iterator(model, step)
-                    over_iterator = over_iterator or make_plain()
+                    if over_iterator is None:
+                        over_iterator = make_plain()
                     with self._session.contained("the run's first step and setting are not known"):
                         self.fit_hooks.start_counting()
                         self._pipeline.setting = describe_keras(self._models, self.fit_hooks.optimizers)

@@ -10,7 +10,7 @@ import numpy as np
 from tb_nanplugin._capture.tensorflow.groups import Group, Item, rank_of
 from tb_nanplugin._capture.tensorflow.replicas import Replica
 from tb_nanplugin._capture.tensorflow.sheets import Reading, Sheet, known_size
-from tb_nanplugin._records.model import Measurement, Update
+from tb_nanplugin._records.model import Measurement, Split, Update
 from tb_nanplugin._records.step import Layout, Step
 
 
@@ -73,7 +73,7 @@ class Board:
         )
         update: Update = "dropped" if dropped else "scaler_skipped" if scaler_skipped else "applied"
         magnitudes = np.concatenate([reading.magnitudes for reading in readings])[order]
-        split = "train" if trains else "validation"
+        split: Split = "train" if trains else "validation"
         step = Step(0, layout, magnitudes, split=split, update=update, batch_size=int(batch_size) or None)
         if any(reading.kinds is not None for reading in readings):
             kinds = [np.zeros(len(r.magnitudes), np.uint8) if r.kinds is None else r.kinds for r in readings]

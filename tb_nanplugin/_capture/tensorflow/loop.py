@@ -21,7 +21,7 @@ from tb_nanplugin._capture.tensorflow.tracer import Tracer
 def wrap_step(subject: Subject, fit: FitHooks, step: Callable[..., Any]) -> Callable[..., Any]:
     step = getattr(step, "_unwatched", step)
     is_function = isinstance(step, internals.Function)
-    body = step.python_function if is_function else step  # type: ignore[attr-defined]
+    body = step.python_function if isinstance(step, internals.Function) else step
     runner = Runner(subject, fit, internals.is_compiled(step))
 
     def watch_body(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

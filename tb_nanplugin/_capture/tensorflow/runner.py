@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -120,7 +120,7 @@ def advance_ticks(subject: Subject) -> None:
         replica.tick.assign_add(1, read_value=False)
 
 
-def _describe_device(label: str) -> Mapping[str, Any]:
+def _describe_device(label: str) -> dict[str, Any]:
     kind = label.partition(":")[0]
     if kind != "GPU":
         return {"device_kind": kind}

@@ -3,7 +3,7 @@
     python -m benchmarks.scale write DIR      # once; about ten minutes
     python -m benchmarks.scale measure DIR
 
-Needs the `dev` extra and Chromium. The steps come from the simulated model of tests/dashboard.
+Run it in the .venv-newest that tests/run makes. The steps come from the simulated model of tests/dashboard.
 """
 
 from __future__ import annotations

@@ -34,7 +34,7 @@ def stack_between(innermost: FrameType | None, outermost: FrameType | None) -> l
     return frames
 
 
-def choose_source(frames: Sequence[Frame], plumbing: Sequence[str] = ()) -> Source | None:
+def choose_frame(frames: Sequence[Frame], plumbing: Sequence[str] = ()) -> Frame | None:
     """The innermost line of the user's code, or else of a library's. `frames` run from the inside out.
 
     A library file whose path holds one of `plumbing` only dispatches ops, so its caller says more.
@@ -42,8 +42,12 @@ def choose_source(frames: Sequence[Frame], plumbing: Sequence[str] = ()) -> Sour
     frames = [frame for frame in frames if not frame.file.startswith(_OUR_DIRECTORY)]
     own = [frame for frame in frames if not _is_library(frame.file)]
     telling = [frame for frame in frames if not any(part in frame.file.replace(os.sep, "/") for part in plumbing)]
-    frame = next(iter(own or telling or frames), None)
-    if frame is None:
+    return next(iter(own or telling or frames), None)
+
+
+def choose_source(frames: Sequence[Frame], plumbing: Sequence[str] = ()) -> Source | None:
+    """The line that `choose_frame` picks, with its text and the lines around it."""
+    if (frame := choose_frame(frames, plumbing)) is None:
         return None
     lines = [line.rstrip()[:_MAX_LINE_LENGTH] for line in linecache.getlines(frame.file)]
     first = max(1, frame.line - _CONTEXT_LINES)

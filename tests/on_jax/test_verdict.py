@@ -1,5 +1,7 @@
 """What is harmful, and where it was born."""
 
+import runpy
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -28,6 +30,13 @@ def test_a_healthy_run_is_finite_and_bit_identical(train):
     run, state = train(step, weights(), batches(60))
     assert (run.status, run.attempts[0].last_step, run.forecasts) == ("finite", 59, [])
     assert_same(state, unwatched(step, weights(), batches(60)))
+
+
+def test_code_that_was_loaded_by_a_relative_path(train, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "model.py").write_text("import jax.numpy as jnp\ndef squash(hidden):\n    return jnp.log(hidden)\n")
+    run, _ = train(step_with(runpy.run_path("model.py")["squash"]), weights(), batches(at=3))
+    assert (*place(run), run.origin.source.file) == (3, "squash", "forward", "log", str(tmp_path / "model.py"))
 
 
 def test_a_forward_birth_has_its_op_line_row_and_operand(train):

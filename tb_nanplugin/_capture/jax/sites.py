@@ -11,7 +11,7 @@ from tb_nanplugin._capture.jax.internals import JAX_DIRECTORY, call_site_of, lin
 from tb_nanplugin._capture.jax.marks import LAYER_SCOPE
 from tb_nanplugin._capture.jax.plan import PHASES, Plan
 from tb_nanplugin._capture.lineage import Site
-from tb_nanplugin._capture.source import Frame, choose_source
+from tb_nanplugin._capture.source import Frame, choose_frame
 from tb_nanplugin._records.model import Phase, Role
 
 PLUMBING = ("/jax/_src/", "/keras/src/backend/", "/keras/src/ops/", "/keras/src/utils/")
@@ -64,8 +64,8 @@ class Sites:
             for code, offset in stack_of(place.eqn)
         }
         frames = list(qualified)
-        source = choose_source(frames, PLUMBING)
-        function = _spell(qualified[Frame(source.file, source.line, source.function)]) if source else ""
+        frame = choose_frame(frames, PLUMBING)
+        function = _spell(qualified[frame]) if frame else ""
         scopes = [scope for place in reversed(places) for scope in _scopes(place)]
         phase = self._phase(node)
         if self._plan.ports.has_layers:
@@ -74,7 +74,7 @@ class Sites:
             name = layers[-1] if layers else "loss"
             name = name if phase in ("forward", "loss", "backward") else ""
         else:
-            is_method = bool(source and source.function.startswith("__"))
+            is_method = bool(frame and frame.function.startswith("__"))
             name = "/".join(scopes + [function] * bool(function and not (scopes and is_method)))
             own = re.split("[./]", name)[-1]
             is_loss = _LOSS_FUNCTION.search(own) and self._in_model.isdisjoint(node.results)

@@ -128,3 +128,13 @@ def test_the_gradients_of_a_second_optimizer_are_looked_at_too(tmp_path, step):
             for optimizer in optimizers:
                 optimizer.step()
     assert (run_in(tmp_path).origin.step, model.bias.isfinite().item()) == (step, True)
+
+
+def test_buffers_of_any_layout_are_put_back(tmp_path):
+    model = Net()
+    odd = {"expanded": torch.ones(1).expand(4, 4), "sparse": torch.eye(3).to_sparse(), "empty": torch.ones(0)}
+    for name, buffer in odd.items():
+        model.register_buffer(name, buffer)
+    run = watched(tmp_path, model, batches(mine_at=3), on_nan="skip")
+    assert (run.status, run.attempts[0].last_step, model.norm.num_batches_tracked) == ("recovered", 5, 5)
+    assert_same(model.expanded, torch.ones(4, 4))

@@ -159,7 +159,8 @@ class Judge:
             round_.dropped |= self.ranks.any(harmed)[0] if together else harmed
             round_.received |= round_.dropped and not harmed and not round_.updates
         if round_.dropped:
-            self._undo_forward(round_)
+            with self._session.contained("the buffers of a dropped step could not be put back"):
+                self._undo_forward(round_)
         elif self.ranks.several and not variables.dead:
             round_.received = self._came_from_others(round_)
         variables.accept(round_.ledger)

@@ -94,7 +94,8 @@ class Variables:
     def restore_buffers(self, copies: dict[str, torch.Tensor]) -> None:
         for name, buffer in self._inventory.buffers():
             if name in copies:
-                if copies[name].shape == buffer.shape:
+                is_expanded = is_ordinary(buffer) and 0 in buffer.stride()
+                if copies[name].shape == buffer.shape and not is_expanded:
                     buffer.data.copy_(copies[name])  # Through `data`, since a graph may have saved the buffer.
                 else:
                     buffer.data = copies[name].clone()

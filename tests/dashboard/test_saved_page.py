@@ -8,8 +8,8 @@ import secrets
 import subprocess
 import sys
 
-import psutil
 import playwright.sync_api
+import psutil
 from playwright.sync_api import expect
 
 from tb_nanplugin._surfaces.cli import main

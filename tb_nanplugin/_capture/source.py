@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import glob
 import linecache
 import os
 import sysconfig
 from collections.abc import Sequence
+from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
@@ -59,4 +61,10 @@ def choose_source(frames: Sequence[Frame], plumbing: Sequence[str] = ()) -> Sour
 @functools.cache
 def _is_library(file: str) -> bool:
     installed = not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
-    return installed or file.startswith((sysconfig.get_path("stdlib") + os.sep, "<frozen"))
+    standard = file.startswith((sysconfig.get_path("stdlib") + os.sep, "<frozen"))
+    return installed or standard or any(map(_is_installed_package, Path(file).parents))
+
+
+def _is_installed_package(directory: Path) -> bool:
+    """`pip install --target` puts packages anywhere, each beside its metadata."""
+    return bool(glob.glob(f"{glob.escape(str(directory))}[-_]*.dist-info"))

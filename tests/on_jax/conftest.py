@@ -12,6 +12,7 @@ import pytest
 import tb_nanplugin
 
 jax.config.update("jax_num_cpu_devices", 4)
+collect_ignore = [] if jax.default_backend() == "cpu" else ["test_devices.py", "test_processes.py"]
 
 
 @pytest.fixture

@@ -7,9 +7,10 @@ from flax import nnx
 from jax.sharding import AxisType, PartitionSpec
 
 from tb_nanplugin._capture.jax import internals
-from tests.on_jax.toys import line_of, take_root
+from tests.on_jax.toys import line_of, on_host_devices, take_root
 
 
+@on_host_devices
 def test_the_options_of_a_jit():
     sharding, options = jax.device_put(0, jax.devices()[1]).sharding, {"xla_embed_ir_in_executable": True}
     step = jax.jit(
@@ -29,6 +30,7 @@ def test_the_options_of_a_jit():
     )
 
 
+@on_host_devices
 def test_the_options_of_a_pmap():
     step = internals.pmap_as_jit(jax.pmap(lambda a, n, b: a + b, static_broadcasted_argnums=1, donate_argnums=2))
     assert internals.jit_options(step.trace(np.ones(4), 2, np.ones(4))).donated == (1,)
@@ -56,6 +58,7 @@ def test_a_derivative_bears_the_scope_and_the_call_site_of_its_op():
     assert internals.line_of(*frame) == line_of(take_root, "jnp.sqrt")
 
 
+@on_host_devices
 def test_the_values_inside_an_eager_shard_map():
     seen, mesh = [], jax.make_mesh((4,), ("data",), (AxisType.Auto,))
     look = jax.shard_map(

@@ -6,7 +6,7 @@ import pytest
 from keras import layers, ops
 
 import tb_nanplugin
-from tests.on_jax.toys import assert_same, causes, is_finite, line_of, place, report
+from tests.on_jax.toys import assert_same, causes, is_finite, line_of, on_host_devices, place, report
 
 
 class Log(layers.Layer):
@@ -153,6 +153,7 @@ def test_skip_around_train_on_batch(logdir):
     assert (report(logdir).status, *place(report(logdir))) == ("recovered", 1, "block/middle", "forward", "log")
 
 
+@on_host_devices
 def test_data_parallelism_names_the_device(logdir):
     with keras.distribution.DataParallel().scope():
         fit(build(), data(at=2, rows=32), tb_nanplugin.NanCallback(logdir))

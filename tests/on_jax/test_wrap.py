@@ -71,10 +71,8 @@ def test_two_steps_that_donate_what_the_other_reads(logdir):
 
 def test_dispatch_does_not_wait_for_the_step(logdir):
     def slow(hidden):
-        return (
-            hidden
-            + 0 * jax.lax.fori_loop(0, 20, lambda _, m: jnp.tanh(m @ m), jnp.ones((600, 600)) * seed(hidden))[0, 0]
-        )
+        square = jnp.ones((600, 600) if jax.default_backend() == "cpu" else (8192, 8192)) * seed(hidden)
+        return hidden + 0 * jax.lax.fori_loop(0, 20, lambda _, m: jnp.tanh(m @ m), square)[0, 0]
 
     def seed(hidden):
         return jax.lax.stop_gradient(hidden[0, 0])

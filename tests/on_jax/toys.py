@@ -1,12 +1,16 @@
 """A small regression whose hidden layer goes through any function, and batches with a value planted in one."""
 
 import inspect
+import os
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import tb_nanplugin
+
+on_host_devices = pytest.mark.skipif(os.environ.get("TEST_DEVICE") == "cuda", reason="needs the CPU's four devices")
 
 ROWS = 8
 

@@ -127,8 +127,9 @@ class FitHooks:
                 vars(model)[name] = value
         if self._counting:
             self._counting = False
-            for optimizer in self.optimizers:
-                _steps_ahead_of_counter[optimizer] = max(0, self._session.step - _updates(optimizer))
+            with self._session.contained("the optimizer's step count could not be read"):  # The device may be lost.
+                for optimizer in self.optimizers:
+                    _steps_ahead_of_counter[optimizer] = max(0, self._session.step - _updates(optimizer))
 
     def _hook(self, model: Any, split: Split) -> None:
         attribute = f"{_KERAS_WORD[split]}_function"

@@ -90,7 +90,7 @@ def _rows_at_fault(episode: Episode) -> list[int] | None:
     spell, replay = episode.spell, episode.replay
     candidates = [replay.measurement if replay else None]
     if spell.tensor.role in _BATCHED_ROLES:
-        candidates.append(spell.measurement)
+        candidates += [spell.measurement, replay.watched_measurement if replay else None]
     for measurement in candidates:
         if measurement and measurement.shape[:1] == (spell.batch_size,) and (axes := bad_indices(measurement)):
             return axes[0]

@@ -244,6 +244,8 @@ class Replay:
     capsule: str | None = None
     devices: tuple[str, ...] = ()
     """Where the op's result was bad, if it lay on several devices."""
+    watched_measurement: Measurement | None = None
+    """Of the spell's own tensor, where the spell has none."""
 
 
 @dataclass(frozen=True)

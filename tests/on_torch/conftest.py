@@ -4,6 +4,7 @@ import os
 import pytest
 import torch
 
+from tb_nanplugin._capture.torch import device_asserts, screen
 from tests.on_torch.helpers import DEVICE, leftovers
 
 os.environ["KERAS_BACKEND"] = "torch"
@@ -21,6 +22,14 @@ def clean_watching(caplog):
     assert not leftovers()
     faults = [record.exc_text for record in caplog.get_records("call") if record.exc_info]
     assert not faults, faults[0]
+
+
+@pytest.fixture
+def as_on_cuda(monkeypatch):
+    """Takes an accelerator's paths on the CPU."""
+    if DEVICE == "cpu":
+        monkeypatch.setattr(screen, "in_host_memory", lambda tensor: False)
+        monkeypatch.setattr(device_asserts, "asserts_on_device", lambda tensor: True)
 
 
 @pytest.fixture

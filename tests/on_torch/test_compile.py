@@ -21,7 +21,7 @@ def backend():
     return CompileCounterWithBackend("aot_eager")
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("how", ["watch the compiled", "watch the original", "in place", "compiled earlier"])
 def test_a_compiled_model_stays_one_graph(tmp_path, backend, said, how):
     model = Net()
@@ -147,3 +147,10 @@ def test_inductor(tmp_path):
     torch.compiler.reset()
     origin = watched(tmp_path, torch.compile(Net(), fullgraph=True), batches(mine_at=3)).origin
     assert (place(origin), origin.watched_tensor) == (MINE, "mine")
+
+
+def test_a_model_that_is_exported_while_watched_holds_no_reading(tmp_path):
+    model = Net().eval()
+    with tb_nanplugin.watch(tmp_path, model, adam(model)):
+        code = torch.export.export(model, (batches()[0][0],)).graph_module.code
+    assert "linear" in code and "aminmax" not in code

@@ -7,7 +7,7 @@ import torch
 from keras import layers, ops
 
 import tb_nanplugin
-from tests.on_torch.helpers import NAN, TRIGGER, causes, place, run_in
+from tests.on_torch.helpers import NAN, TRIGGER, causes, leftovers, place, run_in
 
 MINE = (3, "forward", "mine", "aten.log")
 
@@ -179,7 +179,7 @@ def test_a_wrapped_step_function(tmp_path):
         with torch.no_grad():
             model.optimizer.apply([weight.value.grad for weight in model.trainable_weights], model.trainable_weights)
 
-    model, (x, y) = build(), map(torch.from_numpy, data(mine_at=3))
+    model, (x, y) = build(), map(ops.convert_to_tensor, data(mine_at=3))
     with tb_nanplugin.watch(tmp_path, model, model.optimizer) as watcher:
         step = watcher.wrap(step)
         for batch in zip(x.split(8), y.split(8), strict=True):
@@ -198,8 +198,28 @@ def test_a_compiled_step(tmp_path, monkeypatch, said):
     assert len(said("cannot be seen")) == 1
 
 
-def test_a_nan_that_makes_the_loss_raise(tmp_path):
+@pytest.mark.parametrize("message", ["between 0 and 1", "in place of CUDA's device-side assert"])
+def test_a_nan_that_makes_the_loss_raise(tmp_path, request, message):
+    if "CUDA" in message:
+        request.getfixturevalue("as_on_cuda")
     model, (x, y) = build(loss="binary_crossentropy", metrics=None), data(mine_at=3)
-    with pytest.raises(RuntimeError, match="between 0 and 1"):
+    with pytest.raises(RuntimeError, match=message):
         fit(tmp_path, model, x, (y > 0).astype("float32"))
     assert place(run_in(tmp_path).origin) == MINE
+
+
+def test_a_lost_device_leaves_no_hook_and_the_user_s_own_error(tmp_path, monkeypatch, caplog):
+    def unreadable():
+        raise RuntimeError("nothing can be read")
+
+    def compute_loss(*args, **kwargs):
+        monkeypatch.setattr(model.optimizer._iterations, "numpy", unreadable)
+        raise RuntimeError("the device is lost")
+
+    model, x, y = build(), *data()
+    fit(None, model, x, y)
+    monkeypatch.setattr(model, "compute_loss", compute_loss)
+    caplog.set_level("WARNING", "tb_nanplugin")
+    with pytest.raises(RuntimeError, match="the device is lost"):
+        fit(tmp_path, model, x, y)
+    assert not leftovers() and "step count could not be read" in caplog.text

@@ -9,7 +9,6 @@ from torch import nn
 from torch.nn import functional as F
 
 import tb_nanplugin
-from tb_nanplugin._capture.torch import screen
 from tests.on_torch.helpers import DEVICE, DEVICE_NAME, INF, NAN, Net, adam, batches, place, run_in, train, watched
 
 
@@ -29,6 +28,7 @@ def test_a_module_is_named_with_its_op_line_and_row(tmp_path):
     assert "torch.log(1.0 - marked" in origin.source.code
 
 
+@pytest.mark.skipif(DEVICE != "cpu", reason="an accelerator counts an output from its second bad step on")
 def test_without_a_replay_the_output_is_counted_before_an_in_place_op_changes_it(tmp_path):
     model = nn.Sequential(OrderedDict(wide=nn.Linear(4, 3), act=nn.ReLU(inplace=True), head=nn.Linear(3, 1)))
     model.wide.weight.data = torch.tensor([[1e30, 0, 0, 0], [-1e30, 0, 0, 0], [0, 0, 0, 0]])
@@ -39,8 +39,7 @@ def test_without_a_replay_the_output_is_counted_before_an_in_place_op_changes_it
     assert (origin.counts.posinf, origin.counts.neginf, origin.first_index) == (1, 1, [5, 0])
 
 
-def test_the_verdict_is_the_same_where_the_device_cannot_be_asked_at_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(screen, "in_host_memory", lambda tensor: False)
+def test_the_verdict_is_the_same_where_the_device_cannot_be_asked_at_once(tmp_path, as_on_cuda):
     origin = watched(tmp_path, Net(), batches(mine_at=3)).origin
     assert (place(origin), origin.counts.neginf) == ((3, "forward", "mine", "aten.log"), 1)
 

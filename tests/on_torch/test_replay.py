@@ -8,7 +8,6 @@ from torch.nn import functional as F
 
 import tb_nanplugin
 from tb_nanplugin._capture import session
-from tb_nanplugin._capture.torch import screen
 from tests.on_torch.helpers import (
     DEVICE,
     INF,
@@ -100,7 +99,11 @@ def test_a_mean_over_no_labels(tmp_path):
     assert (place(run.origin), run.status) == ((3, "loss", "loss", "aten.nll_loss_forward"), "recovered")
 
 
-def test_an_earlier_mask_is_not_blamed_for_a_padded_row(tmp_path):
+@pytest.mark.parametrize("accelerator", [False, True])
+def test_an_earlier_mask_is_not_blamed_for_a_padded_row(tmp_path, request, accelerator):
+    if accelerator:
+        request.getfixturevalue("as_on_cuda")
+
     class Attention(nn.Module):
         def __init__(self):
             super().__init__()
@@ -219,8 +222,7 @@ def faulty_kernel(h: torch.Tensor) -> torch.Tensor:
     return h.clone() if h.is_cpu and h.storage_offset() == 0 else h * NAN
 
 
-def test_an_op_that_fails_on_the_accelerator_alone_makes_the_device_suspect(tmp_path, monkeypatch):
-    monkeypatch.setattr(screen, "in_host_memory", lambda tensor: False)
+def test_an_op_that_fails_on_the_accelerator_alone_makes_the_device_suspect(tmp_path, as_on_cuda):
     # Without a GPU, a kernel that misreads a view plays the faulty one: the copy for the CPU is no view.
     faulty = Formula(lambda h: h + faulty_kernel(h.detach()[1:]).sum())
     run = watched(tmp_path / "faulty", nn.Sequential(nn.Linear(4, 1), faulty), batches())

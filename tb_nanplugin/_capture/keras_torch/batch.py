@@ -12,6 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from tb_nanplugin._capture.patching import patched
+from tb_nanplugin._capture.torch import device_asserts
 from tb_nanplugin._capture.torch.inventory import Named
 from tb_nanplugin._capture.torch.outside import DIFFERENTIATIONS
 from tb_nanplugin._capture.torch.tensors import map_leaves, named_tensors, tensors_in
@@ -53,7 +54,11 @@ class LossWatch:
             yield
 
     def _compute_loss(self, *args: Any, **kwargs: Any) -> Any:
-        loss = self._compute(*args, **kwargs)
+        at_risk = not torch.compiler.is_dynamo_compiling() and any(
+            map(device_asserts.asserts_on_device, tensors_in((args, kwargs)))
+        )
+        with _BeforeDeviceAssert() if at_risk else contextlib.nullcontext():
+            loss = self._compute(*args, **kwargs)
         if isinstance(loss, torch.Tensor):
             self._computed = True
             self._receive(loss)
@@ -64,6 +69,12 @@ class LossWatch:
         for root in tensors_in(roots):
             if not computed and root.numel() == 1:
                 self._receive(root)
+
+
+class _BeforeDeviceAssert(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        device_asserts.raise_before_op(getattr(func, "__name__", ""), args)
+        return func(*args, **(kwargs or {}))
 
 
 class _BeforeBackward(TorchFunctionMode):

@@ -57,7 +57,7 @@ class Rerun:
             name = next(filter(None, map(inventory.name_of, inner)), None)
             return None if name is None else (name, "forward")
 
-        tracer = Tracer(owner, _PLUMBING)
+        tracer = Tracer(spell, owner, _PLUMBING)
         copies = variables.copy_for_replay(weights=False) | variables.copy_optimizers()
         copies |= {key: (tensor, old.clone()) for key, (tensor, old) in self.before.items()}
         data = map_leaves(self.data, lambda leaf: leaf.clone() if isinstance(leaf, torch.Tensor) else leaf)

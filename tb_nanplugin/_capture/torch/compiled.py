@@ -27,6 +27,12 @@ def _in_subgraph() -> bool:
     return inside
 
 
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """Asked for real: in traced code PyTorch 2.11 answers True for every compilation."""
+    return torch.compiler.is_exporting()
+
+
 class Traced(NamedTuple):
     place: nn.Module | tuple[str, int]
     """A module, or a probe's name and expected kinds."""

@@ -45,8 +45,12 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks)
 
 
+def has_pre_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks)
+
+
 def has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+    return has_forward_hooks(module) or has_pre_hooks(module)
 
 
 def gradient_hook_count(weight: torch.Tensor) -> int:

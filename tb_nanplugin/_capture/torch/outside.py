@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from tb_nanplugin._capture.torch import internals
+from tb_nanplugin._capture.torch.device_asserts import raise_before_op
 from tb_nanplugin._capture.torch.gradients import GradientHooks
 from tb_nanplugin._capture.torch.inventory import Inventory, updated_by
 from tb_nanplugin._capture.torch.loop import Loop
@@ -44,7 +45,7 @@ class Outside:
         self._objective: Objective | None = None
 
     def run_op(self, func: Any, args: Any, kwargs: Any, caller: FrameType) -> Any:
-        """Runs the op exactly once, whatever happens to our own part."""
+        """A fault in our own part neither repeats the op nor keeps it from running."""
         name = getattr(func, "__name__", "")
         if name in _QUERIES or (name == "__get__" and getattr(func.__self__, "__name__", "") not in _VIEW_PROPERTIES):
             return func(*args, **kwargs)
@@ -57,6 +58,8 @@ class Outside:
         if func in DIFFERENTIATIONS:
             return self._differentiate(func, args, kwargs, caller)
         begun = self.safely(self._begin, func, name, args, kwargs, caller)
+        if begun:
+            raise_before_op(name, args)
         result = func(*args, **kwargs)
         if begun:
             self.safely(self._end, *begun, name, args[0] if name in ("__setitem__", "register_hook") else result)

@@ -48,10 +48,8 @@ def replay_round(
     elif any(internals.version(source.tensor) != source.version for source in given):
         return Replay("unavailable", "an input that was too large to copy has been overwritten since")
     else:
-        rerun = _Rerun(inventory, calls, values, round_.spoiled_buffers)
-        replay = rerun.find(objective, spell, round_.crashed, accelerators) or _why_finite(
-            inventory, round_, given, spell
-        )
+        rerun = _Rerun(inventory, spell, calls, values, round_.spoiled_buffers)
+        replay = rerun.find(objective, round_.crashed, accelerators) or _why_finite(inventory, round_, given, spell)
     if not session.options.capsule:
         return replay
     variables = inventory.weights() + inventory.buffers()
@@ -121,18 +119,16 @@ def _batch(given: list[Given]) -> dict[str, Any]:
 
 class _Rerun:
     def __init__(
-        self, inventory: Inventory, calls: list[Call], values: dict[int, torch.Tensor], spoiled: set[str]
+        self, inventory: Inventory, spell: Spell, calls: list[Call], values: dict[int, torch.Tensor], spoiled: set[str]
     ) -> None:
         self._inventory, self._calls, self._values, self._spoiled = inventory, calls, values, spoiled
         self._weights, self._buffers = inventory.weights(), inventory.buffers()
-        self._tracer = Tracer(self._owner)
+        self._spell, self._tracer = spell, Tracer(spell, self._owner)
         self._stand_ins: dict[int, torch.Tensor] = {}
         self._given: dict[Given, torch.Tensor] = {}
         self._results: dict[Call, list[torch.Tensor]] = {}
 
-    def find(
-        self, objective: Objective | None, spell: Spell, crashed: bool, accelerators: Sequence[torch.device]
-    ) -> Replay | None:
+    def find(self, objective: Objective | None, crashed: bool, accelerators: Sequence[torch.device]) -> Replay | None:
         called = [call.target for call in self._calls if isinstance(call.target, nn.Module)]
         modules = dict.fromkeys(inner for module in [*self._inventory.models, *called] for inner in module.modules())
         if any(isinstance(module, torch.jit.ScriptModule) and module.state_dict() for module in modules):
@@ -147,10 +143,10 @@ class _Rerun:
                 self._enter_variables()
                 with contextlib.suppress(Exception) if crashed else contextlib.nullcontext():
                     self._run_forward()
-                replay = self._tracer.blame(self._tracer.latest_bad) if crashed else self._blame(objective, spell)
+                replay = self._tracer.blame(self._tracer.latest_bad) if crashed else self._blame(objective)
         except CollectiveError as error:
             return Replay("unavailable", str(error))
-        return None if replay is None or replay.name == _UNSEEN else keep_variable_name(replay, spell)
+        return None if replay is None or replay.name == _UNSEEN else keep_variable_name(replay, self._spell)
 
     def _enter_variables(self) -> None:
         for variables, phase in ((self._weights, "update"), (self._buffers, "state")):
@@ -174,9 +170,9 @@ class _Rerun:
                 result = target(*args, **kwargs)
             self._results[call] = tensors_in(args[0] if call.returns_argument else result)
 
-    def _blame(self, objective: Objective | None, spell: Spell) -> Replay | None:
+    def _blame(self, objective: Objective | None) -> Replay | None:
         if objective is None:
-            if "state" in spell.reached:
+            if "state" in self._spell.reached:
                 return self._tracer.blame(
                     [buffer for name, buffer in self._inventory.buffers() if name in self._spoiled]
                 )

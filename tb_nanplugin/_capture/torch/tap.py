@@ -25,7 +25,8 @@ from torch.utils.hooks import RemovableHandle
 from tb_nanplugin._capture import probes
 from tb_nanplugin._capture.session import Session
 from tb_nanplugin._capture.torch import internals
-from tb_nanplugin._capture.torch.compiled import UNSEEN_IN_COMPILED, CompiledReadings, Traced
+from tb_nanplugin._capture.torch.compiled import UNSEEN_IN_COMPILED, CompiledReadings, Traced, is_exporting
+from tb_nanplugin._capture.torch.device_asserts import raise_before_module
 
 _GLOBAL_HOOK_WARNING = r"Using `torch.compile\(module\)` when there are global hooks"
 _GRAD: Any = torch.Tensor.grad
@@ -137,7 +138,7 @@ class Tap:
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if torch.compiler.is_dynamo_compiling():
-            if not torch.compiler.is_exporting():
+            if not is_exporting():
                 self._compiled.enter(module, args, self._outside)
             return
         if not self.listens:
@@ -152,6 +153,7 @@ class Tap:
         self._stack.append((module, late))
         self.drain()
         self.safely(self._listener.enter, module, args)
+        raise_before_module(module, args)
 
     def _begin(self, module: nn.Module, args: tuple[Any, ...], caller: FrameType) -> bool:
         if os.getpid() != self._owner[0] or _is_tracing() or not self.admits(module):
@@ -169,7 +171,7 @@ class Tap:
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
-            if not torch.compiler.is_exporting():
+            if not is_exporting():
                 self._compiled.leave(module, output, self._outside)
         elif self._stack and self._stack[-1][0] is module and self.listens:
             if self._stack[-1][1]:

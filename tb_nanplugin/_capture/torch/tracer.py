@@ -22,11 +22,12 @@ from tb_nanplugin._capture import probes
 from tb_nanplugin._capture.lineage import Lineage, Site, Value
 from tb_nanplugin._capture.source import Frame, stack_between
 from tb_nanplugin._capture.torch import internals
+from tb_nanplugin._capture.torch.device_asserts import raise_before_op
 from tb_nanplugin._capture.torch.second_opinion import is_finite_on_cpu
 from tb_nanplugin._capture.torch.tensors import dtype_name, is_inexact, local_part, reducible, tensors_in, to_numpy
 from tb_nanplugin._records.kinds import NEGINF
 from tb_nanplugin._records.measure import count_kinds, element_kinds, measure
-from tb_nanplugin._records.model import Phase, Replay
+from tb_nanplugin._records.model import Measurement, Phase, Replay, Spell
 
 PLUMBING = (
     "torch/nn/modules/module.py",
@@ -68,7 +69,7 @@ class _Storage:
 
 
 class Tracer(internals.TorchDispatchMode):
-    def __init__(self, owner: Owner, plumbing: Sequence[str] = PLUMBING) -> None:
+    def __init__(self, spell: Spell, owner: Owner, plumbing: Sequence[str] = PLUMBING) -> None:
         super().__init__()
         self.lineage = Lineage(plumbing)
         self.outer = Site("loss", "loss")
@@ -84,13 +85,15 @@ class Tracer(internals.TorchDispatchMode):
         self._node_results: dict[int, tuple[Site, torch.Tensor]] = {}
         self._generators: dict[torch.Generator, torch.Tensor] = {}
         self._looking = False
+        self._unmeasured = spell.tensor.name if spell.tensor.role == "output" and not spell.measurement else None
+        self._watched_measurement: Measurement | None = None
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         thread = threading.get_ident()
 
         def ours() -> bool:
-            return threading.get_ident() == thread or internals.running_node() is not None
+            return threading.get_ident() == thread
 
         def enter(module: nn.Module, args: Any) -> None:
             if ours():
@@ -101,6 +104,7 @@ class Tracer(internals.TorchDispatchMode):
         def leave(module: nn.Module, args: Any, output: Any) -> None:
             if ours() and module not in late and self._modules[-1:] == [module]:
                 self._modules.pop()
+                self._measure_if_watched(module, output)
 
         def leave_late(module: nn.Module, args: Any, output: Any) -> None:
             late.pop(module).remove()
@@ -109,7 +113,13 @@ class Tracer(internals.TorchDispatchMode):
         late: dict[nn.Module, Any] = {}
         probes.receivers.append(self._probe)
         try:
-            with register_module_forward_pre_hook(enter), register_module_forward_hook(leave, always_call=True), self:
+            with (
+                register_module_forward_pre_hook(enter),
+                register_module_forward_hook(leave, always_call=True),
+                # Each thread numbers its own nodes, and an accelerator's backward pass would run on another.
+                torch.autograd.set_multithreading_enabled(False),
+                self,
+            ):
                 yield
         finally:
             probes.receivers.remove(self._probe)
@@ -135,7 +145,7 @@ class Tracer(internals.TorchDispatchMode):
             values = [value for value in values if value.bad and not (spare_masks and _is_mask(value))]
             replay = self.lineage.blame(values)
             if replay is None or replay.phase != "backward":
-                return replay
+                return replay and replace(replay, watched_measurement=self._watched_measurement)
             # A derivative is named by its node, so it is the node's result that is described.
             for site, result in self._node_results.values():
                 if (site.op, site.name) == (replay.op, replay.name):
@@ -154,6 +164,7 @@ class Tracer(internals.TorchDispatchMode):
             raise CollectiveError("the step holds a collective op, and a replay joins none")
         self.lineage.check_time()
         name = op.overloadpacket.__name__.removesuffix("_")
+        raise_before_op(name, args)
         for generator in (*args, *kwargs.values()):
             if isinstance(generator, torch.Generator):
                 self._generators.setdefault(generator, generator.get_state())
@@ -181,6 +192,14 @@ class Tracer(internals.TorchDispatchMode):
                 if node:
                     self._node_results[internals.node_number(node)] = (site, tensor)
         return result
+
+    def _measure_if_watched(self, module: nn.Module, output: Any) -> None:
+        """An accelerator keeps no copy of a bad output, and only that shows the batch's rows in some layers."""
+        if self._unmeasured and (owner := self._owner([module], "")) and owner[0] == self._unmeasured:
+            with self._look():
+                values = (self._value(tensor) for tensor in tensors_in(output) if is_inexact(tensor))
+                if bad := next((value for value in values if value and value.bad), None):
+                    self._unmeasured, self._watched_measurement = None, measure(bad.fetch())
 
     def _forward_site(self, name: str, op: Any) -> Site:
         outer = self.outer

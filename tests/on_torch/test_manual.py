@@ -34,6 +34,7 @@ def test_a_capsule_reproduces_the_failure():
     assert run(CAPSULE, model=Net(), device=DEVICE, np=np, torch=torch, F=F, tb_nanplugin=tb_nanplugin)["loss"].isnan()
 
 
+@pytest.mark.skipif(DEVICE != "cpu", reason="the Trainer's sampler fails where CUDA is the default tensor type")
 def test_trainer():
     args = transformers.TrainingArguments("out", max_steps=2, report_to=[], dataloader_pin_memory=False)
     run(

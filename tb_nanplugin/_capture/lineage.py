@@ -84,7 +84,7 @@ class _Taint:
 
 class Lineage:
     def __init__(self, plumbing: Sequence[str] = ()) -> None:
-        """`plumbing`: see `choose_source`."""
+        """`plumbing`: see `choose_frame`."""
         self._plumbing = plumbing
         self._births: list[_Birth] = []
         self._taints: dict[Hashable, _Taint] = {}

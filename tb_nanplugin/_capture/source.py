@@ -65,6 +65,7 @@ def _is_library(file: str) -> bool:
     return installed or standard or any(map(_is_installed_package, Path(file).parents))
 
 
+@functools.cache
 def _is_installed_package(directory: Path) -> bool:
     """`pip install --target` puts packages anywhere, each beside its metadata."""
     return bool(glob.glob(f"{glob.escape(str(directory))}[-_]*.dist-info"))

@@ -1,7 +1,6 @@
 """A small regression whose hidden layer goes through any function, and batches with a value planted in one."""
 
 import inspect
-import os
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ import pytest
 
 import tb_nanplugin
 
-on_host_devices = pytest.mark.skipif(os.environ.get("TEST_DEVICE") == "cuda", reason="needs the CPU's four devices")
+on_host_devices = pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs the CPU's four devices")
 
 ROWS = 8
 

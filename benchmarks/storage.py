@@ -21,12 +21,12 @@ from pathlib import Path
 import numpy as np
 from paired import print_row
 
-from tb_nanplugin._capture.options import Options
-from tb_nanplugin._capture.session import Session
 from tb_nanplugin._records.kinds import NAN
 from tb_nanplugin._records.measure import measure
 from tb_nanplugin._records.model import Tensor
 from tb_nanplugin._records.step import Layout, Step
+from tb_nanplugin._watch.options import Options
+from tb_nanplugin._watch.session import Session
 
 RUNS = ("healthy", "benign", "dead", "flapping")
 FIRST_BAD_STEP = 500

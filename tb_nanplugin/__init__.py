@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tb_nanplugin import summary
-    from tb_nanplugin._capture.keras_callback import NanCallback
-    from tb_nanplugin._capture.probes import probe
-    from tb_nanplugin._capture.watcher import watch
+    from tb_nanplugin._adapters.keras.callback import NanCallback
     from tb_nanplugin._diagnosis.error import NonFiniteError
     from tb_nanplugin._surfaces.report import report
+    from tb_nanplugin._watch.probes import probe
+    from tb_nanplugin._watch.watcher import watch
 
 __all__ = ["NanCallback", "NonFiniteError", "probe", "report", "summary", "watch"]
 
 _HOMES = {
-    "NanCallback": "_capture.keras_callback",
+    "NanCallback": "_adapters.keras.callback",
     "NonFiniteError": "_diagnosis.error",
-    "probe": "_capture.probes",
+    "probe": "_watch.probes",
     "report": "_surfaces.report",
-    "watch": "_capture.watcher",
+    "watch": "_watch.watcher",
 }
 
 

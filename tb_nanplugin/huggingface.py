@@ -10,8 +10,8 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from tb_nanplugin._capture.options import OnNan, Options, ReplayOption
-from tb_nanplugin._capture.torch.driven import DrivenWatch
+from tb_nanplugin._adapters.torch.trainers import DrivenWatch
+from tb_nanplugin._watch.options import OnNan, Options, ReplayOption
 
 __all__ = ["NanCallback"]
 

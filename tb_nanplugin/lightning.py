@@ -7,8 +7,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from tb_nanplugin._capture.options import OnNan, Options, ReplayOption
-from tb_nanplugin._capture.torch.driven import DrivenWatch
+from tb_nanplugin._adapters.torch.trainers import DrivenWatch
+from tb_nanplugin._watch.options import OnNan, Options, ReplayOption
 
 # Lightning comes under two names, and a trainer takes only its own package's callbacks.
 if "pytorch_lightning" in sys.modules and "lightning" not in sys.modules:

@@ -20,7 +20,7 @@ export async function fetchAnswer(resource, query) {
 }
 
 /**
- * @param {Record<string, unknown>} answers As tb_nanplugin/_surfaces/html_answers.py saves them.
+ * @param {Record<string, unknown>} answers As tb_nanplugin/_surfaces/saved_page/answers.py saves them.
  * @returns {Transport}
  */
 export function savedAnswers(answers) {

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tb_nanplugin._checkpoints.formats import KNOWN, SUFFIXES
+from tb_nanplugin._checkpoints.formats.detection import KNOWN, SUFFIXES
 
 _TENSORFLOW_PART = re.compile(r"(.+)\.(index|data-\d{5}-of-\d{5})")
 _SHARD = re.compile(r"(.+)-(\d{5,6})-of-(\d{5,6})(\.\w+)")

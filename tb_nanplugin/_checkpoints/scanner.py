@@ -11,7 +11,7 @@ import numpy as np
 
 from tb_nanplugin._checkpoints.by_design import excuse, is_bookkeeping
 from tb_nanplugin._checkpoints.discovery import Candidate, discover
-from tb_nanplugin._checkpoints.formats import READERS, identify
+from tb_nanplugin._checkpoints.formats.detection import READERS, identify
 from tb_nanplugin._checkpoints.progress import ProgressBar
 from tb_nanplugin._checkpoints.results import BadTensor, Checkpoint, Scan, Status
 from tb_nanplugin._checkpoints.series import arrange

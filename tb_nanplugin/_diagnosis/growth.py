@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tb_nanplugin._diagnosis.wording import counted
-from tb_nanplugin._records.history import Window, stack_magnitudes
+from tb_nanplugin._records.history.windows import Window, stack_magnitudes
 from tb_nanplugin._records.measure import dtype_limit
 from tb_nanplugin._records.model import Forecast, Scalar, Tensor, Trend
 

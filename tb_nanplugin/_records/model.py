@@ -270,7 +270,7 @@ class Catalogue:
 
 @dataclass(frozen=True)
 class History:
-    """Windows of steps × tensors: the largest magnitude and the OR of the kinds in each. See `history.py`."""
+    """Windows of steps × tensors: the largest magnitude and the OR of the kinds in each. See `history/windows.py`."""
 
     split: Split
     first_steps: tuple[int, ...]

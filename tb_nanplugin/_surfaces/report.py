@@ -6,11 +6,11 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from tb_nanplugin._diagnosis.compare import Comparison, compare_runs
+from tb_nanplugin._diagnosis.compare.sweep import Comparison, compare_runs
 from tb_nanplugin._diagnosis.results import Run, to_json
-from tb_nanplugin._diagnosis.verdict import diagnose_runs
-from tb_nanplugin._records.file_reader import read_runs
+from tb_nanplugin._diagnosis.verdict.runs import diagnose_runs
 from tb_nanplugin._records.paths import as_logdir
+from tb_nanplugin._records.read.files import read_runs
 from tb_nanplugin._surfaces.text import render_report
 
 _JSON_FORMAT = 1
@@ -36,7 +36,7 @@ class Report(Comparison, _Verdicts):
         return render_report(self.runs, self)
 
     def _repr_html_(self) -> str:
-        from tb_nanplugin._surfaces.html import render_cell
+        from tb_nanplugin._surfaces.saved_page.page import render_cell
 
         return render_cell(self.logdir)
 

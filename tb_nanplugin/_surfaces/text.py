@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from tb_nanplugin._diagnosis.compare import Comparison, Group
-from tb_nanplugin._diagnosis.compare_settings import setting_differences
+from tb_nanplugin._diagnosis.compare.settings import setting_differences
+from tb_nanplugin._diagnosis.compare.sweep import Comparison, Group
 from tb_nanplugin._diagnosis.results import Run
 from tb_nanplugin._diagnosis.wording import counted, explanation_lines, listing, printable
 

@@ -35,7 +35,7 @@ def nonfinite(
         TypeError: if `data` holds no numbers.
         ValueError: if there is a writer but no step.
     """
-    return load("summary_ops").nonfinite(name, data, step, description, expected)
+    return load("ops").nonfinite(name, data, step, description, expected)
 
 
 @unconverted
@@ -52,4 +52,4 @@ def histogram(
 
     Like the stock one, the histogram has 30 `buckets` by default, and only replica 0 writes it.
     """
-    return load("summary_ops").histogram(name, data, step, buckets, description, expected)
+    return load("ops").histogram(name, data, step, buckets, description, expected)

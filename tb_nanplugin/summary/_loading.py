@@ -11,7 +11,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def load(module: str) -> Any:
     try:
-        return importlib.import_module(f"tb_nanplugin._capture.tensorflow.{module}")
+        return importlib.import_module(f"tb_nanplugin._adapters.tensorflow.summary.{module}")
     except ModuleNotFoundError as error:
         if error.name != "tensorflow":
             raise

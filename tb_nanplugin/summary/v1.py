@@ -35,7 +35,7 @@ def nonfinite(
     Returns:
         A string tensor, whose value goes to `FileWriter.add_summary` with the step.
     """
-    return load("summary_v1").nonfinite(name, values, collections, family, expected)
+    return load("v1").nonfinite(name, values, collections, family, expected)
 
 
 @unconverted
@@ -48,4 +48,4 @@ def histogram(
     expected: str | Iterable[str] = (),
 ) -> Any:
     """A drop-in for `tf.compat.v1.summary.histogram`: `nonfinite`, and a histogram of the finite values."""
-    return load("summary_v1").histogram(name, values, collections, family, expected)
+    return load("v1").histogram(name, values, collections, family, expected)

@@ -11,14 +11,14 @@ from pathlib import Path
 import numpy as np
 
 import tb_nanplugin
-from tb_nanplugin._capture.options import Options
-from tb_nanplugin._capture.session import Session
 from tb_nanplugin._records.codec import decode
-from tb_nanplugin._records.file_reader import read_entries
 from tb_nanplugin._records.measure import element_kinds, measure
 from tb_nanplugin._records.model import Tensor
+from tb_nanplugin._records.read.files import read_entries
 from tb_nanplugin._records.series import BULK_PLUGIN
 from tb_nanplugin._records.step import Layout, Step
+from tb_nanplugin._watch.options import Options
+from tb_nanplugin._watch.session import Session
 
 NAN, INF = math.nan, math.inf
 

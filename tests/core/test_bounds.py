@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from tb_nanplugin._capture import sampler
-from tb_nanplugin._capture.options import Options
-from tb_nanplugin._capture.session import Session
 from tb_nanplugin._records.kinds import NAN
 from tb_nanplugin._records.measure import measure
 from tb_nanplugin._records.model import Findings, Tensor
 from tb_nanplugin._records.series import BULK_PLUGIN, PLUGIN
 from tb_nanplugin._records.step import Layout, Step
+from tb_nanplugin._watch.options import Options
+from tb_nanplugin._watch.recording import sampler
+from tb_nanplugin._watch.session import Session
 from tests.core.helpers import bulk_records, event_files, only_run, series_counts, where
 
 STEPS = 100_000

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from moto.server import ThreadedMotoServer
 
-from tb_nanplugin._capture.capsule import with_capsule
 from tb_nanplugin._records.model import Replay
 from tb_nanplugin._surfaces.cli import main
+from tb_nanplugin._watch.replay.capsule import with_capsule
 from tests.core.helpers import DEAD, Training, only_run, record_run, run_python, spreading, warnings, where
 from tests.dashboard.servers import eventually, tensorboard
 

@@ -10,8 +10,8 @@ from tensorboard.compat.proto import event_pb2
 from tensorboard.plugins.hparams import summary_v2 as hp
 
 import tb_nanplugin
-from tb_nanplugin._diagnosis.compare_places import match_tensors
-from tb_nanplugin._diagnosis.compare_rules import CHANCE_LIMIT, find_rules
+from tb_nanplugin._diagnosis.compare.places import match_tensors
+from tb_nanplugin._diagnosis.compare.rules import CHANCE_LIMIT, find_rules
 from tb_nanplugin._records.framing import frame
 from tb_nanplugin._records.hparams import decode_hparams
 from tb_nanplugin._records.model import Replay, Tensor

@@ -13,15 +13,15 @@ import pytest
 from tensorboard.compat.proto import event_pb2
 
 import tb_nanplugin
-from tb_nanplugin._diagnosis.compare import compare_runs
+from tb_nanplugin._diagnosis.compare.sweep import compare_runs
 from tb_nanplugin._diagnosis.results import to_json
-from tb_nanplugin._diagnosis.verdict import diagnose
+from tb_nanplugin._diagnosis.verdict.runs import diagnose
 from tb_nanplugin._records import codec, model
-from tb_nanplugin._records.file_reader import read_directory, read_entries
 from tb_nanplugin._records.framing import frame, read_frames
-from tb_nanplugin._records.history import unpack
-from tb_nanplugin._records.logs import DirectoryLog, assemble
+from tb_nanplugin._records.history.windows import unpack
 from tb_nanplugin._records.masks import mask_cells
+from tb_nanplugin._records.read.files import read_directory, read_entries
+from tb_nanplugin._records.read.logs import DirectoryLog, assemble
 from tb_nanplugin._records.series import BULK_PLUGIN, PLUGIN, Entry, to_summary
 from tb_nanplugin._surfaces.text import render_report
 from tests.core.helpers import DEAD, NAN, Training, event_files, only_run, passing, record_run, spreading, where

@@ -7,10 +7,10 @@ import pytest
 
 import tb_nanplugin
 from tb_nanplugin._records.codec import FORMAT, decode
-from tb_nanplugin._records.file_reader import read_entries
-from tb_nanplugin._records.history import unpack
+from tb_nanplugin._records.history.windows import unpack
 from tb_nanplugin._records.masks import mask_cells
 from tb_nanplugin._records.model import Catalogue, Findings, History, Reading
+from tb_nanplugin._records.read.files import read_entries
 from tb_nanplugin._records.series import READINGS_PLUGIN
 from tests.core.helpers import bulk_records, where
 from tests.dashboard.servers import eventually, tensorboard

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tb_nanplugin._diagnosis.harm import SCALER_SKIP_LIMIT
+from tb_nanplugin._diagnosis.live.harm import SCALER_SKIP_LIMIT
 from tb_nanplugin._records.kinds import NEGINF
 from tests.core.helpers import DEAD, GRADIENTS, INF, NAN, Training, passing, spreading, where
 

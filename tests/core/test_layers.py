@@ -27,10 +27,11 @@ def imports_of(layer):
 @pytest.mark.parametrize(
     ("layer", "forbidden"),
     [
-        ("_records", {"_diagnosis", "_capture", "_surfaces"}),
-        ("_diagnosis", {"_capture", "_surfaces"}),
-        ("_capture", {"_surfaces"}),
-        ("_surfaces", {"_capture"}),
+        ("_records", {"_diagnosis", "_watch", "_adapters", "_surfaces"}),
+        ("_diagnosis", {"_watch", "_adapters", "_surfaces"}),
+        ("_watch", {"_adapters", "_surfaces"}),
+        ("_adapters", {"_surfaces"}),
+        ("_surfaces", {"_watch", "_adapters"}),
     ],
 )
 def test_imports_flow_one_way(layer, forbidden):
@@ -39,8 +40,8 @@ def test_imports_flow_one_way(layer, forbidden):
     ] == []
 
 
-@pytest.mark.parametrize("layer", ["_records", "_diagnosis", "_surfaces"])
-def test_only_capture_imports_a_framework(layer):
+@pytest.mark.parametrize("layer", ["_records", "_diagnosis", "_watch", "_surfaces"])
+def test_only_an_adapter_imports_a_framework(layer):
     assert [(file, name) for file, name in imports_of(layer) if name[0] in FRAMEWORKS] == []
 
 

@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
-from tb_nanplugin._capture.lineage import Lineage, Site, Value
-from tb_nanplugin._capture.source import Frame
+from tb_nanplugin._watch.replay.lineage import Lineage, Site, Value
+from tb_nanplugin._watch.replay.source import Frame
 from tests.core.helpers import INF, NAN
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

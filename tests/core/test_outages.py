@@ -10,10 +10,10 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 import tb_nanplugin
-from tb_nanplugin._records import backlog, event_writer
-from tb_nanplugin._records.history import unpack
+from tb_nanplugin._records.history.windows import unpack
 from tb_nanplugin._records.model import Catalogue, History
 from tb_nanplugin._records.series import BULK_PLUGIN, PLUGIN, Entry
+from tb_nanplugin._records.write import backlog, event_writer
 from tests.core.helpers import DEAD, Training, bulk_records, only_run, run_python, spreading, warnings, where
 
 # The operating system itself refuses these writes, which takes a process of its own.

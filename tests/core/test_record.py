@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tb_nanplugin
-from tb_nanplugin._records.history import unpack
+from tb_nanplugin._records.history.windows import unpack
 from tb_nanplugin._records.model import Counts, History
 from tests.core.helpers import INF, NAN, bulk_records, only_run, warnings, where
 

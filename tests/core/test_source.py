@@ -1,6 +1,6 @@
 """The user's line is told from a library's, wherever the library is installed."""
 
-from tb_nanplugin._capture.source import Frame, choose_frame
+from tb_nanplugin._watch.replay.source import Frame, choose_frame
 
 
 def test_a_package_beside_its_metadata_is_a_library_and_a_script_there_is_not(tmp_path):

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from tb_nanplugin._capture.options import Options
-from tb_nanplugin._capture.session import Session
 from tb_nanplugin._records.kinds import NAN, NEGINF, POSINF
 from tb_nanplugin._records.measure import measure
 from tb_nanplugin._records.model import Operand, Replay, Source, Tensor
 from tb_nanplugin._records.step import Layout, Step
+from tb_nanplugin._watch.options import Options
+from tb_nanplugin._watch.session import Session
 
 ORIGIN = "block1/attn/scores"
 MASKED = "block0/attn/mask"

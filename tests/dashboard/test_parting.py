@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from tb_nanplugin._diagnosis.parting import find_parting
-from tb_nanplugin._records.detail_sheet import Sheet, Windows
-from tb_nanplugin._records.history import to_codes
+from tb_nanplugin._diagnosis.compare.parting import find_parting
+from tb_nanplugin._records.history.sheet import Sheet, Windows
+from tb_nanplugin._records.history.windows import to_codes
 
 
 def sheet(magnitudes, first=None):

@@ -6,9 +6,9 @@ import zlib
 import numpy as np
 import pytest
 
-from tb_nanplugin._diagnosis import verdict
+from tb_nanplugin._diagnosis.verdict import runs
 from tb_nanplugin._records import series
-from tb_nanplugin._records.detail_files import FileSource
+from tb_nanplugin._records.history.files import FileSource
 from tb_nanplugin._records.kinds import NAN, NEGINF, POSINF
 from tb_nanplugin._surfaces.plugin import SAMPLES, NanLoader, library
 from tb_nanplugin._surfaces.plugin.query import Query
@@ -127,12 +127,12 @@ def test_the_users_sampling_wins_over_ours():
 
 
 def test_a_run_that_cannot_be_diagnosed_does_not_take_the_others_down(logdir, monkeypatch):
-    def diagnose(log, real=verdict.diagnose):
+    def diagnose(log, real=runs.diagnose):
         if log.name == "fp16-1" and log.streams:
             raise IndexError("planted")
         return real(log)
 
-    monkeypatch.setattr(verdict, "diagnose", diagnose)
+    monkeypatch.setattr(runs, "diagnose", diagnose)
     ask = from_files(logdir / "sweep")
     statuses = {row["run"]: row["status"] for row in ask("runs")["runs"]}
     assert (statuses["fp16-0"], statuses["fp16-1"]) == ("failed", "unknown")

@@ -13,7 +13,7 @@ import psutil
 from playwright.sync_api import expect
 
 from tb_nanplugin._surfaces.cli import main
-from tb_nanplugin._surfaces.html import render_page
+from tb_nanplugin._surfaces.saved_page.page import render_page
 from tests.dashboard.pages import Page
 from tests.dashboard.servers import PATIENCE_SECONDS, eventually
 from tests.dashboard.simulated import ORIGIN

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tb_nanplugin._records.detail_sheet import ANY_KIND, BLURRED, MAX_COLUMNS, Sheet, Windows, common_columns, overlay
-from tb_nanplugin._records.history import HistoryBuffer, to_codes, unpack
+from tb_nanplugin._records.history.sheet import ANY_KIND, BLURRED, MAX_COLUMNS, Sheet, Windows, common_columns, overlay
+from tb_nanplugin._records.history.windows import HistoryBuffer, to_codes, unpack
 from tb_nanplugin._records.kinds import NAN, NEGINF, POSINF
 
 

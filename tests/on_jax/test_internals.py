@@ -6,7 +6,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import AxisType, PartitionSpec
 
-from tb_nanplugin._capture.jax import internals
+from tb_nanplugin._adapters.jax import internals
 from tests.on_jax.toys import line_of, on_host_devices, take_root
 
 

@@ -3,8 +3,8 @@ import jax.numpy as jnp
 import pytest
 
 import tb_nanplugin
-from tb_nanplugin._capture.jax.pipeline import MAX_STEPS_IN_FLIGHT
-from tb_nanplugin._capture.session import MAX_DROPS_IN_A_ROW
+from tb_nanplugin._adapters.jax.steps import MAX_STEPS_IN_FLIGHT
+from tb_nanplugin._watch.session import MAX_DROPS_IN_A_ROW
 from tests.on_jax.toys import (
     assert_same,
     batches,

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tb_nanplugin._capture.jax.screen import KINDS, MAGNITUDE, screen
+from tb_nanplugin._adapters.jax.screen.reduction import KINDS, MAGNITUDE, screen
 from tb_nanplugin._records.measure import as_numeric, largest_finite, measure
 
 

@@ -12,8 +12,8 @@ import pytest
 from jax.experimental import io_callback
 
 import tb_nanplugin
-from tb_nanplugin._capture import session
-from tb_nanplugin._capture.jax.tape import CALLS_PER_COPY
+from tb_nanplugin._adapters.jax.replay.tape import CALLS_PER_COPY
+from tb_nanplugin._watch import session
 from tests.on_jax.toys import (
     assert_same,
     batches,

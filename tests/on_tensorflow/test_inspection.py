@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tb_nanplugin._capture.tensorflow.groups import Group
-from tb_nanplugin._capture.tensorflow.inspection import COUNTED, MASKS_PER_GROUP
-from tb_nanplugin._capture.tensorflow.replicas import Replica
+from tb_nanplugin._adapters.tensorflow.observe.replicas import Replica
+from tb_nanplugin._adapters.tensorflow.screen.counting import COUNTED, MASKS_PER_GROUP
+from tb_nanplugin._adapters.tensorflow.screen.groups import ScreenGroup
 from tb_nanplugin._records.masks import mask_cells
 from tb_nanplugin._records.measure import as_numeric, measure
 
@@ -29,7 +29,7 @@ def draw(rng, shape, dtype):
 @pytest.mark.parametrize("compiled", [False, True])
 def test_counts_first_indices_and_masks(compiled):
     replica = Replica(None, 0, "CPU:0")
-    group = Group(replica, [len(shape) for shape in SHAPES])
+    group = ScreenGroup(replica, [len(shape) for shape in SHAPES])
     signature = [[tf.TensorSpec([None] * len(shape), dtype) for shape, dtype in zip(SHAPES, DTYPES, strict=True)]]
     examine = tf.function(group.examine, input_signature=signature, jit_compile=compiled, autograph=False)
     for seed in range(40):

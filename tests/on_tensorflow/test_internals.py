@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import tensorflow as tf
 
-from tb_nanplugin._capture.tensorflow import internals
+from tb_nanplugin._adapters.tensorflow import internals
 from tests.on_tensorflow.support import mirrored
 
 

@@ -240,14 +240,14 @@ def test_a_step_that_cannot_hold_the_screening_is_watched_from_outside(tmp_path,
             tf.numpy_function(lambda: np.float32(0), [], tf.float32) if tf.inside_function() else tf.nn.l2_loss(values)
         )
 
-    monkeypatch.setattr("tb_nanplugin._capture.tensorflow.groups.screen", uncompilable)
+    monkeypatch.setattr("tb_nanplugin._adapters.tensorflow.screen.groups.screen", uncompilable)
     run = watched_fit(tmp_path, price_model(jit_compile=True), *prices(zero_at=[4]))
     assert (run.origin.step, run.attempts[0].last_step) == (4, 9)
     assert len(said("only the inputs, results and variables")) == 1
 
 
 def test_a_fault_in_the_watcher_does_not_end_training(tmp_path, said, monkeypatch, expects_faults):
-    monkeypatch.setattr("tb_nanplugin._capture.tensorflow.board.Board.read", lambda *_: 1 / 0)
+    monkeypatch.setattr("tb_nanplugin._adapters.tensorflow.screen.board.Board.read", lambda *_: 1 / 0)
     model = price_model()
     fit(model, *prices(), NanCallback(tmp_path))
     assert int(model.optimizer.iterations.numpy()) == 10

@@ -4,7 +4,8 @@ import os
 import pytest
 import torch
 
-from tb_nanplugin._capture.torch import device_asserts, screen
+from tb_nanplugin._adapters.torch.observe import device_asserts
+from tb_nanplugin._adapters.torch.screen import reduction
 from tests.on_torch.helpers import DEVICE, leftovers
 
 os.environ["KERAS_BACKEND"] = "torch"
@@ -28,7 +29,7 @@ def clean_watching(caplog):
 def as_on_cuda(monkeypatch):
     """Takes an accelerator's paths on the CPU."""
     if DEVICE == "cpu":
-        monkeypatch.setattr(screen, "in_host_memory", lambda tensor: False)
+        monkeypatch.setattr(reduction, "in_host_memory", lambda tensor: False)
         monkeypatch.setattr(device_asserts, "asserts_on_device", lambda tensor: True)
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tb_nanplugin._capture.torch import device_asserts
+from tb_nanplugin._adapters.torch.observe import device_asserts
 from tests.on_torch.helpers import Net, adam, assert_same, batches, place, run_in, state_of, train, watched
 
 pytestmark = pytest.mark.usefixtures("as_on_cuda")

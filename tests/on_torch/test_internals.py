@@ -11,8 +11,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.overrides import BaseTorchFunctionMode, TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils.checkpoint import checkpoint
 
-from tb_nanplugin._capture.torch import internals
-from tb_nanplugin._capture.torch.inventory import unwrap
+from tb_nanplugin._adapters.torch import internals
+from tb_nanplugin._adapters.torch.names import unwrap
 from tests.on_torch.helpers import DEVICE
 
 

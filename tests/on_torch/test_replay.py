@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import tb_nanplugin
-from tb_nanplugin._capture import session
+from tb_nanplugin._watch import session
 from tests.on_torch.helpers import (
     DEVICE,
     INF,

@@ -6,8 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from tb_nanplugin._capture.torch import internals, passes, screen
-from tb_nanplugin._capture.torch.inventory import place
+from tb_nanplugin._adapters.torch import internals
+from tb_nanplugin._adapters.torch.names import place
+from tb_nanplugin._adapters.torch.observe import passes
+from tb_nanplugin._adapters.torch.screen import reduction
 from tb_nanplugin._records.kinds import NAN, NEGINF, POSINF
 from tests.on_torch import helpers
 
@@ -31,8 +33,8 @@ def test_variables_that_are_read_together(variables):
     tensors = [nn.Parameter(torch.tensor(row, dtype=dtype)) for row, dtype in variables]
     placed = [(place(str(index), "weight", "update"), tensor) for index, tensor in enumerate(tensors)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(screen, "in_host_memory", lambda tensor: False)
-        reader = screen.Screen()
+        patch.setattr(reduction, "in_host_memory", lambda tensor: False)
+        reader = reduction.Screen()
         for _ in range(2):  # The bad ones take another way the second time.
             readings = reader.read_variables(placed)
             reader.fetch()

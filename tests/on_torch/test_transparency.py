@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tb_nanplugin
-from tb_nanplugin._capture.torch.screen import Screen
+from tb_nanplugin._adapters.torch.screen.reduction import Screen
 from tests.on_torch.helpers import (
     DEVICE,
     NAN,

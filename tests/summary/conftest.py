@@ -5,7 +5,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 import pytest
 import tensorflow as tf
 
-from tb_nanplugin._capture.tensorflow import summary_streams
+from tb_nanplugin._adapters.tensorflow.summary import streams
 
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
@@ -35,7 +35,7 @@ def run(request):
 @pytest.fixture(autouse=True)
 def warnings_said(caplog):
     """Takes the warnings so far. One that a test leaves fails it, since a fault of the op's is only a warning."""
-    summary_streams._warned.clear()
+    streams._warned.clear()
     taken = []
 
     def take():

@@ -8,7 +8,7 @@ import tensorflow as tf
 import tb_nanplugin
 from tb_nanplugin._records import model
 from tb_nanplugin._records.codec import decode
-from tb_nanplugin._records.file_reader import read_entries, read_runs
+from tb_nanplugin._records.read.files import read_entries, read_runs
 
 NAN, INF = float("nan"), float("inf")
 

@@ -3,7 +3,7 @@
 import pytest
 import tensorflow as tf
 
-from tb_nanplugin._capture.tensorflow import summary_internals as internals
+from tb_nanplugin._adapters.tensorflow.summary import internals
 from tb_nanplugin.summary._loading import unconverted
 
 

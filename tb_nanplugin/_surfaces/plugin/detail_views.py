@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tb_nanplugin._records.detail_sheet import Sheet
-from tb_nanplugin._records.history import CODE_OF_ONE, CODES_PER_OCTAVE
+from tb_nanplugin._records.history.sheet import Sheet
+from tb_nanplugin._records.history.windows import CODE_OF_ONE, CODES_PER_OCTAVE
 from tb_nanplugin._records.measure import dtype_limit
 from tb_nanplugin._records.model import Tensor
 from tb_nanplugin._surfaces.plugin.query import Query

@@ -10,11 +10,11 @@ from typing import Any, Protocol, TypeVar
 
 import cachetools
 
-from tb_nanplugin._diagnosis.compare import Comparison, compare_runs
+from tb_nanplugin._diagnosis.compare.sweep import Comparison, compare_runs
 from tb_nanplugin._diagnosis.results import Run
-from tb_nanplugin._diagnosis.verdict import diagnose_runs
-from tb_nanplugin._records.detail import Source
-from tb_nanplugin._records.logs import RunLog
+from tb_nanplugin._diagnosis.verdict.runs import diagnose_runs
+from tb_nanplugin._records.history.detail import RecordSource
+from tb_nanplugin._records.read.logs import RunLog
 
 CACHE_BYTES = 192 << 20
 
@@ -43,7 +43,7 @@ class Library:
         self._cache: cachetools.LRUCache[Hashable, Any] = cachetools.LRUCache(cache_bytes, lambda value: value.nbytes)
         self._lock = threading.Lock()
 
-    def snapshot(self, source: Source, refresh: bool = False) -> Snapshot:
+    def snapshot(self, source: RecordSource, refresh: bool = False) -> Snapshot:
         """Only the run list refreshes it, so that all panels of a page show one moment."""
         if refresh or self._snapshot is None:
             logs = {log.name: log for log in source.runs()}

@@ -6,8 +6,8 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from tb_nanplugin._diagnosis.compare_places import match_tensors
-from tb_nanplugin._diagnosis.parting import Parting, find_parting
+from tb_nanplugin._diagnosis.compare.parting import Parting, find_parting
+from tb_nanplugin._diagnosis.compare.places import match_tensors
 from tb_nanplugin._diagnosis.results import Run
 from tb_nanplugin._diagnosis.wording import counted
 from tb_nanplugin._records.model import Tensor

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NoReturn, get_args
 
 from tb_nanplugin._diagnosis.results import Run
-from tb_nanplugin._records.detail import Source
+from tb_nanplugin._records.history.detail import RecordSource
 from tb_nanplugin._records.model import Split
 from tb_nanplugin._surfaces.plugin.library import Library, Snapshot
 from tb_nanplugin._surfaces.plugin.scope import Scope
@@ -20,7 +20,7 @@ class ParameterError(ValueError):
 @dataclass(frozen=True)
 class Query:
     library: Library
-    source: Source
+    source: RecordSource
     parameters: Mapping[str, str]
 
     @property

@@ -14,8 +14,8 @@ from tensorboard.plugins import base_plugin
 from werkzeug import wrappers
 
 from tb_nanplugin._diagnosis.wording import printable
-from tb_nanplugin._records.detail_files import FileAudit
-from tb_nanplugin._records.provider_reader import ProviderSource
+from tb_nanplugin._records.history.files import FileAudit
+from tb_nanplugin._records.read.provider import ProviderSource
 from tb_nanplugin._records.series import PLUGIN
 from tb_nanplugin._surfaces.plugin.assets import mime_type, read_assets
 from tb_nanplugin._surfaces.plugin.library import Library

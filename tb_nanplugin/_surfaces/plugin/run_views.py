@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from tb_nanplugin._diagnosis.compare_settings import settings_of
-from tb_nanplugin._diagnosis.episodes import Episode, find_outbreaks
-from tb_nanplugin._diagnosis.origin import blamed_measurement
+from tb_nanplugin._diagnosis.compare.settings import settings_of
 from tb_nanplugin._diagnosis.results import Attempt, Incident, Run, to_json
-from tb_nanplugin._records.detail import split_of
-from tb_nanplugin._records.logs import StreamLog
+from tb_nanplugin._diagnosis.verdict.episodes import Episode, find_outbreaks
+from tb_nanplugin._diagnosis.verdict.origin import blamed_measurement
+from tb_nanplugin._records.history.detail import split_of
 from tb_nanplugin._records.model import Split
+from tb_nanplugin._records.read.logs import StreamLog
 from tb_nanplugin._surfaces.plugin.query import Query
 from tb_nanplugin._surfaces.plugin.scope import natural_order, row_key
 from tb_nanplugin._surfaces.plugin.wire import measurement_json, pages_of

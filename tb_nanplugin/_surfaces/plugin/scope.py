@@ -12,10 +12,17 @@ from typing import get_args
 import numpy as np
 
 from tb_nanplugin._diagnosis.results import Run
-from tb_nanplugin._records.detail import Source, StreamDetail, place_of, read_detail, read_findings, split_of
-from tb_nanplugin._records.detail_sheet import ANY_KIND, Sheet, Windows, common_columns
-from tb_nanplugin._records.logs import StreamLog
+from tb_nanplugin._records.history.detail import (
+    RecordSource,
+    StreamDetail,
+    place_of,
+    read_detail,
+    read_findings,
+    split_of,
+)
+from tb_nanplugin._records.history.sheet import ANY_KIND, Sheet, Windows, common_columns
 from tb_nanplugin._records.model import Finding, Measurement, Phase, Split, Tensor
+from tb_nanplugin._records.read.logs import StreamLog
 from tb_nanplugin._records.series import findings_range
 from tb_nanplugin._surfaces.plugin.library import Library
 
@@ -80,7 +87,7 @@ class _Findings:
 @dataclass(frozen=True)
 class Scope:
     library: Library
-    source: Source
+    source: RecordSource
     run: Run
     attempt: int
     split: Split

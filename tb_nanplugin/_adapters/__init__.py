@@ -1,0 +1,1 @@
+"""One adapter for each framework. An adapter has mechanics and no policy: see `_watch/protocol.py`."""

@@ -1,0 +1,111 @@
+"""`wrap` for JAX: takes a step in any of its usual forms."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from tb_nanplugin._adapters.jax import internals
+from tb_nanplugin._adapters.jax.names import Ports, StatePairs, list_arguments, parse_state
+from tb_nanplugin._adapters.jax.observe.wrapping import Knowledge, watched_step
+from tb_nanplugin._adapters.jax.steps import StepReporter
+from tb_nanplugin._records.model import Split
+from tb_nanplugin._watch.session import Session
+
+_STAGES = ("trace", "lower", "eval_shape", "clear_cache")
+
+_originals: weakref.WeakKeyDictionary[Any, Callable[..., Any]] = weakref.WeakKeyDictionary()
+
+
+class JaxAdapter:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._pipeline = StepReporter(session)
+        self._steps: list[Callable[..., Any]] = []
+
+    def wrap(self, step: Callable[..., Any], state: Any) -> Callable[..., Any]:
+        # A step that an earlier watcher wrapped, as when a notebook cell is run again.
+        step = _originals.get(step, step) if inspect.isfunction(step) else step
+        pairs = parse_state(state)
+        inner = step.func if isinstance(step, functools.partial) else step
+        if self._session.options.on_nan == "skip" and not (pairs or self._steps or internals.nnx_inner_jit(inner)):
+            raise ValueError(
+                'on_nan="skip" must be told which argument and which output carry the state: '
+                "wrap(step, state=(0, 0)) for `state, loss = step(state, batch)`. "
+                "An evaluation step needs none if it is wrapped after the training step"
+            )
+        if step not in self._steps:
+            self._steps.append(step)
+        call, prepare = self._stand_in(step, pairs)
+
+        @functools.wraps(step, updated=())
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            if self._pipeline.is_closed or jax.config.jax_disable_jit:
+                return step(*args, **kwargs)
+            if internals.is_tracing():
+                self._session.warn_once(
+                    "a step that is called under jit, scan or vmap is not watched; wrap the outermost"
+                )
+                return step(*args, **kwargs)
+            if prepare():
+                self._session.leave_loop()
+            return call(*args, **kwargs)
+
+        vars(watched).update({name: getattr(step, name) for name in _STAGES if hasattr(step, name)})
+        _originals[watched] = step
+        return watched
+
+    def close(self) -> None:
+        self._pipeline.close()
+
+    def _stand_in(self, step: Callable[..., Any], pairs: StatePairs) -> tuple[Callable[..., Any], Callable[[], bool]]:
+        def split(learns: bool) -> Split:
+            """Beside a step that trains, one that neither learns nor is said to carry state evaluates."""
+            return "train" if learns or pairs or len(self._steps) == 1 else "validation"
+
+        knowledge = Knowledge(pairs, split)
+        if inspect.ismethod(step) and internals.static_arguments(step.__func__):
+            step = functools.partial(step.__func__, step.__self__)
+        if isinstance(step, functools.partial):
+            shifted = tuple((argument + len(step.args), output) for argument, output in pairs)
+            call, prepare = self._stand_in(step.func, shifted)
+            return functools.partial(call, *step.args, **step.keywords), prepare
+        if jitted := internals.nnx_inner_jit(step):
+            return self._nnx_stand_in(step, jitted, split)
+        with self._session.contained("only the arguments and results of this pmap are watched"):
+            if jitted := internals.pmap_as_jit(step):
+                knowledge.amend = lambda ports, leaves: setattr(ports, "has_device_axis", True)
+        return watched_step(self._pipeline, jitted or step, knowledge)
+
+    def _nnx_stand_in(
+        self, step: Callable[..., Any], jitted: Callable[..., Any], split: Callable[[bool], Split]
+    ) -> tuple[Callable[..., Any], Callable[[], bool]]:
+        """Flax hands the inner `jit` bare lists of arrays, so the names come from the modules themselves."""
+        given: list[Any] = []
+
+        def amend(ports: Ports, leaves: Sequence[Any]) -> None:
+            arguments = list_arguments(step, given[0], given[1], lambda leaf: True)
+            names = ["/".join((argument.name, *leaf.keys)) for argument in arguments for leaf in argument.leaves]
+            by_identity = {id(leaf): name for leaf, name in zip(jax.tree.leaves(given), names, strict=True)}
+            for index, name in enumerate(ports.inputs):
+                ports.inputs[index] = by_identity.get(id(leaves[index]), name)
+            for index, source in ports.carried.items():
+                ports.outputs[index] = ports.inputs[source]
+            ports.state_of = lambda results: None  # The modules are updated in place, and stay finite.
+
+        inner, prepare = watched_step(self._pipeline, jitted, Knowledge((), split, amend))
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            given[:] = args, kwargs
+            try:
+                with internals.nnx_inner_jit_replaced(step, inner):
+                    return step(*args, **kwargs)
+            finally:
+                given.clear()
+
+        return call, prepare

@@ -1,0 +1,124 @@
+"""Every use of a private API of JAX or Flax. tests/on_jax/test_internals.py fails when one of them moves."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import itertools
+import os
+from collections.abc import Callable
+from types import CodeType
+from typing import Any, NamedTuple
+
+import jax
+from jax._src import config, core
+
+from tb_nanplugin._watch.patching import patched
+
+JAX_DIRECTORY = os.path.dirname(core.__file__) + os.sep
+
+Stack = tuple[tuple[CodeType, int], ...]
+"""Code objects and instruction offsets, from the inside out."""
+
+
+class JitOptions(NamedTuple):
+    """For the flat arguments and results. None leaves a sharding to the compiler."""
+
+    donated: tuple[int, ...] = ()
+    in_shardings: tuple[Any, ...] | None = None
+    out_shardings: tuple[Any, ...] | None = None
+    compiler_options: dict[str, Any] | None = None
+
+
+def static_arguments(step: Callable[..., Any]) -> tuple[tuple[int, ...], tuple[str, ...]] | None:
+    """The static positions and names of a `jax.jit`, which it does not publish. None for any other callable."""
+    if type(step).__name__ != "PjitFunction":  # `functools.wraps` copies the attribute to plain functions.
+        return None
+    info = step._jit_info  # type: ignore[attr-defined]
+    return info.static_argnums, info.static_argnames
+
+
+def jit_options(traced: Any) -> JitOptions:
+    """An outer `jit` drops these, and `Traced` publishes only the donation."""
+    params = traced._params
+    if traced.jaxpr.is_high or any(params["in_layouts"]) or any(params["out_layouts"]):
+        raise NotImplementedError("the step has explicit layouts or mutable arguments")
+    return JitOptions(
+        tuple(index for index, donated in enumerate(params["donated_invars"]) if donated),
+        tuple(map(as_sharding, params["in_shardings"])),
+        tuple(map(as_sharding, params["out_shardings"])),
+        dict(params["compiler_options_kvs"]) or None,
+    )
+
+
+def as_sharding(sharding: Any) -> Any:
+    return sharding if isinstance(sharding, jax.sharding.Sharding) else None
+
+
+def pmap_as_jit(step: Callable[..., Any]) -> Callable[..., Any] | None:
+    """A `jax.pmap` is a `jit` inside, but keeps its static and donated arguments in a closure."""
+    if not inspect.isfunction(step) or not step.__code__.co_filename.endswith("pmap.py") or jax.process_count() > 1:
+        return None
+    given = inspect.getclosurevars(inspect.getclosurevars(step).nonlocals["infer_params"]).nonlocals
+    static, donated = given["static_broadcasted_tuple"], given["donate_tuple"]
+    dynamic = [index for index in range(len(static) + max(donated, default=0) + 1) if index not in static]
+    return jax.jit(step, static_argnums=static, donate_argnums=[dynamic[index] for index in donated])
+
+
+def nnx_inner_jit(step: Callable[..., Any]) -> Callable[..., Any] | None:
+    """`nnx.jit` turns its modules into pytrees for this function, and writes the results back into them."""
+    return vars(step).get("jitted_fn") if type(step).__module__.startswith("flax.nnx") else None
+
+
+def nnx_inner_jit_replaced(step: Any, replacement: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """A copy of `step` would not do: its identity is the tag under which Flax tracks the modules."""
+    return patched(step, "jitted_fn", replacement)
+
+
+def trace_context() -> Any:
+    """The settings under which `jit` would trace anew, such as the mesh and the matmul precision."""
+    return config.trace_context()
+
+
+def is_tracing() -> bool:
+    return not core.trace_state_clean()
+
+
+def stack_of(eqn: Any) -> Stack:
+    """Where an equation was traced, as far out as the enclosing jaxpr. Only a text of this is public."""
+    traceback = eqn.source_info.traceback
+    return tuple(zip(*traceback.raw_frames(), strict=True)) if traceback else ()
+
+
+def call_site_of(eqn: Any) -> Stack:
+    """The part of the stack that an op shares with the ops of its derivative: all outside the `bind` that made it."""
+    stack = stack_of(eqn)
+    inside_jax = itertools.takewhile(lambda frame: frame[0].co_filename.startswith(JAX_DIRECTORY), stack)
+    binds = [depth for depth, (code, _) in enumerate(inside_jax) if code.co_name == "bind"]
+    return stack[binds[-1] + 1 :] if binds else stack
+
+
+@functools.lru_cache(maxsize=4096)
+def line_of(code: CodeType, offset: int) -> int:
+    return next((line or 0 for start, end, line in code.co_lines() if start <= offset < end), code.co_firstlineno)
+
+
+def scopes_and_transforms(eqn: Any) -> tuple[list[str], list[str]]:
+    """An equation's `named_scope`s, and the transformations that made it. Their text does not tell them apart."""
+    entries = eqn.source_info.name_stack.stack
+    scopes = [entry.name for entry in entries if type(entry).__name__ == "Scope"]
+    return scopes, [entry.name for entry in entries if type(entry).__name__ == "Transform"]
+
+
+def scan_counts(eqn: Any) -> tuple[int, int]:
+    """How many of a `scan`'s operands are constants, and how many are the carry."""
+    if "ft_in" not in eqn.params:  # Before JAX 0.11.
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    constants, carry, _ = eqn.params["ft_in"].unpack()
+    return len(constants), len(carry)
+
+
+def concrete_array(value: Any) -> Any:
+    """Inside an eager `shard_map`, all devices' values joined on the first axis. Any other value as it is."""
+    return value.val if isinstance(value, jax.core.Tracer) else value

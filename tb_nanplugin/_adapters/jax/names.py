@@ -1,0 +1,215 @@
+"""Names a step's arguments and results, and finds out which results are its next arguments: the state."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from tb_nanplugin._adapters.jax.observe.derivatives import Derivatives
+from tb_nanplugin._adapters.jax.observe.graph import Graph
+from tb_nanplugin._records.model import Role
+
+StatePairs = tuple[tuple[int, int | None], ...]
+Keys = tuple[str, ...]
+
+_BOXED = jax.tree_util.GetAttrKey("value")  # As in Flax's variables. It adds nothing to a name.
+_DEEPEST_STATE = 3
+_HOW = "as in state=(0, 0) for `state, loss = step(state, batch)`"
+
+
+class StateError(ValueError):
+    """The user's `state=` does not fit the step."""
+
+
+@dataclass
+class Ports:
+    """The flat arguments and results of a step."""
+
+    inputs: list[str]
+    outputs: list[str]
+    carried: dict[int, int] = field(default_factory=dict)
+    """For each result that is state, the argument that it replaces."""
+    input_roles: dict[int, Role] = field(default_factory=dict)
+    output_roles: dict[int, Role] = field(default_factory=dict)
+    """Like `input_roles`, those that are known and need not be worked out."""
+    state_of: Callable[[Sequence[Any]], Any] = lambda results: None
+    """The state among the flat results, as the step takes it. A tuple if it takes several arguments."""
+    has_device_axis: bool = False
+    """Each has one row for each device, as under `pmap`."""
+    has_layers: bool = False
+    """The step's layers open a `LAYER_SCOPE`, and what lies outside them all is the loss."""
+
+    def of_first(self, count: int) -> Ports:
+        """With only so many arguments."""
+        roles = {index: role for index, role in self.input_roles.items() if index < count}
+        return replace(self, inputs=self.inputs[:count], input_roles=roles)
+
+
+class Leaf(NamedTuple):
+    keys: Keys
+    shape: tuple[int, ...]
+
+
+class Argument(NamedTuple):
+    position: int | None
+    name: str
+    first: int
+    """The flat index of its first leaf."""
+    leaves: list[Leaf]
+    rebuild: Callable[[Sequence[Any]], Any]
+
+
+def parse_state(state: Any) -> StatePairs:
+    if state is None:
+        return ()
+    nested = isinstance(state, list | tuple) and bool(state) and isinstance(state[0], list | tuple)
+    pairs = state if nested else [state]
+    for pair in pairs:
+        is_pair = isinstance(pair, list | tuple) and len(pair) == 2
+        if not is_pair or type(pair[0]) is not int or not (pair[1] is None or type(pair[1]) is int):
+            raise TypeError(f"state= got {state!r}; give the argument's index and the output's, {_HOW}")
+    return tuple(map(tuple, pairs))
+
+
+def leaves_of(tree: Any, counts: Callable[[Any], bool]) -> list[Leaf]:
+    return [
+        Leaf(tuple(jax.tree_util.keystr((key,), simple=True) for key in path if key != _BOXED), np.shape(leaf))
+        for path, leaf in jax.tree.leaves_with_path(tree)
+        if counts(leaf)
+    ]
+
+
+def list_arguments(
+    step: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], counts: Callable[[Any], bool]
+) -> list[Argument]:
+    """In the order in which JAX flattens them. Only the leaves that `counts` accepts are numbered."""
+    try:
+        parameters = list(inspect.signature(step).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    given: list[tuple[int | None, str, Any]] = [
+        (position, names[position] if position < len(names) else f"args/{position}", value)
+        for position, value in enumerate(args)
+    ]
+    given += [(names.index(name) if name in names else None, name, kwargs[name]) for name in sorted(kwargs)]
+    arguments, first = [], 0
+    for position, name, value in given:
+        arguments.append(Argument(position, name, first, leaves_of(value, counts), rebuilder(value, counts)))
+        first += len(arguments[-1].leaves)
+    return arguments
+
+
+def rebuilder(tree: Any, counts: Callable[[Any], bool]) -> Callable[[Sequence[Any]], Any]:
+    """A function that makes `tree` anew around other values for the leaves that count. It keeps none of those alive."""
+    leaves, structure = jax.tree.flatten(tree)
+    others = [None if counts(leaf) else leaf for leaf in leaves]
+
+    def rebuild(values: Sequence[Any]) -> Any:
+        remaining = iter(values)
+        return structure.unflatten([next(remaining) if other is None else other for other in others])
+
+    return rebuild
+
+
+def find_ports(
+    arguments: Sequence[Argument], results: Sequence[Leaf], declared: StatePairs, flow: tuple[Graph, Derivatives] | None
+) -> Ports:
+    """Takes the declared state, and each other argument that comes back in the same form and by a likely way."""
+    ports = Ports(
+        ["/".join((argument.name, *leaf.keys)) for argument in arguments for leaf in argument.leaves],
+        [_result_name(leaf.keys) for leaf in results],
+    )
+    subtrees = _subtrees(results)
+    found: dict[int, tuple[Argument, list[int]]] = {}
+
+    def take(argument: Argument, indices: list[int]) -> None:
+        found[argument.first] = argument, indices
+        for offset, index in enumerate(indices):
+            ports.carried[index] = argument.first + offset
+            ports.outputs[index] = ports.inputs[argument.first + offset]
+
+    for pair in declared:
+        take(*_declared_state(pair, arguments, results, subtrees))
+    for argument in arguments:
+        if argument.leaves and argument.first not in found:
+            for keys, indices in _lookalikes(argument, results, subtrees):
+                if ports.carried.keys().isdisjoint(indices) and _is_carried(argument, keys, indices, flow):
+                    take(argument, indices)
+                    break
+
+    def state_of(values: Sequence[Any]) -> Any:
+        parts = [found[first][0].rebuild([values[index] for index in found[first][1]]) for first in sorted(found)]
+        return tuple(parts) if len(parts) > 1 else next(iter(parts), None)
+
+    ports.state_of = state_of
+    return ports
+
+
+def _result_name(keys: Keys) -> str:
+    """`accuracy` for a dict's entry, and `output/2` where there is nothing but positions."""
+    named = next((index for index, key in enumerate(keys) if not key.isdigit()), None)
+    return "/".join(("output", *keys) if named is None else keys[named:])
+
+
+def _subtrees(results: Sequence[Leaf]) -> dict[Keys, list[int]]:
+    subtrees: dict[Keys, list[int]] = {}
+    for depth in range(_DEEPEST_STATE + 1):
+        for index, leaf in enumerate(results):
+            if len(leaf.keys) >= depth:
+                subtrees.setdefault(leaf.keys[:depth], []).append(index)
+    return subtrees
+
+
+def _lookalikes(
+    argument: Argument, results: Sequence[Leaf], subtrees: Mapping[Keys, list[int]]
+) -> Iterator[tuple[Keys, list[int]]]:
+    for keys, indices in subtrees.items():
+        if len(indices) == len(argument.leaves) and all(
+            Leaf(results[index].keys[len(keys) :], results[index].shape) == leaf
+            for index, leaf in zip(indices, argument.leaves, strict=True)
+        ):
+            yield keys, indices
+
+
+def _declared_state(
+    pair: tuple[int, int | None],
+    arguments: Sequence[Argument],
+    results: Sequence[Leaf],
+    subtrees: dict[Keys, list[int]],
+) -> tuple[Argument, list[int]]:
+    argument = next((argument for argument in arguments if argument.position == pair[0]), None)
+    if argument is None or not argument.leaves:
+        raise StateError(
+            f"state={pair} names argument {pair[0]}, but the step got no arrays there; count from 0, {_HOW}"
+        )
+    keys: Keys = () if pair[1] is None else (str(pair[1]),)
+    fitting = dict(_lookalikes(argument, results, subtrees))
+    if keys in fitting:
+        return argument, fitting[keys]
+    hints = [other[0] if other else None for other in fitting if not other or (len(other) == 1 and other[0].isdigit())]
+    raise StateError(
+        f"state={pair} says that output {pair[1]} is the next `{argument.name}`, but its structure or shapes differ; "
+        + (f"state=({pair[0]}, {hints[0]}) would fit" if hints else f"give the output that carries the state, {_HOW}")
+    )
+
+
+def _is_carried(argument: Argument, keys: Keys, indices: list[int], flow: tuple[Graph, Derivatives] | None) -> bool:
+    """Tells the state from what only looks like it: the gradients, or a reconstruction of the batch."""
+    is_bare = not argument.leaves[0].keys
+    is_in_place = argument.position == 0 or keys == (str(argument.position),)
+    if flow is None:
+        return not is_bare or is_in_place
+    graph, derivatives = flow
+    results = [graph.outputs[index] for index in indices]
+    if all(graph.is_transposed(graph.origin(result)) for result in results):
+        return False
+    if not is_bare:
+        return True
+    updated = graph.descendants([graph.inputs[argument.first]], lambda value: not graph.is_differentiated(value))
+    return results[0] in updated and (is_in_place or bool(derivatives.gradients))

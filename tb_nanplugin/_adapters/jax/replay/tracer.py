@@ -1,0 +1,208 @@
+"""Runs a step op by op, into every call, branch and loop, and reports each op that meets a bad value."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+from tb_nanplugin._adapters.jax.internals import concrete_array
+from tb_nanplugin._adapters.jax.observe.graph import Graph, Node, Path, bodies, split_scan, split_while
+from tb_nanplugin._adapters.jax.observe.marks import is_inexact, read_mark
+from tb_nanplugin._adapters.jax.observe.placement import on_host, shards_of
+from tb_nanplugin._adapters.jax.replay.sites import PLUMBING, Sites
+from tb_nanplugin._adapters.jax.screen.instrument import bind, keep_finished, map_over_devices, speaks
+from tb_nanplugin._watch.replay.lineage import Lineage, Value
+
+_RESHAPING = ("broadcast_in_dim", "reshape", "squeeze", "transpose")
+
+
+@dataclass(eq=False)
+class Held:
+    array: Any
+    value: Value | None
+    """None unless it is floating-point."""
+
+    @property
+    def is_bad(self) -> bool:
+        return self.value is not None and self.value.bad
+
+
+class _AllFound(Exception):
+    """Nothing that comes later can matter."""
+
+
+class OpTracer:
+    def __init__(
+        self, graph: Graph, sites: Sites, wanted: Collection[int], *, selects: bool = False, device: Any = None
+    ) -> None:
+        """`selects`: whether to multiply by a boolean mask as XLA may, with a select, so that 0 × Inf is 0."""
+        self.lineage = Lineage(PLUMBING)
+        self.found: dict[int, list[Held]] = {value: [] for value in wanted}
+        """The `wanted` values of the graph, each time that they were bad."""
+        self.bad: set[int] = set()
+        self.multiplied_by_mask = False
+        self._graph, self._sites, self._selects, self._device = graph, sites, selects, device
+        self._last_wanted = max(wanted, default=0)
+        self._keys = itertools.count()
+
+    def hold(self, array: Any) -> Held:
+        if self._device is not None and isinstance(array, jax.Array):
+            array = jax.device_put(array, self._device)
+        if not isinstance(array, float) and not is_inexact(array):
+            return Held(array, None)
+        whole, key = concrete_array(array), next(self._keys)
+
+        def shards() -> dict[str, np.ndarray]:
+            return {name: on_host(shard)[() if whole is array else 0] for name, shard in shards_of(whole).items()}
+
+        is_spread = isinstance(whole, jax.Array) and len(whole.devices()) > 1
+        is_bad = not np.isfinite(on_host(whole)).all()
+        dtype = jax.typeof(array).dtype.name
+        held = Held(array, Value(key, dtype, is_bad, lambda: on_host(whole), shards if is_spread else None))
+        if is_bad:
+            weakref.finalize(held, self.lineage.forget, key)
+        return held
+
+    def run(self, operands: Sequence[Held]) -> None:
+        """As far as the last of the wanted values."""
+        with contextlib.suppress(_AllFound):
+            self._walk(self._graph.jaxpr, operands, ())
+
+    def _walk(self, closed: Any, operands: Sequence[Held], path: Path) -> list[Held]:
+        jaxpr = closed.jaxpr
+        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(self.hold, closed.consts), *operands], strict=True))
+        last_use = {id(var): index for index, eqn in enumerate(jaxpr.eqns) for var in (*eqn.outvars, *eqn.invars)}
+        last_use |= {id(var): -1 for var in jaxpr.outvars}
+
+        def read(var: Any) -> Held:
+            return self.hold(var.val) if isinstance(var, core.Literal) else known[var]
+
+        for index, eqn in enumerate(jaxpr.eqns):
+            self.lineage.check_time()
+            node = self._graph.nodes[(*path, index)]
+            results = [] if speaks(node) else self._apply(node, [read(var) for var in eqn.invars])
+            for var, value, result in zip(eqn.outvars, node.results, results, strict=True):
+                known[var] = result
+                self.note(value, result)
+            if node.results and node.results[-1] >= self._last_wanted and not node.is_in_loop:
+                raise _AllFound
+            for var in (*eqn.invars, *eqn.outvars):
+                if last_use[id(var)] == index and not isinstance(var, core.Literal):
+                    known.pop(var, None)
+        return [read(var) for var in jaxpr.outvars]
+
+    def note(self, value: int, held: Held) -> None:
+        if held.is_bad:
+            self.bad.add(value)
+            self.found.get(value, []).append(held)
+
+    def _apply(self, node: Node, operands: list[Held]) -> list[Held]:
+        if not bodies(node.eqn):
+            return self._op(node, operands)
+        opener = {"scan": self._scan, "while": self._while, "cond": self._cond, "shard_map": self._shard_map}
+        return opener[node.op](node, operands) if node.op in opener else self._body(node, 0, operands)
+
+    def _body(self, node: Node, number: int, operands: Sequence[Held]) -> list[Held]:
+        return self._walk(bodies(node.eqn)[number], operands, (*node.path, number))
+
+    def _op(self, node: Node, operands: list[Held]) -> list[Held]:
+        arrays = bind(node.eqn, [operand.array for operand in operands])
+        if node.op == "mul" and any(operand.is_bad for operand in operands):
+            for operand, source in zip(operands, self._graph.parents[node.results[0]], strict=True):
+                if self._is_boolean_mask(source):
+                    self.multiplied_by_mask = True
+                    arrays = [jnp.where(operand.array == 0, 0, arrays[0])] if self._selects else arrays
+        results = self._follow(node, operands, arrays)
+        if (mark := read_mark(node.eqn)) and (value := results[0].value) and value.bad:
+            self.lineage.excuse(value, mark.expected)
+            if mark.role == "output" and mark.layer_type is None:
+                self.lineage.name_after_probe(value, mark.name, self._sites.of(node).name)
+        return results
+
+    def _follow(self, node: Node, operands: Sequence[Held], arrays: Sequence[Any]) -> list[Held]:
+        results = [self.hold(array) for array in arrays]
+        if any(held.is_bad for held in (*operands, *results)):
+            site = self._sites.of(node)
+            # With a row for each device, a scalar no longer lines up with the elements that it is combined with.
+            if any(held.is_bad and _is_mapped_scalar(held.array) for held in operands) and np.ndim(arrays[0]):
+                site = replace(site, kind="other")
+            given, made = ([held.value for held in side if held.value] for side in (operands, results))
+            self.lineage.follow(site, given, made)
+        return results
+
+    def _move(self, node: Node, sources: Sequence[Held], array: Any) -> Held:
+        """A value that was only sliced, stacked or split among devices."""
+        return self._follow(node, [source for source in sources if source.is_bad], [array])[0]
+
+    def _is_boolean_mask(self, value: int) -> bool:
+        graph = self._graph
+        while (graph.op(value) in _RESHAPING or graph.is_passed_on(value)) and graph.parents[value]:
+            value = graph.parents[value][0]
+        return graph.op(value) == "convert_element_type" and graph.avals[graph.parents[value][0]].dtype == bool
+
+    def _scan(self, node: Node, operands: list[Held]) -> list[Held]:
+        constants, carry, scanned = split_scan(node.eqn, operands)
+        indices = range(node.eqn.params["length"])[:: -1 if node.eqn.params["reverse"] else 1]
+        if not indices:
+            return self._op(node, operands)
+        turns: dict[int, list[Held]] = {}
+        for index in indices:
+            slices = [
+                self._move(node, [whole], lax.dynamic_index_in_dim(whole.array, np.int32(index), keepdims=False))
+                for whole in scanned
+            ]
+            results = self._body(node, 0, constants + carry + slices)
+            carry, turns[index] = results[: len(carry)], results[len(carry) :]
+        columns = zip(*(turns[index] for index in sorted(turns)), strict=True)
+        return carry + [self._move(node, column, jnp.stack([held.array for held in column])) for column in columns]
+
+    def _while(self, node: Node, operands: list[Held]) -> list[Held]:
+        for_condition, for_body, carry = split_while(node.eqn, operands)
+        while True:
+            goes_on = self._body(node, 0, for_condition + carry)[0].array
+            if (agreed := _on_all_devices(goes_on)) is None:
+                return self._op(node, for_condition + for_body + carry)
+            if not agreed.any():
+                return carry
+            results = self._body(node, 1, for_body + carry)
+            if not agreed.all():
+                kept = keep_finished(goes_on, *([held.array for held in side] for side in (results, carry)))
+                results = [self._move(node, pair, array) for *pair, array in zip(results, carry, kept, strict=True)]
+            carry = results
+
+    def _cond(self, node: Node, operands: list[Held]) -> list[Held]:
+        branch = _on_all_devices(operands[0].array)
+        return self._op(node, operands) if branch is None else self._body(node, int(branch), operands[1:])
+
+    def _shard_map(self, node: Node, operands: list[Held]) -> list[Held]:
+        inner: list[Held] = []
+
+        def body(*parts: Any) -> list[Any]:
+            given = [self._move(node, [whole], part) for whole, part in zip(operands, parts, strict=True)]
+            inner.extend(self._body(node, 0, given))
+            return [held.array for held in inner]
+
+        arrays = map_over_devices(node.eqn, body, list(node.eqn.params["out_specs"]))(*(o.array for o in operands))
+        return [self._move(node, [part], array) for part, array in zip(inner, arrays, strict=True)]
+
+
+def _is_mapped_scalar(array: Any) -> bool:
+    return concrete_array(array) is not array and not array.ndim
+
+
+def _on_all_devices(array: Any) -> np.ndarray | None:
+    """A predicate's value, or None where the devices of a `shard_map` go different ways."""
+    rows = np.asarray(concrete_array(array))
+    if concrete_array(array) is array:
+        return rows
+    return rows[0] if (rows == rows[0]).all() else None

@@ -1,0 +1,1 @@
+"""Reduces each tensor on its device, and brings the results to the host."""

@@ -1,0 +1,1 @@
+"""Keras: the callback, what its three backends share, and each backend's way into a step."""

@@ -1,0 +1,98 @@
+"""`NanCallback`: `watch` for as long as one `fit` or `evaluate` lasts."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+from tb_nanplugin._adapters.keras.fit import FitProgress, keras_loop_frame
+from tb_nanplugin._watch.attach import attach_to_models
+from tb_nanplugin._watch.options import OnNan, Options, ReplayOption
+from tb_nanplugin._watch.session import Session
+
+_running: list[FitProgress] = []
+
+
+class NanCallback(keras.callbacks.Callback):
+    """Watches every step of `fit` or `evaluate`: inputs, layers, loss, gradients, weights, state and metrics.
+
+    Takes the options of `tb_nanplugin.watch`. Each `fit` is one attempt of the run in `logdir`.
+    """
+
+    __module__ = "tb_nanplugin"
+
+    def __init__(
+        self,
+        logdir: str | os.PathLike[str],
+        *,
+        on_nan: OnNan = "continue",
+        initial_step: int | None = None,
+        hparams: Mapping[Any, Any] | None = None,
+        replay: ReplayOption = "auto",
+        capsule: bool = False,
+    ) -> None:
+        super().__init__()
+        self._options = Options(logdir, on_nan, initial_step, hparams, replay, capsule)
+        self._progress: FitProgress | None = None
+        self._training = False
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._open(training=True)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if self._progress:
+            self._progress.epoch, self._progress.batches = epoch, 0
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if self._progress:
+            self._progress.close()
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        if self._progress and not self._progress.abandoned:
+            self._progress.validation_batches = 0
+        else:
+            self._open(training=False)
+
+    def on_test_end(self, logs: Any = None) -> None:
+        if self._progress and not self._training:
+            self._progress.close()
+
+    def _open(self, training: bool) -> None:
+        # A `fit` that an exception ended, as in a notebook, still holds its directory.
+        for progress in [progress for progress in _running if progress.abandoned or progress is self._progress]:
+            progress.close()
+        session, frame = Session(self._options), keras_loop_frame()
+        self._training = training
+        with session.contained("this model cannot be watched"):
+            adapter: Any = attach_to_models(session, [self.model], [])
+
+            def close() -> None:
+                if self._progress is progress:
+                    self._progress = None
+                    _running.remove(progress)
+                    try:
+                        adapter.close()
+                    finally:
+                        session.close(interrupted=progress.abandoned or progress.failed)
+
+            progress = FitProgress(frame, close, (self.params or {}).get("steps"))
+            self._progress = adapter.fit_hooks.progress = progress
+            _running.append(progress)
+        others = getattr(frame.f_locals.get("callbacks"), "callbacks", ()) if frame else ()
+        kinds = {cls.__name__ for callback in others for cls in type(callback).__mro__}
+        if training and self._options.on_nan == "stop" and "BackupAndRestore" in kinds:
+            session.warn_once(
+                'on_nan="stop" ends training normally, and BackupAndRestore then deletes its backup. '
+                'Use on_nan="raise" to keep it'
+            )
+
+    # Keras 2 asks every callback for these.
+    _supports_tf_logs = True
+
+    def _implements_train_batch_hooks(self) -> bool:
+        return False
+
+    _implements_test_batch_hooks = _implements_predict_batch_hooks = _implements_train_batch_hooks

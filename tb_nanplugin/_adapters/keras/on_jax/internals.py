@@ -1,0 +1,35 @@
+"""Every use of a private API of Keras's JAX trainer. tests/on_jax/test_keras.py fails when one of them moves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+
+from tb_nanplugin._watch.patching import patched
+
+
+def uses_nnx() -> bool:
+    return getattr(keras.config, "is_nnx_enabled", bool)()
+
+
+def bare_step(model: Any, make_plain: Callable[[], Any]) -> tuple[Callable[..., Any], Any]:
+    """The step that Keras was about to compile, and the shardings of its results, which only it knows."""
+    # Behind a function, since the model would turn the lists in a result into tracked ones, which JAX refuses.
+    with patched(model, "_make_function", lambda step, out_shardings=None: lambda: (step, out_shardings)):
+        return make_plain()()
+
+
+def step_over_iterator(model: Any, step: Callable[..., Any]) -> Callable[..., Any]:
+    """Keras's own way to draw `steps_per_execution` batches, with a call of `step` for each and no `jit` around."""
+    with patched(model, "_jit_compile", False):
+        return model._make_function(step)
+
+
+def give_back(model: Any, variables: Sequence[Any], values: Sequence[Any]) -> None:
+    """Puts the state into the variables when a step raises: Keras would restore an older one, which was donated."""
+    if not any(getattr(value, "is_deleted", bool)() for value in values):
+        for variable, value in zip(variables, values, strict=False):
+            variable.assign(value)
+        model._jax_state, model._jax_state_synced = None, True

@@ -1,0 +1,166 @@
+"""A watched `train_function` or `test_function`, for Keras 3 and Keras 2."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from tb_nanplugin._adapters.keras.fit import FitHooks
+from tb_nanplugin._adapters.tensorflow import internals
+from tb_nanplugin._adapters.tensorflow.names import keras_arguments
+from tb_nanplugin._adapters.tensorflow.observe import hooks
+from tb_nanplugin._adapters.tensorflow.observe.dispatch import DirectCalls
+from tb_nanplugin._adapters.tensorflow.observe.observer import StepObserver
+from tb_nanplugin._adapters.tensorflow.observe.replicas import replica_here
+from tb_nanplugin._adapters.tensorflow.observe.variables import Variables
+from tb_nanplugin._adapters.tensorflow.replay.replayer import StepCall
+from tb_nanplugin._adapters.tensorflow.steps import Ran, StepReporter
+from tb_nanplugin._records.model import Split
+from tb_nanplugin._watch.patching import patched
+
+
+class KerasSteps:
+    """Draws the batches itself, so that the one that failed is still at hand, and runs Keras's own function on each."""
+
+    def __init__(
+        self, subject: Variables, fit: FitHooks, model: Any, split: Split, make_plain: Callable[[], Any]
+    ) -> None:
+        self._subject = subject
+        self._fit = fit
+        self._model = model
+        self._make_plain = make_plain
+        self._is_keras_2 = hasattr(model, "_steps_per_execution")
+        self._method = "train_step" if split == "train" else "test_step"
+        self._own_step = getattr(model, self._method)
+        self._in_graph = not model.run_eagerly
+        self._most_steps = self._steps_per_call()
+        self._runner = StepReporter(subject, fit, bool(model.jit_compile) and self._in_graph, self._most_steps, split)
+        self._watched = self._function_of(internals.unconverted(lambda data: self._watched_step(data)))
+        self._direct = DirectCalls(self._watched) if self._in_graph else self._watched
+        self._loop: tuple[Any, Callable[..., Any]] | None = None
+
+    def __call__(self, iterator: Iterator[Any]) -> Any:
+        try:
+            return self._run_steps(iterator)
+        except (StopIteration, tf.errors.OutOfRangeError):
+            raise
+        except BaseException:
+            self._fit.fail()
+            raise
+
+    def _run_steps(self, iterator: Iterator[Any]) -> Any:
+        left, ran = self._steps_per_call(), None
+        loops = self._most_steps > 1 and self._in_graph and isinstance(iterator, tf.data.Iterator)
+        self._runner.stopped = False
+        while left and not self._runner.stopped:
+            try:
+                data = next(iterator)
+            except (StopIteration, tf.errors.OutOfRangeError):
+                if ran is None:
+                    raise
+                break
+            if loops:
+                watched = functools.partial(self._run_several, data, iterator, min(left, self._most_steps))
+            else:
+                watched = functools.partial(self._run_one, data)
+            ran = self._runner.run(watched, functools.partial(self._run_plain, data))
+            left -= ran.steps
+        return ran.result if ran else None
+
+    def _run_one(self, data: Any) -> Ran:
+        return Ran(self._direct(data), self._call(data))
+
+    def _run_plain(self, data: Any) -> Ran:
+        return Ran(self._plain(data), self._call(data))
+
+    def _run_several(self, first: Any, iterator: Any, most: int) -> Ran:
+        # Traced for the iterator's shapes and not for this batch's, as Keras's own loop is: the rounding can differ.
+        spec = iterator.element_spec
+        if self._loop is None or self._loop[0] != spec:
+            signature = [spec, tf.data.IteratorSpec(spec), tf.TensorSpec([], tf.int32)]
+            self._loop = spec, tf.function(self._run_until_alarm, signature, autograph=False)
+        logs, data, steps = self._loop[1](first, iterator, most)
+        return Ran(logs, self._call(data), int(steps))
+
+    def _run_until_alarm(self, first: Any, iterator: Any, most: tf.Tensor) -> tuple[Any, Any, tf.Tensor]:
+        """`steps_per_execution` steps in one graph, but back to the host at once when something goes bad."""
+        replica = self._subject.replicas[0]
+
+        def step_on(data: Any, steps: tf.Tensor) -> tuple[Any, ...]:
+            logs = tf.experimental.Optional.from_value(self._watched(data))
+            latest = tf.maximum(replica.alarm.variable, replica.dropped.variable)
+            return logs, tf.experimental.Optional.from_value(data), steps + 1, latest < replica.tick - 1
+
+        def body(logs: Any, data: Any, steps: tf.Tensor, calm: tf.Tensor) -> tuple[Any, ...]:
+            batch = iterator.get_next_as_optional()
+            at_end = (logs, data, steps, tf.constant(False))
+            return tf.cond(batch.has_value(), lambda: step_on(batch.get_value(), steps), lambda: at_end)
+
+        start = step_on(first, tf.constant(0))
+        logs, data, steps, _ = tf.while_loop(lambda _, __, steps, calm: calm & (steps < most), body, start)
+        return logs.get_value(), data.get_value(), steps
+
+    def _watched_step(self, data: Any) -> Any:
+        watched, replica = self._runner.watched, replica_here(self._subject.replicas)
+        watched.traces += not tf.executing_eagerly()
+        step = internals.with_autograph(self._own_step, by_default=False)
+        tracer = StepObserver(watched, replica)
+        if self._method == "train_step":
+            watched.history.trains = True
+        logs = tracer.run(lambda: self._hearing_the_loss(step, data), keras_arguments(data), outermost=True, logs=True)
+        replica.tick.assign_add(1, read_value=False)
+        return logs
+
+    def _hearing_the_loss(self, step: Callable[[Any], Any], data: Any) -> Any:
+        """Validation has no tape to tell which tensor is the loss."""
+        if self._method == "train_step" or "compute_loss" in vars(self._model):  # Another replica's is in place.
+            return step(data)
+        compute_loss = internals.with_autograph(self._model.compute_loss, by_default=False)
+
+        def report_loss(*args: Any, **kwargs: Any) -> Any:
+            loss = compute_loss(*args, **kwargs)
+            if (listener := hooks.current_listener()) and loss is not None:
+                listener.add_loss(loss)
+            return loss
+
+        with patched(self._model, "compute_loss", internals.unconverted(report_loss)):
+            return step(data)
+
+    @functools.cached_property
+    def _plain(self) -> Callable[[Any], Any]:
+        return self._function_of(self._own_step)
+
+    def _function_of(self, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """Keras's own function for one batch, with `step` as the model's."""
+        model = self._model
+        if not self._is_keras_2:
+            with patched(model, self._method, step):
+                function = self._make_plain()
+            return lambda data: function(iter([data]))
+        with patched(model, "_steps_per_execution", None):
+            function = self._make_plain()
+
+        def run(data: Any) -> Any:
+            with patched(model, self._method, step):  # Keras 2 looks the method up when it traces.
+                return (
+                    internals.with_autograph(function.python_function)(iter([data]))
+                    if self._in_graph
+                    else function(iter([data]))
+                )
+
+        return tf.function(internals.unconverted(run), reduce_retracing=True) if self._in_graph else run
+
+    def _call(self, data: Any) -> StepCall:
+        def step(data: Any) -> Any:
+            return self._model.distribute_strategy.run(
+                functools.partial(self._hearing_the_loss, self._own_step), (data,)
+            )
+
+        return StepCall(step, (data,), {}, lambda args, _: keras_arguments(*args), self._in_graph)
+
+    def _steps_per_call(self) -> int:
+        # Keras 2 keeps the number in a variable, which it lowers for an epoch's last call.
+        return int(self._model._steps_per_execution.numpy()) if self._is_keras_2 else self._model.steps_per_execution

@@ -1,0 +1,145 @@
+"""Every private TensorFlow API that the adapter uses, each with its reason."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.python.distribute.distribute_lib import StrategyBase
+from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
+from tensorflow.python.eager.record import stop_recording
+from tensorflow.python.framework import op_callbacks, random_seed
+from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, ResourceVariable
+
+from tb_nanplugin._watch.patching import patched
+
+__all__ = ["Function", "StrategyBase", "stop_recording"]
+"""The classes whose calls are hooked, and a way to keep our ops off the user's tapes."""
+
+
+def new_variable(initial: Callable[[], Any], device: str) -> tf.Variable:
+    """A plain variable on one device, even during a trace: `tf.Variable` would be mirrored, or refused."""
+    with tf.init_scope(), tf.device(device):
+        return ResourceVariable(initial(), trainable=False, name="tb_nanplugin")
+
+
+def unconverted(function: Any) -> Any:
+    """Keeps AutoGraph off `function` alone. `do_not_convert` would switch it off for all that `function` calls."""
+    function.autograph_info__ = None
+    return function
+
+
+def with_autograph(function: Callable[..., Any], by_default: bool = True) -> Callable[..., Any]:
+    """`function` as AutoGraph would have run it, had ours not come between."""
+    status = tf.__internal__.autograph.control_status_ctx()
+    return tf.__internal__.autograph.tf_convert(function, status, convert_by_default=by_default)
+
+
+def twin_of(
+    function: Function, around: Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+) -> Function:
+    """A `tf.function` with the same options and no traces, whose body runs inside `around(body, args, kwargs)`."""
+    body, converts = function.python_function, function._autograph
+
+    def twin(*args: Any, **kwargs: Any) -> Any:
+        return around(with_autograph(body) if converts else body, args, kwargs)
+
+    twin.__signature__ = inspect.signature(body)  # type: ignore[attr-defined]
+    return unconverted(function._clone(unconverted(twin)))
+
+
+def flat_caller(trace: Any) -> Callable[[list[tf.Tensor]], Any]:
+    """Calls a concrete function on its flattened arguments, without matching them against its signature again."""
+    return lambda tensors: trace._call_flat(tensors, trace.captured_inputs)
+
+
+def order_before_later_writes(variables: Sequence[tf.Variable]) -> None:
+    """XLA copies a variable at every step if a branch reads it and nothing orders that branch before the update."""
+    values = xla.optimization_barrier(*(variable.value() for variable in variables))
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(value, read_value=False)
+
+
+def behind_barrier(values: tf.Tensor) -> tf.Tensor:
+    """XLA would share the square of a gradient with the optimizer's, and write it to memory to do so."""
+    return xla.optimization_barrier(values)[0]
+
+
+def is_compiled(function: Any) -> bool:
+    return bool(getattr(function, "_jit_compile", False))
+
+
+def tracing_for_xla() -> bool:
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def is_control_flow(graph: tf.Graph | None) -> bool:
+    """Whether it is the body of a `tf.cond` or a `tf.while_loop`."""
+    return getattr(graph, "is_control_flow_graph", False)
+
+
+def needs_merge_call() -> bool:
+    """Whether an update merges the replicas, which cannot happen inside a replica's `tf.cond`."""
+    return not tf.__internal__.distribute.strategy_supports_no_merge_call()
+
+
+@contextlib.contextmanager
+def watching_ops(callback: Callable[..., None]) -> Iterator[None]:
+    """Calls `callback(op_type, inputs, attrs, outputs, ...)` after each op of this thread."""
+    op_callbacks.add_op_callback(callback)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(callback)
+
+
+def differentiated_attrs(frame: FrameType | None) -> Any:
+    """The `attrs` of the forward op whose derivative is running: the very tuple that its callback was given."""
+    while frame is not None:
+        if frame.f_code.co_name == "_gradient_function":
+            return frame.f_locals.get("attr_tuple")
+        frame = frame.f_back
+    return None
+
+
+def diverting_variables(stand_in: Callable[[tf.Variable], tf.Variable]) -> contextlib.AbstractContextManager[None]:
+    """Every read and write of a variable asks for its handle, and so goes to `stand_in(variable)` instead."""
+
+    def set_handle(variable: tf.Variable, handle: Any) -> None:
+        vars(variable)["_handle"] = handle
+
+    # Not the public `handle`, which the C code that runs eager ops passes by.
+    diverted = property(lambda variable: vars(stand_in(variable))["_handle"], set_handle)
+    return patched(BaseResourceVariable, "_handle", diverted)
+
+
+def is_complete(variable: tf.Variable) -> bool:
+    """False for one that is still being made, and for the view of one that `assign` returns."""
+    return type(variable).__name__ != "_UnreadVariable" and hasattr(variable, "_cached_value")
+
+
+def separate_random_streams() -> contextlib.AbstractContextManager[None]:
+    """Stateful random ops share a stream by their seeds, so with other seeds they leave the user's streams alone."""
+    thread, own = threading.get_ident(), random_seed.get_seed
+    seeds = (0x7E9_1A7, 0x5EED)
+    return patched(random_seed, "get_seed", lambda seed: seeds if threading.get_ident() == thread else own(seed))
+
+
+def call_body(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Runs a `tf.function`'s Python code in place, with arrays made tensors as it would have."""
+    args, kwargs = tensors_for_arrays((args, kwargs))
+    converts = function._autograph and not tf.executing_eagerly()
+    return (with_autograph(function.python_function) if converts else function.python_function)(*args, **kwargs)
+
+
+def tensors_for_arrays(nest: Any) -> Any:
+    return tf.nest.map_structure(
+        lambda leaf: tf.constant(leaf) if isinstance(leaf, np.ndarray | np.generic) else leaf, nest
+    )

@@ -1,0 +1,190 @@
+"""Shows a listener the calls that make up a step. The classes are patched only while some thread listens, which
+for a compiled step means only while it is traced."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from tb_nanplugin._adapters.tensorflow import internals
+from tb_nanplugin._watch import probes
+from tb_nanplugin._watch.patching import patched
+
+Proceed = Callable[..., Any]
+
+
+class Listener:
+    """Each method gets the hooked method bound to its object, the object, and the call's arguments."""
+
+    def on_call(self, proceed: Proceed, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return proceed(*args, **kwargs)
+
+    on_layer = on_build = on_loss = on_scale_loss = on_gradient = on_apply = on_call
+    on_function = on_strategy_run = on_reduce = on_next_batch = on_call
+
+    def add_loss(self, loss: Any) -> None:
+        """This is the batch's own loss."""
+
+    def on_metric(self, metric: Any) -> None:
+        """It is about to be updated."""
+
+    def on_variable(self, variable: tf.Variable) -> tf.Variable:
+        """It is about to be used. Returns the one to use."""
+        return variable
+
+    def on_probe(self, name: str, value: Any, expected: int) -> None:
+        pass
+
+
+class _Listening(threading.local):
+    listener: Listener | None = None
+
+
+_thread = _Listening()
+_lock = threading.Lock()
+_patches = contextlib.ExitStack()
+_listeners = 0
+_call_function = internals.Function.__call__
+
+
+@contextlib.contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    """On this thread alone."""
+    global _listeners
+    with _lock:
+        if not _listeners:
+            _install()
+        _listeners += 1
+    previous, _thread.listener = _thread.listener, listener
+    try:
+        yield
+    finally:
+        _thread.listener = previous
+        with _lock:
+            _listeners -= 1
+            if not _listeners:
+                _patches.close()
+
+
+@contextlib.contextmanager
+def unheard() -> Iterator[None]:
+    """Lets the calls in the block pass unseen."""
+    previous, _thread.listener = _thread.listener, None
+    try:
+        yield
+    finally:
+        _thread.listener = previous
+
+
+def current_listener() -> Listener | None:
+    return _thread.listener
+
+
+def unhooked_call(function: internals.Function) -> Callable[..., Any]:
+    """A call of it that the listener does not hear of, though it hears of the calls inside."""
+    return functools.partial(_call_function, function)
+
+
+def _install() -> None:
+    hooked: list[tuple[type, str, str]] = [
+        (tf.GradientTape, "gradient", "on_gradient"),
+        (internals.Function, "__call__", "on_function"),
+        (internals.StrategyBase, "run", "on_strategy_run"),
+        (internals.StrategyBase, "reduce", "on_reduce"),
+        (internals.StrategyBase, "gather", "on_reduce"),
+    ]
+    for iterator in tf.data.Iterator.__subclasses__():
+        hooked += [(iterator, name, "on_next_batch") for name in ("__next__", "get_next", "get_next_as_optional")]
+    for name, update, scale in (("keras", "apply", "scale_loss"), ("tf_keras", "apply_gradients", "get_scaled_loss")):
+        if keras := sys.modules.get(name):
+            hooked += [
+                (keras.layers.Layer, "__call__", "on_layer"),
+                (keras.layers.Layer, "_maybe_build", "on_build"),  # Nothing public comes between building and calling.
+                (keras.losses.Loss, "__call__", "on_loss"),
+            ]
+            for optimizer in _optimizer_classes(keras):
+                hooked += [(optimizer, update, "on_apply"), (optimizer, scale, "on_scale_loss")]
+            _patches.enter_context(patched(keras.metrics.Metric, "__getattribute__", _metric_attribute))
+    for owner, method, event in dict.fromkeys(hooked):
+        if method in vars(owner):
+            _patches.enter_context(patched(owner, method, _diverted(vars(owner)[method], event)))
+    _patches.enter_context(internals.diverting_variables(_variable_to_use))
+    probes.receivers.append(_receive_probe)
+    _patches.callback(probes.receivers.remove, _receive_probe)
+
+
+def _optimizer_classes(keras: Any) -> list[type]:
+    """The roots and all below them, since any may define the method anew."""
+    roots = [keras.optimizers.Optimizer]
+    if keras.__name__ == "tf_keras":
+        roots.append(keras.optimizers.legacy.Optimizer)
+    classes = [base for root in roots for base in root.__mro__]
+    while roots:
+        classes += (subclasses := roots.pop().__subclasses__())
+        roots += subclasses
+    return classes
+
+
+def _diverted(method: Callable[..., Any], event: str) -> Callable[..., Any]:
+    @functools.wraps(method, updated=())
+    def hook(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (listener := _thread.listener) is None:
+            return method(owner, *args, **kwargs)
+        return getattr(listener, event)(functools.partial(method, owner), owner, *args, **kwargs)
+
+    return internals.unconverted(hook)
+
+
+def _metric_attribute(metric: Any, name: str) -> Any:
+    # Every metric defines `update_state` for itself, so there is no one method to hook.
+    # Keras 2 also asks for it in `__new__`, before the metric has so much as a name.
+    if name == "update_state" and (listener := _thread.listener) and {"name", "_name"} & vars(metric).keys():
+        listener.on_metric(metric)
+    return object.__getattribute__(metric, name)
+
+
+def _variable_to_use(variable: tf.Variable) -> tf.Variable:
+    if (listener := _thread.listener) is None or not internals.is_complete(variable):
+        return variable
+    with unheard():
+        return listener.on_variable(variable)
+
+
+def _receive_probe(name: str, value: Any, expected: int) -> Any:
+    if (listener := _thread.listener) is None:
+        return None
+    listener.on_probe(name, value, expected)
+    return value
+
+
+def gradient_call(target: Any, sources: Any, *_: Any, **__: Any) -> tuple[Any, list[Any]]:
+    """The arguments of `tape.gradient` that matter."""
+    return target, tf.nest.flatten(sources)
+
+
+class OptimizerCall:
+    """A call of an optimizer, in Keras 3's form or in Keras 2's, that can be made with other gradients."""
+
+    def __init__(self, proceed: Proceed, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._proceed, self._rest, self._options = proceed, args[1:], dict(kwargs)
+        self._paired = not hasattr(optimizer, "apply")
+        given = args[0] if args else self._options.pop("grads_and_vars" if self._paired else "grads")
+        if self._paired:
+            pairs = list(given)
+            self.gradients, self.variables = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+        else:
+            variables = args[1] if len(args) > 1 else kwargs.get("trainable_variables")
+            self.gradients = list(given)
+            # With none given they are those that it was built with, which it does not tell in public.
+            self.variables = list(getattr(optimizer, "_trainable_variables", ()) if variables is None else variables)
+            self._rest = (self.variables,) if len(args) > 1 and variables is not None else self._rest
+
+    def apply(self, gradients: list[Any]) -> Any:
+        given = list(zip(gradients, self.variables, strict=True)) if self._paired else gradients
+        return self._proceed(given, *self._rest, **self._options)

@@ -1,0 +1,62 @@
+"""Keeps variables as they were before a step, for its replay. The copy is made only in a step that raised the alarm."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import tensorflow as tf
+
+from tb_nanplugin._adapters.tensorflow import internals
+from tb_nanplugin._adapters.tensorflow.observe.replicas import Flag, Replica
+
+
+class Snapshots:
+    """One replica's. A variable has one copy, however many functions save it."""
+
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._copies: dict[int, tuple[tf.Variable, tf.Variable]] = {}
+        self._saved: dict[tuple[int, ...], Flag] = {}
+
+    def save_if_alarmed(self, variables: Sequence[tf.Variable], values: Sequence[tf.Tensor] | None = None) -> None:
+        """Saves `values`, or else what the variables hold now. Only a step's first call for them counts."""
+        if not variables:
+            return
+        key = tuple(map(id, variables))
+        if key not in self._saved:
+            self._saved[key] = Flag(self._replica)
+        saved, copies = self._saved[key], [self._copy_of(variable) for variable in variables]
+
+        def save(*_: object) -> list[tf.Tensor]:
+            # Read inside the branch: a read that outlives the update makes TensorFlow copy the weight at every step.
+            for copy, value in zip(copies, variables if values is None else values, strict=True):
+                copy.assign(value, read_value=False)
+            saved.set_if(True)
+            return [tf.constant(False)]
+
+        due = self._replica.alarm.is_set() & ~saved.is_set()
+        if values is not None or not internals.tracing_for_xla():
+            when(due, save)
+            return
+        # XLA would turn so plain a branch into a select, which copies at every step. A loop it leaves alone.
+        tf.while_loop(lambda due: due, save, [due])
+        internals.order_before_later_writes([*copies, *variables])
+
+    def saved_at(self, tick: int) -> dict[int, tf.Tensor]:
+        """By the `id` of the variable."""
+        keys = [key for key, saved in self._saved.items() if saved.variable.numpy() == tick]
+        return {variable: self._copies[variable][1].read_value() for key in keys for variable in key}
+
+    def _copy_of(self, variable: tf.Variable) -> tf.Variable:
+        if id(variable) not in self._copies:
+            copy = internals.new_variable(lambda: tf.zeros(variable.shape, variable.dtype), self._replica.device)
+            self._copies[id(variable)] = (variable, copy)
+        return self._copies[id(variable)][1]
+
+
+def when(condition: tf.Tensor, action: Callable[[], object]) -> None:
+    def act() -> bool:
+        action()
+        return True
+
+    tf.cond(condition, act, lambda: False)

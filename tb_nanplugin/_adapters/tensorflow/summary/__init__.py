@@ -1,0 +1,1 @@
+"""The summary op. It needs no watcher, and writes into the user's own summary writer."""

@@ -1,0 +1,44 @@
+"""Reads each gradient as autograd delivers it: before it is accumulated, clipped or reduced across ranks."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable
+
+import torch
+from torch.utils.hooks import RemovableHandle, unserializable_hook
+
+from tb_nanplugin._adapters.torch import internals
+from tb_nanplugin._adapters.torch.names import Named, place
+from tb_nanplugin._adapters.torch.screen.reduction import Place
+
+
+class GradientHooks:
+    def __init__(self, receive: Callable[[Place, torch.Tensor], None]) -> None:
+        self._receive = receive
+        self._handles: dict[int, RemovableHandle] = {}
+
+    def cover(self, weights: Iterable[Named]) -> None:
+        """TapedCall it before each backward pass: a weight may have been unfrozen, made or replaced."""
+        for name, weight in weights:
+            if id(weight) not in self._handles and weight.requires_grad and not torch.nn.parameter.is_lazy(weight):
+                hook = functools.partial(self._deliver, place(name, "gradient", "backward"))
+                self._handles[id(weight)] = weight.register_hook(unserializable_hook(hook))
+                # The hook dies with its weight, whose id may then be used again.
+                weakref.finalize(hook, self._handles.pop, id(weight), None).atexit = False
+
+    def covers(self, weight: torch.Tensor) -> bool:
+        return id(weight) in self._handles
+
+    def remove(self) -> None:
+        for handle in list(self._handles.values()):
+            handle.remove()
+        self._handles.clear()
+
+    def _deliver(self, place: Place, gradient: torch.Tensor | None) -> None:
+        if gradient is not None and not torch.compiler.is_dynamo_compiling():
+            self._receive(place, gradient)
+
+
+internals.never_compile_alone(GradientHooks._deliver)

@@ -1,0 +1,243 @@
+"""Where PyTorch calls us: around every module, and at every op outside the modules.
+
+The module hooks are global, and not the model's own, because hooks on a model turn off its fast paths, which changes
+its results, and because they would go into every `deepcopy` and pickle of it. For the first reason too, the function
+mode is off inside modules.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
+
+from tb_nanplugin._adapters.torch import internals
+from tb_nanplugin._adapters.torch.observe.compiled import UNSEEN_IN_COMPILED, CompiledReadings, Traced, is_exporting
+from tb_nanplugin._adapters.torch.observe.device_asserts import raise_before_module
+from tb_nanplugin._watch import probes
+from tb_nanplugin._watch.session import Session
+
+_GLOBAL_HOOK_WARNING = r"Using `torch.compile\(module\)` when there are global hooks"
+_GRAD: Any = torch.Tensor.grad
+_FREQUENT = frozenset((_GRAD.__get__, _GRAD.__set__))
+"""`zero_grad` does these for every weight."""
+
+
+class Listener(Protocol):
+    def begin_call(self, module: nn.Module, args: Any, kwargs: Any, caller: FrameType) -> None:
+        """The loop calls a module."""
+
+    def enter(self, module: nn.Module, args: Any) -> None:
+        """That module begins, or one inside it."""
+
+    def between_own_hooks(self, module: nn.Module) -> None:
+        """A module that has forward hooks has run, and they have not."""
+
+    def leave(self, module: nn.Module, output: Any) -> None: ...
+
+    def end_call(self, output: Any) -> None: ...
+
+    def take_traced(self, traced: list[Traced]) -> None: ...
+
+    def take_probe(self, name: str, value: torch.Tensor, expected: int) -> None: ...
+
+
+OpHandler = Callable[[Any, Any, Any, FrameType], Any]
+
+
+class Hooks:
+    """Listens on the thread that made it, from then until `remove`."""
+
+    def __init__(self, session: Session, listener: Listener, run_op: OpHandler | None) -> None:
+        self.deaf = False
+        """While what runs is not the user's step: a recomputation for the backward pass, or a replay."""
+        self.admits: Callable[[nn.Module], bool] = lambda module: True
+        """Asked before each call that the loop makes to a module. What is not admitted counts as the loop's code."""
+        self._session, self._listener = session, listener
+        self._owner = (os.getpid(), threading.get_ident())
+        self._stack: list[tuple[nn.Module, RemovableHandle | None]] = []
+        self._outside = True
+        self._outermost: FrameType | None = None
+        self._compiled = CompiledReadings()
+        self._mode = _Outside(self, run_op) if run_op else None
+        self._lifted_from_below: list[TorchFunctionMode] | None = []
+        """None while the mode is on."""
+        self._handles = [
+            register_module_forward_pre_hook(self._enter),
+            register_module_forward_hook(self._leave, always_call=True),
+        ]
+        warnings.filterwarnings("ignore", _GLOBAL_HOOK_WARNING)
+        self._filter = warnings.filters[0]
+        probes.receivers.append(self.probe)
+        self.resume()
+
+    def pause(self) -> None:
+        if self._mode and self._lifted_from_below is None:
+            self._lifted_from_below = internals.lift_mode(self._mode)
+
+    def resume(self) -> None:
+        if self._mode and self._lifted_from_below is not None and self._handles and not self._stack:
+            internals.insert_mode(self._mode, self._lifted_from_below)
+            self._lifted_from_below = None
+
+    @contextlib.contextmanager
+    def deafened(self) -> Iterator[None]:
+        before, self.deaf = self.deaf, True
+        try:
+            yield
+        finally:
+            self.deaf = before
+            self._compiled.take()
+
+    def drain(self) -> None:
+        if self._compiled.traced:
+            self.safely(self._listener.take_traced, self._compiled.take())
+            if self._compiled.met_subgraph:
+                self._session.warn_once(
+                    "the modules inside a compiled checkpoint or branch cannot be seen. A replay still finds them",
+                    UNSEEN_IN_COMPILED,
+                )
+
+    def safely(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """`Session.contained`, at no cost until something goes wrong."""
+        try:
+            return function(*arguments)
+        except Exception:
+            with self._session.contained("a part of the model or the loop could not be watched"):
+                raise
+        return None
+
+    def remove(self) -> None:
+        self.pause()
+        self._unwind()
+        if self._handles:
+            while self._handles:
+                self._handles.pop().remove()
+            probes.receivers.remove(self.probe)
+            with contextlib.suppress(ValueError):
+                warnings.filters.remove(self._filter)  # type: ignore[attr-defined]
+
+    @property
+    def inside_module(self) -> bool:
+        return not self._outside
+
+    @property
+    def listens(self) -> bool:
+        return not self.deaf and threading.get_ident() == self._owner[1] and bool(self._handles)
+
+    def _enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            if not is_exporting():
+                self._compiled.enter(module, args, self._outside)
+            return
+        if not self.listens:
+            return
+        if self._stack and module is self._stack[0][0] and not is_running(self._outermost):
+            self._unwind()  # Ctrl-C ended its last call, and that runs no hooks.
+        if not self._stack and not self._begin(module, args, sys._getframe(1)):
+            return
+        late = None
+        if internals.has_forward_hooks(module):
+            late = module.register_forward_hook(self._leave_late, always_call=True)
+        self._stack.append((module, late))
+        self.drain()
+        self.safely(self._listener.enter, module, args)
+        raise_before_module(module, args)
+
+    def _begin(self, module: nn.Module, args: tuple[Any, ...], caller: FrameType) -> bool:
+        if os.getpid() != self._owner[0] or _is_tracing() or not self.admits(module):
+            return False
+        self.pause()
+        try:
+            self.drain()
+            kwargs = self.safely(internals.call_keywords, caller) or {}
+            self.safely(self._listener.begin_call, module, args, kwargs, caller)
+        except BaseException:
+            self.resume()
+            raise
+        self._outside, self._outermost = False, caller
+        return True
+
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            if not is_exporting():
+                self._compiled.leave(module, output, self._outside)
+        elif self._stack and self._stack[-1][0] is module and self.listens:
+            if self._stack[-1][1]:
+                self.safely(self._listener.between_own_hooks, module)
+            else:
+                self._left(module, output)
+
+    def _leave_late(self, module: nn.Module, args: Any, output: Any) -> None:
+        if not torch.compiler.is_dynamo_compiling() and self._stack and self._stack[-1][0] is module and self.listens:
+            self._left(module, output)
+
+    def _left(self, module: nn.Module, output: Any) -> None:
+        if late := self._stack.pop()[1]:
+            late.remove()
+        self.drain()
+        self.safely(self._listener.leave, module, output)
+        if not self._stack:
+            self._outside, self._outermost = True, None
+            self.safely(self._listener.end_call, output)
+            self.resume()
+
+    def _unwind(self) -> None:
+        while self._stack:
+            if late := self._stack.pop()[1]:
+                late.remove()
+        self._outside, self._outermost = True, None
+
+    def probe(self, name: str, value: Any, expected: int) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return None
+        if torch.compiler.is_dynamo_compiling():
+            self._compiled.probe(name, value, expected)
+            return value
+        if not self.listens:
+            return None
+        was_on = self._lifted_from_below is None
+        self.pause()
+        self.drain()
+        self.safely(self._listener.take_probe, name, value, expected)
+        if was_on:
+            self.resume()
+        return value
+
+
+class _Outside(TorchFunctionMode):
+    def __init__(self, tap: Hooks, run_op: OpHandler) -> None:
+        super().__init__()
+        self._tap, self._run_op = tap, run_op
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling() or func in _FREQUENT or not self._tap.listens or _is_tracing():
+            return func(*args, **(kwargs or {}))
+        self._tap.drain()
+        return self._run_op(func, args, kwargs or {}, sys._getframe(1))
+
+
+def _is_tracing() -> bool:
+    """Whatever we did with a tensor would end up in the traced or exported model."""
+    return torch.jit.is_tracing() or torch.compiler.is_compiling()
+
+
+def is_running(wanted: FrameType | None) -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame is not wanted:
+        frame = frame.f_back
+    return frame is not None
+
+
+internals.never_compile_alone(Hooks._enter, Hooks._leave, Hooks._leave_late, Hooks.probe, _Outside.__torch_function__)

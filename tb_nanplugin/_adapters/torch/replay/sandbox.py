@@ -1,0 +1,70 @@
+"""Lets a replay run on the real modules and leave no trace in them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from tb_nanplugin._adapters.torch import internals
+from tb_nanplugin._adapters.torch.replay.ambient import RandomState
+
+
+@contextlib.contextmanager
+def undisturbed(modules: Iterable[nn.Module], accelerators: Sequence[torch.device]) -> Iterator[None]:
+    """Op by op inside, and afterwards the modules' attributes and the random generators are as they were."""
+    random_state = RandomState(accelerators)
+    attributes = {module: vars(module).copy() for module in modules}
+    try:
+        for module, own in attributes.items():
+            set_attributes(module, own)
+        with torch.inference_mode(False), torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        for module, own in attributes.items():
+            vars(module).clear()
+            vars(module).update(own)
+        random_state.restore()
+
+
+def set_attributes(module: nn.Module, attributes: Mapping[str, Any]) -> None:
+    """To copies, as far as a forward pass may add to them or write to them."""
+    own = vars(module)
+    for key, value in attributes.items():
+        if key == "training" or key not in internals.MODULE_REGISTRIES:
+            if type(value) in (list, dict, set):
+                value = value.copy()
+            elif type(value) is torch.Tensor and not value.requires_grad:
+                value = value.clone()
+            own[key] = value
+
+
+@contextlib.contextmanager
+def stand_ins(modules: Iterable[nn.Module], values: Mapping[int, torch.Tensor]) -> Iterator[dict[int, torch.Tensor]]:
+    """Swaps each weight and buffer for a new tensor, and yields these by the ids of the real ones.
+
+    The new weights have no hooks and no gradient, so neither DDP nor the optimizer hears of the replay. `values`
+    holds those that have changed since the step began.
+    """
+    made: dict[int, torch.Tensor] = {}
+    saved = [(own, own.copy()) for m in modules for own in (internals.own_parameters(m), internals.own_buffers(m))]
+    try:
+        for registry, originals in saved:
+            for key, tensor in originals.items():
+                if tensor is not None and not torch.nn.parameter.is_lazy(tensor):
+                    if id(tensor) not in made:
+                        made[id(tensor)] = stand_in(tensor, values)
+                    registry[key] = made[id(tensor)]
+        yield made
+    finally:
+        for registry, originals in saved:
+            registry.clear()
+            registry.update(originals)
+
+
+def stand_in(tensor: torch.Tensor, values: Mapping[int, torch.Tensor]) -> torch.Tensor:
+    value = values.get(id(tensor), tensor).detach()
+    return nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value.clone()

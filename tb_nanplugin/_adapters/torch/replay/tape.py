@@ -1,0 +1,158 @@
+"""The calls that a loop made in one step, so that they can be made again: whole modules, and the ops between them."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from tb_nanplugin._adapters.torch import internals
+from tb_nanplugin._adapters.torch.replay.ambient import Ambient
+from tb_nanplugin._adapters.torch.tensors import is_inexact, map_leaves, tensors_in
+from tb_nanplugin._watch.options import REPLAY_BUDGET_BYTES
+from tb_nanplugin._watch.replay.source import Frame
+
+MAX_CALLS = 20_000
+
+_COPIED_BYTES = 16 << 20
+"""A larger input is held as it is, and a replay is refused if it has been written to since."""
+_CALLERS = 4
+"""Frames outside PyTorch that are kept for a call: enough to leave a helper library, too few to leave a trainer."""
+_TORCH_DIRECTORY = os.path.dirname(torch.__file__) + os.sep
+
+
+class Given:
+    """A tensor that entered the step from outside. Like `Result` it is no dataclass, so that it counts as a leaf."""
+
+    def __init__(self, original: torch.Tensor, copied: bool) -> None:
+        self.tensor = original.detach().clone() if copied else original.detach()
+        self.version = internals.version(self.tensor)
+        self.requires_grad = original.requires_grad
+        self.hides_graph = original.grad_fn is not None
+        """It has a history that the tape did not see."""
+        self.name: str | None = None
+        """Of a model's input. Any other is a target."""
+
+
+class Result:
+    def __init__(self, call: TapedCall, index: int) -> None:
+        self.call, self.index = call, index
+
+
+@dataclass(eq=False)
+class TapedCall:
+    target: Callable[..., Any]
+    arguments: Any
+    """(args, kwargs), with a `Given` or a `Result` for each tensor but the parameters."""
+    sources: list[Given | Result]
+    ambient: Ambient
+    callers: list[tuple[CodeType, int]]
+    """Each with its instruction, since working out a line takes time."""
+    is_pass: bool = False
+    """A call of a watched module."""
+    in_place: bool = False
+    returns_argument: bool = False
+    """Its result is its first argument, as with `x[0] = y`."""
+    attributes: dict[nn.Module, dict[str, Any]] = field(default_factory=dict)
+    """Of each module that ran, as they were before it did."""
+
+    @property
+    def frames(self) -> list[Frame]:
+        return [
+            Frame(code.co_filename, next((n for _, end, n in code.co_lines() if at < end), None) or 0, code.co_name)
+            for code, at in self.callers
+        ]
+
+
+class Tape:
+    def __init__(self, accelerators: Sequence[torch.device], copies: bool) -> None:
+        """Without `copies` the tape only tells what feeds the loss, and cannot be replayed."""
+        self.calls: list[TapedCall] = []
+        self.flaw: str | None = None
+        """Why it cannot be replayed."""
+        self.has_gap = False
+        """A custom `autograd.Function` ran outside the modules: its forward is on the tape, its backward is not."""
+        self.copies = copies
+        self._accelerators = accelerators
+        self._results: dict[int, tuple[weakref.ref[torch.Tensor], Result]] = {}
+        self._given: dict[tuple[int, int], tuple[weakref.ref[torch.Tensor], Given]] = {}
+        self._held_bytes = 0
+
+    def result_of(self, tensor: torch.Tensor) -> Result | None:
+        known = self._results.get(id(tensor))
+        return known[1] if known is not None and known[0]() is tensor else None
+
+    def made_any(self, tensors: Iterable[torch.Tensor]) -> bool:
+        return any(map(self.result_of, tensors))
+
+    def begin(self, target: Any, args: Any, kwargs: Any, caller: FrameType | None, random: bool) -> TapedCall:
+        """Before the call runs, since it may write to its arguments."""
+        sources: list[Given | Result] = []
+
+        def stand_in(leaf: Any) -> Any:
+            if not isinstance(leaf, torch.Tensor) or isinstance(leaf, nn.Parameter):
+                return leaf
+            sources.append(self.source_of(leaf))
+            return sources[-1]
+
+        arguments = map_leaves((args, kwargs), stand_in)
+        ambient = Ambient.now(self._accelerators, random and self.copies)
+        return TapedCall(target, arguments, sources, ambient, _callers(caller) if self.copies else [])
+
+    def end(self, call: TapedCall, result: Any) -> None:
+        if len(self.calls) >= MAX_CALLS or self._held_bytes > REPLAY_BUDGET_BYTES:
+            self._give_up()
+        self.calls.append(call)
+        for index, tensor in enumerate(tensors_in(result)):
+            if is_inexact(tensor) and not isinstance(tensor, nn.Parameter):  # Masks and indices are simply given.
+                self._results[id(tensor)] = (weakref.ref(tensor), Result(call, index))
+
+    def source_of(self, tensor: torch.Tensor) -> Given | Result:
+        if result := self.result_of(tensor):
+            self.has_gap |= tensor.grad_fn is not None and not result.call.ambient.grad_enabled
+            return result
+        key = (id(tensor), internals.version(tensor))
+        if (known := self._given.get(key)) is not None and known[0]() is tensor:
+            return known[1]
+        size = 0 if tensor.is_nested else tensor.numel() * tensor.dtype.itemsize
+        self._held_bytes += size
+        given = Given(tensor, copied=self.copies and size <= _COPIED_BYTES)
+        self._given[key] = (weakref.ref(tensor), given)
+        return given
+
+    def _give_up(self) -> None:
+        self.flaw = f"the step's inputs take over {REPLAY_BUDGET_BYTES >> 30} GiB, or it makes over {MAX_CALLS:,} calls"
+        self.copies = False
+        self.calls, self._results, self._given, self._held_bytes = [], {}, {}, 0
+
+
+def ancestors(calls: Iterable[TapedCall]) -> list[TapedCall]:
+    """These calls, and all that they take results from."""
+    found = dict.fromkeys(calls)
+    frontier = list(found)
+    while frontier:
+        for source in frontier.pop().sources:
+            if isinstance(source, Result) and source.call not in found:
+                found[source.call] = None
+                frontier.append(source.call)
+    return list(found)
+
+
+def in_torch(code: CodeType) -> bool:
+    return code.co_filename.startswith(_TORCH_DIRECTORY)
+
+
+def _callers(frame: FrameType | None) -> list[tuple[CodeType, int]]:
+    frames, wanted = [], _CALLERS
+    while frame is not None and wanted:
+        code = frame.f_code
+        frames.append((code, frame.f_lasti))
+        wanted -= not in_torch(code)
+        frame = frame.f_back
+    return frames

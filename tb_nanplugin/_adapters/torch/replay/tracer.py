@@ -1,0 +1,306 @@
+"""Reports each aten op of a replay to the lineage, under the name of the module that it runs in."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import functools
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from types import FrameType
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from tb_nanplugin._adapters.torch import internals
+from tb_nanplugin._adapters.torch.observe.device_asserts import raise_before_op
+from tb_nanplugin._adapters.torch.replay.second_opinion import is_finite_on_cpu
+from tb_nanplugin._adapters.torch.tensors import dtype_name, is_inexact, local_part, reducible, tensors_in, to_numpy
+from tb_nanplugin._records.kinds import NEGINF
+from tb_nanplugin._records.measure import count_kinds, element_kinds, measure
+from tb_nanplugin._records.model import Measurement, Phase, Replay, Spell
+from tb_nanplugin._watch import probes
+from tb_nanplugin._watch.replay.lineage import Lineage, Site, Value
+from tb_nanplugin._watch.replay.source import Frame, stack_between
+
+PLUMBING = (
+    "torch/nn/modules/module.py",
+    "torch/nn/functional.py",
+    "torch/_",
+    "torch/autograd/",
+    "torch/overrides.py",
+    "torch/utils/",
+)
+
+_SELECTS = ("where", "masked_fill")
+_FILLS = ("full", "fill", "full_like", "new_full", "scalar_tensor", "index_fill", "constant_pad_nd")
+_OVERWRITES = ("copy", "fill", "zero")
+_COPIES = ("_to_copy", "clone", "copy", "detach", "alias")
+_UNINITIALIZED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
+_MAX_ALIASES = 4
+
+Owner = Callable[[Sequence[nn.Module], str], tuple[str, Phase] | None]
+"""The name and phase for an op inside these modules, or None if none of them is watched."""
+
+
+class CollectiveError(Exception):
+    pass
+
+
+class HarmFoundError(Exception):
+    """Ends a replay at the first harm."""
+
+    def __init__(self, replay: Replay) -> None:
+        self.replay = replay
+
+
+class _Storage:
+    """Values are told apart by where they lie, since autograd hands back what it saved as new objects."""
+
+    def __init__(self) -> None:
+        self.writes = 0
+        self.bad_views: dict[Any, None] = {}
+
+
+class OpTracer(internals.TorchDispatchMode):
+    def __init__(self, spell: Spell, owner: Owner, plumbing: Sequence[str] = PLUMBING) -> None:
+        super().__init__()
+        self.lineage = Lineage(plumbing)
+        self.outer = Site("loss", "loss")
+        """Stands for the code around the running op, as far as no module does."""
+        self.base: FrameType | None = None
+        """Frames from here outward are not the step's."""
+        self.latest_bad: list[torch.Tensor] = []
+        self._owner = owner
+        self._modules: list[nn.Module] = []
+        self._storages: weakref.WeakKeyDictionary[Any, _Storage] = weakref.WeakKeyDictionary()
+        self._node_numbers: list[int] = []
+        self._node_sites: list[Site] = []
+        self._node_results: dict[int, tuple[Site, torch.Tensor]] = {}
+        self._generators: dict[torch.Generator, torch.Tensor] = {}
+        self._looking = False
+        self._unmeasured = spell.tensor.name if spell.tensor.role == "output" and not spell.measurement else None
+        self._watched_measurement: Measurement | None = None
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        thread = threading.get_ident()
+
+        def ours() -> bool:
+            return threading.get_ident() == thread
+
+        def enter(module: nn.Module, args: Any) -> None:
+            if ours():
+                self._modules.append(module)
+                if internals.has_forward_hooks(module):  # What they compute is the module's doing too.
+                    late[module] = module.register_forward_hook(leave_late, always_call=True)
+
+        def leave(module: nn.Module, args: Any, output: Any) -> None:
+            if ours() and module not in late and self._modules[-1:] == [module]:
+                self._modules.pop()
+                self._measure_if_watched(module, output)
+
+        def leave_late(module: nn.Module, args: Any, output: Any) -> None:
+            late.pop(module).remove()
+            leave(module, args, output)
+
+        late: dict[nn.Module, Any] = {}
+        probes.receivers.append(self._probe)
+        try:
+            with (
+                register_module_forward_pre_hook(enter),
+                register_module_forward_hook(leave, always_call=True),
+                # Each thread numbers its own nodes, and an accelerator's backward pass would run on another.
+                torch.autograd.set_multithreading_enabled(False),
+                self,
+            ):
+                yield
+        finally:
+            probes.receivers.remove(self._probe)
+            for handle in late.values():
+                handle.remove()
+            for generator, state in self._generators.items():
+                generator.set_state(state)
+
+    def copy_of(self, tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+        with self._look():
+            return tensor.clone().requires_grad_(requires_grad)
+
+    def enter(self, tensor: torch.Tensor, site: Site) -> None:
+        """A value that the step was given. If all that is bad in it is -Inf, it is taken for a mask."""
+        with self._look():
+            if is_inexact(tensor) and (value := self._value(tensor)) and value.bad:
+                self.lineage.enter(value, site, deliberate=_is_mask(value))
+                self._remember(tensor, value)
+
+    def blame(self, tensors: Sequence[torch.Tensor], spare_masks: bool = False) -> Replay | None:
+        with self._look():
+            values = [value for tensor in tensors if is_inexact(tensor) and (value := self._input(tensor))]
+            values = [value for value in values if value.bad and not (spare_masks and _is_mask(value))]
+            replay = self.lineage.blame(values)
+            if replay is None or replay.phase != "backward":
+                return replay and replace(replay, watched_measurement=self._watched_measurement)
+            # A derivative is named by its node, so it is the node's result that is described.
+            for site, result in self._node_results.values():
+                if (site.op, site.name) == (replay.op, replay.name):
+                    return replace(replay, dtype=dtype_name(result.dtype), measurement=measure(to_numpy(result)))
+            return replay
+
+    def stop_if_bad(self, tensor: torch.Tensor | None) -> None:
+        if tensor is not None and (replay := self.blame([tensor])):
+            raise HarmFoundError(replay)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._looking or op is torch.ops.aten.lift_fresh.default:  # A constant is laid on the op that uses it.
+            return op(*args, **kwargs)
+        if "c10d" in op.namespace:
+            raise CollectiveError("the step holds a collective op, and a replay joins none")
+        self.lineage.check_time()
+        name = op.overloadpacket.__name__.removesuffix("_")
+        raise_before_op(name, args)
+        for generator in (*args, *kwargs.values()):
+            if isinstance(generator, torch.Generator):
+                self._generators.setdefault(generator, generator.get_state())
+        node = None if internals.is_recomputing(sys._getframe()) else internals.running_node()
+        site = self._backward_site(node, name, op) if node else self._forward_site(name, op)
+        written = [tensor for tensor in tensors_in(internals.written_arguments(op, args, kwargs)) if is_inexact(tensor)]
+        statistics = internals.training_statistics(op, args, kwargs)
+        written += [] if node else statistics
+        unread = [*statistics, *(args[:1] if name in _OVERWRITES else ())]
+        inputs = self._inputs([arg for arg in args if not any(arg is other for other in unread)], site, written)
+        result = op(*args, **kwargs)
+        if name in _UNINITIALIZED and result.layout is torch.strided:
+            return result.zero_()  # Whatever lay in that memory would pass for a NaN of the step's.
+        for tensor in written:
+            if storage := self._storage(tensor):
+                storage.writes += 1
+        made = {id(tensor): tensor for tensor in (*tensors_in(result), *written) if is_inexact(tensor)}
+        outputs = [(tensor, value) for tensor in made.values() if (value := self._value(tensor))]
+        second_opinion = None if written else functools.partial(is_finite_on_cpu, op, args, kwargs)
+        self.lineage.follow(site, inputs, [value for _, value in outputs], second_opinion)
+        for tensor, value in outputs:
+            if value.bad:
+                self._remember(tensor, value)
+                self.latest_bad = [tensor]
+                if node:
+                    self._node_results[internals.node_number(node)] = (site, tensor)
+        return result
+
+    def _measure_if_watched(self, module: nn.Module, output: Any) -> None:
+        """An accelerator keeps no copy of a bad output, and only that shows the batch's rows in some layers."""
+        if self._unmeasured and (owner := self._owner([module], "")) and owner[0] == self._unmeasured:
+            with self._look():
+                values = (self._value(tensor) for tensor in tensors_in(output) if is_inexact(tensor))
+                if bad := next((value for value in values if value and value.bad), None):
+                    self._unmeasured, self._watched_measurement = None, measure(bad.fetch())
+
+    def _forward_site(self, name: str, op: Any) -> Site:
+        outer = self.outer
+        owner, phase = self._owner(self._modules, name) or (outer.name, outer.phase)
+        frames: list[Frame] = [*stack_between(sys._getframe(), self.base), *outer.frames]
+        site = Site(owner, phase, str(op.overloadpacket), frames, kind=_kind(name, op))
+        # Autograd makes an op's node just before the op runs.
+        if [number := internals.newest_node_number()] != self._node_numbers[-1:]:
+            self._node_numbers.append(number)
+            self._node_sites.append(site)
+        return site
+
+    def _backward_site(self, node: Any, name: str, op: Any) -> Site:
+        index = bisect.bisect_right(self._node_numbers, internals.node_number(node)) - 1
+        forward = self._node_sites[index] if index >= 0 else self.outer
+        return Site(
+            forward.name, "backward", node.name().rpartition("::")[2], forward.frames, forward.op, _kind(name, op)
+        )
+
+    def _inputs(self, args: Sequence[Any], site: Site, written: list[torch.Tensor]) -> list[Value]:
+        values = []
+        for argument in args:
+            if site.kind == "pointwise" and type(argument) in (int, float):
+                values.append(_constant(object(), np.array(argument)))
+            for tensor in tensors_in(argument):
+                numeric = is_inexact(tensor) or (site.kind == "pointwise" and tensor.dtype is not torch.bool)
+                if numeric and (value := self._input(tensor)):
+                    if any(tensor is target for target in written):
+                        value = replace(value, fetch=_constant(None, to_numpy(tensor).copy()).fetch)
+                    values.append(value)
+        return values
+
+    def _input(self, tensor: torch.Tensor) -> Value | None:
+        """A bad value that no op made as such was written through another view of its memory."""
+        value, storage = self._value(tensor), self._storage(tensor)
+        if value and value.bad and storage and storage.bad_views and value.key not in storage.bad_views:
+            aliases = [_constant(key, np.zeros(0)) for key in list(storage.bad_views)[-_MAX_ALIASES:]]
+            self.lineage.follow(self.outer, aliases, [value])
+            self._remember(tensor, value)
+        return value
+
+    def _value(self, tensor: torch.Tensor) -> Value | None:
+        if (local := local_part(tensor)) is None:
+            return None
+        bad = False
+        if is_inexact(local) and (elements := reducible(local)).numel():
+            bad = not torch.stack(torch.aminmax(elements)).isfinite().all()
+        key: Any = (local.layout, local.shape, local.dtype)
+        if storage := self._storage(local):
+            key = (storage, storage.writes, local.storage_offset(), local.stride(), *key)
+        return Value(key, dtype_name(local.dtype), bad, lambda: to_numpy(local))
+
+    def _storage(self, tensor: torch.Tensor) -> _Storage | None:
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            return None
+        memory = tensor.untyped_storage()
+        if (storage := self._storages.get(memory)) is None:
+            storage = self._storages[memory] = _Storage()
+            weakref.finalize(memory, _forget, weakref.ref(self.lineage), storage.bad_views).atexit = False
+        return storage
+
+    def _remember(self, tensor: torch.Tensor, value: Value) -> None:
+        if storage := self._storage(tensor):
+            storage.bad_views[value.key] = None
+
+    def _probe(self, name: str, value: Any, expected: int) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return None
+        with self._look():
+            if known := self._input(value):
+                self.lineage.excuse(known, expected)
+                within = self._owner(self._modules, "")
+                self.lineage.name_after_probe(known, name, within[0] if within else self.outer.name)
+        return value
+
+    @contextlib.contextmanager
+    def _look(self) -> Iterator[None]:
+        before, self._looking = self._looking, True
+        try:
+            yield
+        finally:
+            self._looking = before
+
+
+def _forget(lineage: weakref.ref[Lineage], keys: dict[Any, None]) -> None:
+    if alive := lineage():
+        for key in keys:
+            alive.forget(key)
+
+
+def _is_mask(value: Value) -> bool:
+    return count_kinds(element_kinds(value.fetch())).kinds == NEGINF
+
+
+def _constant(key: Any, array: np.ndarray) -> Value:
+    return Value(key, array.dtype.name, False, lambda: array)
+
+
+def _kind(name: str, op: Any) -> Literal["pointwise", "select", "fill", "other"]:
+    if name in _SELECTS:
+        return "select"
+    if name in _FILLS:
+        return "fill"
+    return "pointwise" if name in _COPIES or torch.Tag.pointwise in op.tags else "other"

@@ -1,0 +1,211 @@
+"""One `aminmax` per tensor, written into a sheet on its device. A sheet comes to the host in one transfer.
+
+The two extremes show NaN, +Inf and -Inf for certain and cannot overflow, so the tensor itself need not be kept.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+
+from tb_nanplugin._adapters.torch import internals
+from tb_nanplugin._adapters.torch.tensors import REDUCIBLE, is_inexact, is_ordinary, local_part, reducible
+from tb_nanplugin._records.kinds import NAN, NEGINF, POSINF
+from tb_nanplugin._records.model import Phase, Role
+
+PROBE = "probe"
+"""The layer type of a probe."""
+KEPT_BYTES = 256 << 20
+"""Copies of bad tensors that are held for their counts and masks, between two transfers."""
+
+_BLOCK_ROWS = 256
+_INTEGERS: dict[int, Literal["h", "i", "q"]] = {2: "h", 4: "i", 8: "q"}
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """Where a tensor is read. Made once and compared by identity, which keeps a step's bookkeeping cheap."""
+
+    name: str
+    role: Role
+    phase: Phase
+    layer_type: str | None = None
+    expected: int = 0
+
+
+class Screening:
+    """`magnitude` and `kinds` are known after the next `Screen.fetch`."""
+
+    __slots__ = ("device", "dtype", "extremes", "kinds", "magnitude", "place", "tensor")
+
+    def __init__(self, place: Place, dtype: torch.dtype, device: torch.device) -> None:
+        self.place, self.dtype, self.device = place, dtype, device
+        self.magnitude = math.nan
+        self.kinds = 0
+        self.extremes: Sequence[float] = (math.nan, math.nan)
+        self.tensor: torch.Tensor | None = None
+
+    def complete(self, extremes: Sequence[float]) -> None:
+        low, high = self.extremes = extremes
+        if low > -math.inf and high < math.inf:
+            self.magnitude, self.tensor = max(abs(low), abs(high)), None
+        else:
+            self.kinds = POSINF * (high == math.inf) | NEGINF * (low == -math.inf) or NAN
+
+
+class Clamp(NamedTuple):
+    """What a module does that only clips its input, or gives it another shape."""
+
+    low: float
+    high: float
+    shape: Sequence[int]
+
+
+class _Rows:
+    """Rows of (lowest, highest), for one dtype on one device."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.readings: list[Screening] = []
+        self._dtype, self._device = dtype, device
+        self._blocks: list[torch.Tensor] = []
+        self._cells: list[tuple[torch.Tensor, ...]] = []
+        self._bits: list[memoryview] = []
+        self._exponent = self._as_integers(torch.tensor([math.inf], dtype=dtype, device="cpu"))[0]
+
+    def add(self, values: torch.Tensor, reading: Screening) -> None:
+        if len(self.readings) == len(self._cells):
+            self._grow()
+        torch.aminmax(values, out=self._cells[len(self.readings)])
+        self.readings.append(reading)
+
+    def last_is_bad(self) -> bool | None:
+        """Known at once for a sheet in the host's own memory. None for any other."""
+        if not self._bits:
+            return None
+        block, row = divmod(len(self.readings) - 1, _BLOCK_ROWS)
+        bits, exponent = self._bits[block], self._exponent
+        return bits[2 * row] & exponent == exponent or bits[2 * row + 1] & exponent == exponent
+
+    def rows(self) -> torch.Tensor:
+        return (self._blocks[0] if len(self._blocks) == 1 else torch.cat(self._blocks))[: len(self.readings)]
+
+    def _grow(self) -> None:
+        with torch.inference_mode(False):  # Training could not write to a block that was made during validation.
+            block = torch.zeros(_BLOCK_ROWS, 2, dtype=self._dtype, device=self._device)
+            self._cells += zip(block[:, 0].unbind(), block[:, 1].unbind(), strict=True)
+        self._blocks.append(block)
+        if in_host_memory(block):
+            self._bits.append(self._as_integers(block.view(-1)))
+
+    def _as_integers(self, flat: torch.Tensor) -> memoryview:
+        return flat.view(torch.uint8).numpy().data.cast(_INTEGERS[self._dtype.itemsize])
+
+
+def in_host_memory(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu
+
+
+class Screen:
+    def __init__(self) -> None:
+        self._sheets: dict[tuple[torch.dtype, torch.device], _Rows] = {}
+        self._batches: list[tuple[list[Screening], torch.Tensor]] = []
+        self._repeats: list[tuple[Screening, Screening, Clamp | None]] = []
+        self._bad_before: set[Place] = set()
+        self._kept_bytes = 0
+
+    def read(self, place: Place, tensor: torch.Tensor, stays: bool = False) -> Screening | None:
+        """None if the tensor cannot hold a NaN. `stays`: it will be unchanged when the step is judged."""
+        dtype, device = tensor.dtype, tensor.device
+        sheet = self._sheets.get((dtype, device))
+        if sheet and is_ordinary(tensor) and tensor.is_contiguous():  # Nearly all are, and this runs for each.
+            values = local = tensor.detach()
+        elif is_inexact(tensor) and (part := local_part(tensor)) is not None:
+            values, local = reducible(part), part
+            sheet = self._sheet_for(values)
+        else:
+            return None
+        if not values.numel():
+            return None
+        reading = Screening(place, dtype, device)
+        sheet.add(values, reading)
+        if stays:
+            reading.tensor = local
+        elif (bad := sheet.last_is_bad()) or (bad is None and place in self._bad_before):
+            # Asking an accelerator would stall it, so there a place is kept from its second bad step on.
+            self._kept_bytes += local.numel() * dtype.itemsize
+            reading.tensor = local.clone() if self._kept_bytes <= KEPT_BYTES else None
+        return reading
+
+    def read_variables(self, variables: Iterable[tuple[Place, torch.Tensor]]) -> list[Screening]:
+        """For tensors that stay. An accelerator reads them together, since a launch costs more than most of them."""
+        readings: list[Screening | None] = []
+        groups: dict[tuple[torch.dtype, torch.device], list[Screening]] = defaultdict(list)
+        for place, tensor in variables:
+            together = not in_host_memory(tensor) and tensor.dtype in REDUCIBLE and place not in self._bad_before
+            if together and is_ordinary(tensor) and tensor.numel() and not tensor.is_meta:
+                readings.append(reading := Screening(place, tensor.dtype, tensor.device))
+                reading.tensor = tensor
+                groups[reading.dtype, reading.device].append(reading)
+            else:
+                readings.append(self.read(place, tensor, stays=True))
+        for group in groups.values():
+            peaks = internals.largest_magnitudes([reading.tensor for reading in group])
+            self._batches.append((group, torch.stack([-peaks, peaks], 1)))
+        return [reading for reading in readings if reading]
+
+    def repeat(self, place: Place, reading: Screening, clamp: Clamp | None = None) -> Screening:
+        """For the same tensor at another place, or a clamp of it, whose extremes follow from the tensor's."""
+        self._repeats.append((Screening(place, reading.dtype, reading.device), reading, clamp))
+        return self._repeats[-1][0]
+
+    def read_extremes(self, place: Place, extremes: torch.Tensor) -> Screening | None:
+        """For a tensor of which compiled code has left only the lowest and the highest element."""
+        reading = self.read(place, extremes, stays=True)
+        if reading:
+            reading.tensor = None
+        return reading
+
+    def fetch(self) -> None:
+        """Completes all readings, with one transfer for each device."""
+        batched = [reading for readings, _ in self._batches for reading in readings]
+        self._transfer()
+        for reading in batched:
+            if reading.kinds and reading.tensor is not None:
+                reading.tensor = reading.tensor.detach()
+                if reading.kinds != NAN:  # A largest magnitude has no sign.
+                    self._sheet_for(reading.tensor).add(reducible(reading.tensor), reading)
+        self._transfer()
+        for repeat, original, clamp in self._repeats:
+            extremes, repeat.tensor = original.extremes, original.tensor
+            if clamp:
+                extremes = [min(max(extreme, clamp.low), clamp.high) for extreme in extremes]  # A NaN stays.
+                if repeat.tensor is not None:
+                    repeat.tensor = repeat.tensor.clamp(clamp.low, clamp.high).reshape(clamp.shape)
+            repeat.complete(extremes)
+        self._repeats, self._kept_bytes = [], 0
+
+    def _sheet_for(self, values: torch.Tensor) -> _Rows:
+        if (key := (values.dtype, values.device)) not in self._sheets:
+            self._sheets[key] = _Rows(*key)
+        return self._sheets[key]
+
+    def _transfer(self) -> None:
+        parts, self._batches = self._batches, []
+        for sheet in self._sheets.values():
+            if sheet.readings:
+                parts.append((sheet.readings, sheet.rows()))
+                sheet.readings = []
+        for device in {rows.device for _, rows in parts}:
+            here = [part for part in parts if part[1].device == device]
+            rows = torch.cat([rows for _, rows in here]) if len(here) > 1 else here[0][1]
+            readings = [reading for readings, _ in here for reading in readings]
+            for reading, extremes in zip(readings, rows.tolist(), strict=True):
+                reading.complete(extremes)
+            if self._bad_before:
+                self._bad_before -= {reading.place for reading in readings}
+            self._bad_before |= {reading.place for reading in readings if reading.kinds}

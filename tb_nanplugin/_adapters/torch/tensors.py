@@ -1,0 +1,143 @@
+"""Finding the tensors in a value, and getting at their elements."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from tb_nanplugin._adapters.torch import internals
+
+_ATOMS = frozenset((type(None), bool, int, float, str))
+
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+REDUCIBLE = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
+
+def named_tensors(value: Any, name: str = "") -> list[tuple[str, torch.Tensor]]:
+    """Through tuples, lists, mappings and dataclasses, with paths such as `batch.image`."""
+    if isinstance(value, torch.Tensor):
+        return [(name, value)]
+    return [found for key, item in _items(value) for found in named_tensors(item, f"{name}.{key}")]
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        return [value]
+    found: list[torch.Tensor] = []
+    for item in value if type(value) is tuple else [item for _, item in _items(value)]:
+        if isinstance(item, torch.Tensor):
+            found.append(item)
+        elif type(item) not in _ATOMS:
+            found += tensors_in(item)
+    return found
+
+
+def map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:
+    """A like structure, with each leaf converted."""
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return kind([item if type(item) in _ATOMS else map_leaves(item, convert) for item in value])
+    if kind is dict:
+        return {key: item if type(item) in _ATOMS else map_leaves(item, convert) for key, item in value.items()}
+    if isinstance(value, torch.Tensor) or kind is torch.Size or not (items := _items(value)):
+        return convert(value)
+    converted = {key: map_leaves(item, convert) for key, item in items}
+    if isinstance(value, tuple):
+        return type(value)(*converted.values()) if hasattr(value, "_fields") else tuple(converted.values())
+    if isinstance(value, Mapping) and not hasattr(value, "__setitem__"):
+        return converted
+    result = copy.copy(value)
+    for key, item in converted.items():
+        if isinstance(value, Mapping | list):
+            result[key] = item
+        else:
+            object.__setattr__(result, key, item)  # The dataclass may be frozen.
+    return result
+
+
+def _items(value: Any) -> list[tuple[Any, Any]]:
+    if type(value) in _ATOMS:
+        return []
+    if type(value) is dict:
+        return list(value.items())
+    if isinstance(value, tuple | list):
+        return list(enumerate(value))
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if hasattr(type(value), "__dataclass_fields__"):
+        return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+    return []
+
+
+def is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.dtype.is_floating_point or tensor.dtype.is_complex
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    plain = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided
+    return plain and not tensor.is_nested and not internals.is_transformed(tensor)
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor | None:
+    """What this process holds of a tensor, detached. None if it has no elements that can be read."""
+    if type(tensor) not in PLAIN_TYPES:
+        if torch.nn.parameter.is_lazy(tensor):
+            return None
+        if hasattr(tensor, "to_local"):
+            return local_part(tensor.detach().to_local())
+        if tensor.is_nested:
+            return local_part(tensor.detach().values())
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return None
+        tensor = tensor.as_subclass(torch.Tensor)
+    if tensor.is_meta or internals.is_transformed(tensor):
+        return None
+    return tensor.detach().values() if tensor.is_nested else tensor.detach()
+
+
+def reducible(local: torch.Tensor) -> torch.Tensor:
+    """Its elements in any order, in a form that `aminmax` reads without a copy where there is one."""
+    if local.layout is not torch.strided:
+        local = internals.stored_values(local)
+    if local.dtype not in REDUCIBLE:
+        local = torch.view_as_real(local.resolve_conj()) if local.is_complex() else local
+        local = local if local.dtype in REDUCIBLE else local.float()
+    if not local.is_contiguous():
+        local = local.permute(sorted(range(local.ndim), key=local.stride, reverse=True))
+    return local
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    local = local_part(tensor)
+    if local is None:
+        return np.zeros(0, np.float32)
+    if local.layout is not torch.strided:
+        local = local.to_dense()
+    if local.is_floating_point() and local.dtype not in (torch.float16, torch.float32, torch.float64):
+        local = local.float()
+    return local.numpy(force=True)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def device_name(device: torch.device) -> str:
+    return f"{'GPU' if device.type == 'cuda' else device.type.upper()}:{device.index or 0}"
+
+
+def leaves_behind(roots: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The tensors to whose `grad` a backward pass from here would add."""
+    seen = {root.grad_fn for root in roots if root.grad_fn}
+    frontier = list(seen)
+    while frontier:
+        for node, _ in frontier.pop().next_functions:
+            if node is not None and node not in seen:
+                seen.add(node)
+                frontier.append(node)
+    return [node.variable for node in seen if hasattr(node, "variable")]

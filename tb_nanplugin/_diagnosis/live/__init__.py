@@ -1,0 +1,1 @@
+"""Tells harmful from harmless in the training process, as the steps come."""

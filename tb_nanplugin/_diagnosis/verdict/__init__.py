@@ -1,0 +1,1 @@
+"""From a run's records to its incidents, status, facts and advice."""

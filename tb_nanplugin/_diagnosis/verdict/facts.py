@@ -1,0 +1,189 @@
+"""What was observed about an incident, a sentence each. Guesses belong in `advice.py`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from tb_nanplugin._diagnosis.growth import growth_phrase, steady_factor
+from tb_nanplugin._diagnosis.live.harm import SCALER_SKIP_LIMIT
+from tb_nanplugin._diagnosis.results import Origin, to_json
+from tb_nanplugin._diagnosis.verdict.episodes import Outbreak
+from tb_nanplugin._diagnosis.verdict.origin import bad_indices, blamed_measurement
+from tb_nanplugin._diagnosis.wording import KIND_LABELS, counted, listing, tensor_label
+from tb_nanplugin._records.kinds import kind_names
+from tb_nanplugin._records.model import Scalar, Trend
+
+_ROLE_NOUNS = {"weight": "the weights", "slot": "the optimizer's slots", "state": "the layers' state"}
+
+
+def incident_facts(outbreak: Outbreak, origin: Origin, setting: dict[str, Scalar]) -> list[str]:
+    return [
+        *_the_op(outbreak, origin),
+        *_the_values(outbreak, origin),
+        *_the_batch(origin, outbreak.first.spell.batch_size),
+        *_the_lead_up(outbreak, setting),
+        *_the_spread(outbreak, origin),
+        *_the_outcome(outbreak, origin),
+        *_the_limits(outbreak, origin),
+    ]
+
+
+def _the_op(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
+    replay = outbreak.first.replay
+    if outbreak.first.spell.inherited:
+        yield "the value was there before the first watched step, so it was made earlier"
+    if replay and replay.op:
+        op = f"{replay.op}, in the derivative of {replay.forward_op}," if replay.forward_op else replay.op
+        if replay.operands and all(operand.value for operand in replay.operands):
+            given = " from " + listing([operand.value for operand in replay.operands])
+        elif any(operand.masked_row for operand in replay.operands):
+            given = " from a row that holds only -Inf"
+        elif largest := [operand.largest for operand in replay.operands if operand.largest is not None]:
+            given = f" from inputs of up to {max(largest):.4g}"
+        else:
+            given = ""
+        mixed = origin.counts is not None and len(kind_names(origin.counts.kinds)) > 1
+        yield f"{op} made {'its first bad value' if mixed else KIND_LABELS[origin.kind]}{given}"
+        if replay.hidden_by_select:
+            yield "a `where` kept the forward pass finite here, but its unselected branch is differentiated too"
+    if replay and replay.outcome == "differs":
+        yield f"the replay differs: {replay.reason}"
+
+
+def _the_values(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
+    if origin.counts is None or not origin.shape:
+        return
+    size = math.prod(origin.shape)
+    kinds = listing([f"{number:,} {KIND_LABELS[kind]}" for kind, number in to_json(origin.counts).items() if number])
+    tensor = f"{origin.dtype}{origin.shape}"
+    if origin.counts.total >= size:
+        yield f"all of {tensor} is bad: {kinds}"
+        return
+    yield f"{kinds} among the {size:,} values of {tensor}, the first at {origin.first_index}"
+    axes = bad_indices(blamed_measurement(outbreak.first))
+    for axis, (length, indices) in enumerate(zip(origin.shape, axes, strict=False)):
+        named_as_rows = axis == 0 and origin.rows
+        if indices and len(indices) == 1 and length > 1 and origin.counts.total > 1 and not named_as_rows:
+            subject = "the NaN" if origin.counts.nan and origin.counts.neginf else "they"
+            part = "row" if axis == 0 else "channel" if axis == len(origin.shape) - 1 else None
+            where = f"in one {part} ({indices[0]})" if part else f"at index {indices[0]} of axis {axis}"
+            yield f"{subject} all lie {where}"
+
+
+def _the_batch(origin: Origin, batch_size: int | None) -> Iterator[str]:
+    batch = f"batch {origin.batch:,}" if origin.batch is not None else "the batch"
+    batch += f" of epoch {origin.epoch:,}" if origin.epoch is not None else ""
+    if origin.rows and 1 < len(origin.rows) == batch_size:
+        yield f"every row of {batch} is affected"
+    elif origin.rows:
+        yield f"at fault: {'row' if len(origin.rows) == 1 else 'rows'} {listing(origin.rows, 8)} of {batch}"
+    elif origin.batch is not None:
+        yield f"in {batch}"
+    if origin.notes:
+        yield "noted: " + ", ".join(
+            f"{key}={_note(value, origin.rows, batch_size)}" for key, value in origin.notes.items()
+        )
+    if origin.capsule:
+        yield f"the batch and the weights from before the step are in {origin.capsule}"
+
+
+def _note(value: object, rows: list[int] | None, batch_size: int | None) -> str:
+    if not isinstance(value, list):
+        return str(value)
+    if rows and max(rows) < len(value) == batch_size:
+        return f"{listing([value[row] for row in rows], 8)} (at fault)"
+    return f"[{listing(value, 8)}]"
+
+
+def _the_lead_up(outbreak: Outbreak, setting: dict[str, Scalar]) -> Iterator[str]:
+    spell = outbreak.first.spell
+    if factor := steady_factor(spell.trend):
+        yield f"before that {tensor_label(spell.tensor)} grew {growth_phrase(factor, setting)}"
+    elif spell.trend and len(spell.trend.magnitudes) > 1:
+        yield f"before that {_movement(spell.trend, tensor_label(spell.tensor))}"
+    if spell.weight_trend and spell.weight_trend.name != spell.tensor.name and diverged(spell.weight_trend):
+        yield _movement(spell.weight_trend, spell.weight_trend.name)
+
+
+def diverged(trend: Trend) -> bool:
+    """Whether a weight grew beyond what learning does. Biases start at zero, so a ratio alone says nothing."""
+    return bool(trend.magnitudes) and trend.magnitudes[-1] >= 100 * max(min(trend.magnitudes), 1.0)
+
+
+def _movement(trend: Trend, label: str) -> str:
+    first, last = trend.magnitudes[0], trend.magnitudes[-1]
+    span = counted(trend.steps[-1] - trend.steps[0] if trend.steps else 0, "step")
+    if last > 10 * first or first > 10 * last:
+        return f"the magnitude of {label} went from {first:.3g} to {last:.3g} in {span}"
+    lowest, highest = f"{min(trend.magnitudes):.3g}", f"{max(trend.magnitudes):.3g}"
+    return f"the magnitude of {label} stayed " + (
+        f"at {lowest}" if lowest == highest else f"between {lowest} and {highest}"
+    )
+
+
+def _the_spread(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
+    first, spell = outbreak.first, outbreak.first.spell
+    if first.is_logged:
+        later = dict.fromkeys(episode.spell.tensor.name for episode in outbreak.episodes)
+        if followers := [name for name in later if name != origin.tensor]:
+            yield f"then {listing(followers)} went bad"
+        return
+    moved = (origin.tensor, origin.phase) != (origin.watched_tensor, origin.watched_phase)
+    if followers := list(dict.fromkeys([tensor_label(spell.tensor)] * moved + list(spell.followers))):
+        rest = spell.bad_tensors - (not moved) - len(followers)
+        yield f"in the same step it spread to {listing(followers + [f'{rest:,} more'] * (rest > 0), 5)}"
+    loss_steps = [episode.course.loss_step for episode in outbreak.episodes if episode.course.loss_step is not None]
+    if loss_steps and origin.phase != "loss":
+        yield "the loss showed it " + ("at once" if min(loss_steps) == origin.step else f"at step {min(loss_steps):,}")
+    elif not loss_steps and outbreak.reached != ["metric"] and outbreak.last_step > origin.step:
+        yield f"the loss did not show it: it was still finite at step {outbreak.last_step:,}"
+
+
+def _the_outcome(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
+    spell = outbreak.first.spell
+    damaged = [noun for role, noun in _ROLE_NOUNS.items() if role in outbreak.reached]
+    if was_kept_out(outbreak):
+        yield "the step was dropped, so it did not reach the weights, the optimizer's slots or the layers' state"
+    elif damaged and not spell.inherited:
+        guarded = outbreak.first.stream.start is not None and outbreak.first.stream.start.on_nan != "continue"
+        born_there = guarded and origin.phase == "update"
+        yield f"it reached {listing(damaged)}" + born_there * ": it was born in the update, so it could not be kept out"
+    elif is_collapsed_scale(outbreak):
+        yield f"the loss scaler skipped {SCALER_SKIP_LIMIT} or more steps in a row from here on: no scale avoids it"
+    elif spell.update == "scaler_skipped":
+        yield "the loss scaler skipped the update"
+    if outbreak.recurrences or outbreak.latest_start != origin.step:
+        times = f" {counted(outbreak.recurrences, 'time')}" if outbreak.recurrences else ""
+        lasts = ", and has lasted since" if outbreak.lasting else ""
+        yield f"it came back{times}, last at step {outbreak.latest_start:,}{lasts}"
+
+
+def was_kept_out(outbreak: Outbreak) -> bool:
+    return outbreak.first.spell.update == "dropped" and not outbreak.holds
+
+
+def is_collapsed_scale(outbreak: Outbreak) -> bool:
+    spell = outbreak.first.spell
+    return spell.update == "scaler_skipped" and spell.reached == ("gradient",)
+
+
+def _the_limits(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
+    """What the records cannot settle."""
+    if origin.replay == "unavailable":
+        yield f"this is the first among the watched tensors, and no replay could look closer: {origin.replay_reason}"
+    if not outbreak.first.is_logged:
+        return
+    rivals = [
+        episode.spell.tensor.name
+        for episode in outbreak.episodes
+        if episode.spell.tensor.name != origin.tensor
+        and (
+            (episode.stream is not outbreak.first.stream and episode.moment == outbreak.first.moment)
+            or (
+                episode.spell.clean_step is not None and episode.spell.clean_step + 1 < origin.step < episode.spell.step
+            )
+        )
+    ]
+    doubt = f"; whether {listing(list(dict.fromkeys(rivals)))} went bad before it is unknown" if rivals else ""
+    yield f"this is the first among the logged tensors{doubt}"

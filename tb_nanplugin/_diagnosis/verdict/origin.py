@@ -1,0 +1,97 @@
+"""An outbreak's origin, as the report gives it."""
+
+from __future__ import annotations
+
+import contextlib
+
+import numpy as np
+
+from tb_nanplugin._diagnosis.results import Origin, to_json
+from tb_nanplugin._diagnosis.verdict.episodes import Episode, Outbreak
+from tb_nanplugin._records.codec import DamagedRecordError
+from tb_nanplugin._records.kinds import INFINITE, NAN, POSINF, kind_names
+from tb_nanplugin._records.masks import mask_cells
+from tb_nanplugin._records.model import Measurement, Replay
+
+_BATCHED_ROLES = ("input", "target", "output")
+
+
+def describe_origin(outbreak: Outbreak, attempt: int) -> Origin:
+    episode = outbreak.first
+    spell, tensor, start = episode.spell, episode.spell.tensor, episode.stream.start
+    replay = episode.replay or Replay("unavailable")
+    measurement = blamed_measurement(episode)
+    kinds = replay.measurement.counts.kinds if replay.measurement else spell.kinds
+    first_index = _first_index(measurement, 0 if replay.measurement else tensor.expected)
+    notes = episode.stream.notes.get(spell.step) if spell.split == "train" else None
+    devices = [episode.stream.device_label(device) for device in replay.devices] or outbreak.devices
+    return Origin(
+        attempt=attempt,
+        step=spell.step,
+        step_range=[spell.step if spell.clean_step is None else min(spell.clean_step + 1, spell.step), spell.step],
+        split=episode.split,
+        phase=replay.phase or tensor.phase,
+        tensor=replay.name or tensor.name,
+        device=devices[0] if devices else episode.stream.device_label(tensor.device),
+        devices=devices,
+        kind=(kind_names(kinds) or ["nan"])[0],
+        counts=measurement.counts if measurement else None,
+        dtype=replay.dtype or tensor.dtype,
+        shape=list(measurement.shape) if measurement else None,
+        first_index=None if first_index is None else list(first_index),
+        op=replay.op,
+        source=replay.source,
+        replay=episode.replay.outcome if episode.replay else None,
+        replay_reason=replay.reason,
+        operands=[operand.value for operand in replay.operands],
+        watched_tensor=tensor.name,
+        watched_phase=tensor.phase,
+        order=tensor.order,
+        layer_type=tensor.layer_type,
+        epoch=spell.epoch,
+        batch=spell.batch,
+        rows=_rows_at_fault(episode),
+        notes=to_json(notes.values) if notes else {},
+        host=start.host if start else None,
+        rank=start.rank if start else None,
+        capsule=replay.capsule,
+    )
+
+
+def blamed_measurement(episode: Episode) -> Measurement | None:
+    """Of the op's result after a replay that found it, else of the watched tensor."""
+    return (episode.replay and episode.replay.measurement) or episode.spell.measurement
+
+
+def bad_indices(measurement: Measurement | None) -> list[list[int] | None]:
+    """For each axis the indices that hold a bad element, or None where pooling hides them. Empty without a mask."""
+    if measurement is None or measurement.mask is None:
+        return []
+    # Beside a NaN, -Inf is most often a mask that lies in every row.
+    blamed = NAN | POSINF if measurement.counts.nan else NAN | INFINITE
+    try:
+        hits = np.nonzero(np.atleast_1d(mask_cells(measurement.mask) & blamed))
+    except DamagedRecordError:
+        return []
+    return [
+        np.unique(hit).tolist() if pool == 1 else None for hit, pool in zip(hits, measurement.mask.pool, strict=False)
+    ]
+
+
+def _first_index(measurement: Measurement | None, expected: int) -> tuple[int, ...] | None:
+    """Passes over the kinds that are expected, where the mask is exact."""
+    if measurement and expected and (mask := measurement.mask) and set(mask.pool) == {1}:
+        with contextlib.suppress(DamagedRecordError, IndexError):
+            return tuple(np.argwhere(mask_cells(mask) & np.uint8(~expected & 0xFF))[0].tolist())
+    return measurement.first_index if measurement else None
+
+
+def _rows_at_fault(episode: Episode) -> list[int] | None:
+    spell, replay = episode.spell, episode.replay
+    candidates = [replay.measurement if replay else None]
+    if spell.tensor.role in _BATCHED_ROLES:
+        candidates += [spell.measurement, replay.watched_measurement if replay else None]
+    for measurement in candidates:
+        if measurement and measurement.shape[:1] == (spell.batch_size,) and (axes := bad_indices(measurement)):
+            return axes[0]
+    return None

@@ -1,0 +1,1 @@
+"""Magnitudes and kinds over the steps: the bulk records behind the heat map."""

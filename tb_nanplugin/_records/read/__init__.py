@@ -1,0 +1,1 @@
+"""Gets the verdict's records back, from the files or through TensorBoard."""

@@ -1,0 +1,189 @@
+"""Reads a logdir's event files directly, checking every checksum."""
+
+from __future__ import annotations
+
+import io
+import os
+import posixpath
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from google.protobuf.message import DecodeError
+from tensorboard.compat.proto import event_pb2, summary_pb2
+
+from tb_nanplugin._records.file_names import is_event_file, is_writer_directory, parts_by_stem
+from tb_nanplugin._records.framing import read_frames
+from tb_nanplugin._records.hparams import HPARAMS_TAG, decode_hparams
+from tb_nanplugin._records.paths import is_remote, remote_store
+from tb_nanplugin._records.read.logs import DirectoryLog, RunLog, assemble
+from tb_nanplugin._records.series import PLUGIN, TAG_PREFIX, Entry, from_summary
+
+# Events are parsed only if they hold one of these. The second is the plugin's name as protobuf spells it.
+_OUR_MARK = TAG_PREFIX.encode()
+_VERDICT_MARK = summary_pb2.SummaryMetadata.PluginData(plugin_name=PLUGIN).SerializeToString()
+_HPARAMS_MARK = HPARAMS_TAG.encode()
+_FAULTS_NAMED = 3
+_DOWNLOADS = 16
+_SNIFFED_BYTES = 1 << 20
+
+
+@dataclass
+class _FileLog(DirectoryLog):
+    is_ours: bool = False
+    """Whether its damage may hide records of ours."""
+
+
+def read_runs(logdir: str) -> list[RunLog]:
+    """Raises FileNotFoundError if there is no such directory, and another OSError if it cannot be listed."""
+    unlisted: list[DirectoryLog] = []
+    directories = _list_store(logdir) if is_remote(logdir) else dict(_list_disk(logdir, unlisted.append))
+    return assemble([*_read_directories(logdir, directories), *unlisted])
+
+
+def read_directory(logdir: str, directory: str) -> DirectoryLog:
+    return _read_directories(logdir, {directory: _list_directory(logdir, directory)})[0]
+
+
+def read_entries(logdir: str, directory: str) -> Iterator[Entry]:
+    """Every entry in one directory as it was written, the bulk and the readings too."""
+    for name in _list_directory(logdir, directory):
+        for summary in _read_summaries(_join(logdir, directory, name), _OUR_MARK, []):
+            yield from from_summary(summary)
+
+
+def _list_disk(logdir: str, on_unlisted: Callable[[DirectoryLog], None]) -> Iterator[tuple[str, list[str]]]:
+    if not os.path.isdir(logdir):
+        raise FileNotFoundError(f"{logdir} {'is a file' if os.path.exists(logdir) else 'does not exist'}")
+
+    def unlisted(error: OSError) -> None:
+        name = Path(error.filename).relative_to(logdir).as_posix()
+        if name == ".":
+            raise error
+        if name != "lost+found":
+            on_unlisted(DirectoryLog(name, damage=[f"{name}: cannot be listed ({error.strerror})"]))
+
+    # Links come last, so that a run keeps its own name rather than that of a `latest` that points to it.
+    seen, roots = set(), [logdir]
+    for root in roots:
+        for path, subdirectories, names in os.walk(root, onerror=unlisted):
+            if (real := os.path.realpath(path)) in seen:
+                subdirectories.clear()
+                continue
+            seen.add(real)
+            subdirectories.sort()
+            roots += filter(os.path.islink, (os.path.join(path, name) for name in subdirectories))
+            if files := sorted(filter(is_event_file, names)):
+                yield Path(path).relative_to(logdir).as_posix(), files
+
+
+def _list_store(url: str) -> dict[str, list[str]]:
+    try:
+        store, root = remote_store(url)
+        paths = store.find(root)
+    except OSError:
+        raise
+    except Exception as error:  # Each store's driver has exceptions of its own.
+        raise OSError(f"{url} cannot be listed ({type(error).__name__}: {error})") from error
+    if not paths:
+        raise FileNotFoundError(f"{url} does not exist")
+    directories = defaultdict(list)
+    for path in sorted(paths):
+        directory, name = posixpath.split(posixpath.relpath(path, root))
+        if is_event_file(name):
+            directories[directory or "."].append(name)
+    return directories
+
+
+def _list_directory(logdir: str, directory: str) -> list[str]:
+    path = _join(logdir, directory)
+    return _list_store(path).get(".", []) if is_remote(path) else sorted(filter(is_event_file, os.listdir(path)))
+
+
+def _join(logdir: str, *names: str) -> str:
+    return posixpath.join(logdir, *(name for name in names if name != "."))
+
+
+def _read_directories(logdir: str, directories: dict[str, list[str]]) -> list[DirectoryLog]:
+    files = [(logdir, directory, name) for directory, names in directories.items() for name in names]
+    with ThreadPoolExecutor(_DOWNLOADS) as pool:  # It starts no thread until it is used.
+        logs = (pool.map if is_remote(logdir) else map)(lambda file: _read_file(*file), files)
+        return [_merge(directory, names, [next(logs) for _ in names]) for directory, names in directories.items()]
+
+
+def _merge(directory: str, names: list[str], files: list[_FileLog]) -> DirectoryLog:
+    merged = DirectoryLog(directory)
+    series: dict[str, Entry] = {}
+    for file in files:
+        _keep_latest(series, file.series)
+        merged.damage += file.damage
+        merged.hparams |= file.hparams
+    merged.series = list(series.values())
+    for stem, parts in parts_by_stem(names).items():
+        if missing := max(parts) + 1 - len(parts):
+            merged.damage.append(
+                f"{directory}/{stem}: {missing:,} of its parts {'is' if missing == 1 else 'are'} missing"
+            )
+    # Damage in a directory that holds only other plugins' data is none of ours.
+    if merged.damage and not (series or is_writer_directory(directory) or any(file.is_ours for file in files)):
+        merged.damage.clear()
+    return merged
+
+
+def _read_file(logdir: str, directory: str, name: str) -> _FileLog:
+    log, path = _FileLog(directory), _join(logdir, directory, name)
+    series: dict[str, Entry] = {}
+    faults: list[str] = []
+    for summary in _read_summaries(path, _VERDICT_MARK, faults):
+        _keep_latest(series, from_summary(summary, (PLUGIN,)))
+        for value in summary.value:
+            if value.tag == HPARAMS_TAG:
+                log.hparams |= decode_hparams(value.metadata.plugin_data.content)
+    if not series and not faults and parts_by_stem([name]):
+        faults.append("holds no record")
+    if len(faults) > _FAULTS_NAMED:
+        faults[_FAULTS_NAMED - 1 :] = [f"{len(faults) - _FAULTS_NAMED + 1:,} more faults"]
+    log.series, log.damage = list(series.values()), [f"{directory}/{name}: {fault}" for fault in faults]
+    log.is_ours = bool(faults) and not series and _mentions_us(path)
+    return log
+
+
+def _keep_latest(series: dict[str, Entry], entries: list[Entry]) -> None:
+    for entry in entries:
+        earlier = series.get(entry.tag, entry)
+        series[entry.tag] = Entry(PLUGIN, entry.tag, earlier.head or entry.head, entry.point or earlier.point)
+
+
+def _read_summaries(path: str, mark: bytes, faults: list[str]) -> Iterator[summary_pb2.Summary]:
+    try:
+        with _open(path) as file:
+            for data in read_frames(file, faults.append):
+                if mark in data or _HPARAMS_MARK in data:
+                    try:
+                        yield event_pb2.Event.FromString(data).summary
+                    except (DecodeError, UnicodeDecodeError):
+                        faults.append("an event does not parse")
+    except Exception as error:  # Each store's driver has exceptions of its own.
+        faults.append(f"cannot be read ({getattr(error, 'strerror', None) or error})")
+
+
+def _mentions_us(path: str) -> bool:
+    """For a file in which no record of ours is intact. One that cannot be opened may well hold some."""
+    try:
+        with _open(path) as file:
+            return _OUR_MARK in file.read(_SNIFFED_BYTES)
+    except Exception:
+        return True
+
+
+def _open(path: str) -> IO[bytes]:
+    if not is_remote(path):
+        if not os.path.isfile(path):  # Opening a pipe would wait for ever.
+            raise OSError("not a regular file")
+        return open(path, "rb")
+    store, key = remote_store(path)
+    # A part is small and is fetched in one request. The user's own files may be huge.
+    return io.BytesIO(store.cat_file(key)) if parts_by_stem([posixpath.basename(key)]) else store.open(key, "rb")

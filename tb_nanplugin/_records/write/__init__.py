@@ -1,0 +1,1 @@
+"""Gets records into event files, on a disk or in a store."""

@@ -1,0 +1,1 @@
+"""Turns steps into records, in bounded space."""

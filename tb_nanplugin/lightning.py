@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tb_nanplugin._adapters.torch.trainers import DrivenWatch
-from tb_nanplugin._watch.options import OnNan, Options, ReplayOption
+from tb_nanplugin._watch.options import Expected, OnNan, Options, ReplayOption
 
 # Lightning comes under two names, and a trainer takes only its own package's callbacks.
 if "pytorch_lightning" in sys.modules and "lightning" not in sys.modules:
@@ -37,8 +37,9 @@ class NanCallback(Callback):
         hparams: Mapping[Any, Any] | None = None,
         replay: ReplayOption = "auto",
         capsule: bool = False,
+        expected: Expected | None = None,
     ) -> None:
-        self._options = Options(logdir, on_nan, initial_step, hparams, replay, capsule)
+        self._options = Options(logdir, on_nan, initial_step, hparams, replay, capsule, expected)
         self._watch: DrivenWatch | None = None
         self._global_step = 0
 

@@ -8,6 +8,7 @@ NAN = 1
 POSINF = 2
 NEGINF = 4
 INFINITE = POSINF | NEGINF
+ANY = NAN | INFINITE
 
 KIND_NAMES = {NAN: "nan", POSINF: "+inf", NEGINF: "-inf"}
 _BITS = {name: bit for bit, name in KIND_NAMES.items()}

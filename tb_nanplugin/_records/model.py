@@ -32,6 +32,22 @@ Update = Literal[
 Ending = Literal["closed", "stopped", "raised", "interrupted"]
 Scalar = str | int | float | bool | None
 
+VARIABLE_ROLES: tuple[Role, ...] = ("weight", "slot", "state")
+"""What a step hands on to the next, so that harm to it lasts."""
+PHASE_OF_ROLE: dict[Role, Phase] = {
+    "input": "input",
+    "target": "input",
+    "output": "forward",
+    "loss": "loss",
+    "gradient": "backward",
+    "weight": "update",
+    "slot": "update",
+    "state": "state",
+    "metric": "metric",
+}
+REVISION = 1
+"""Of the writer, within format 1. It tells a field that was left at its default from one that the writer lacked."""
+
 
 @dataclass(frozen=True)
 class Tensor:
@@ -54,6 +70,8 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Counts:
+    """How many elements there are of each kind."""
+
     nan: int = 0
     posinf: int = 0
     neginf: int = 0
@@ -101,6 +119,11 @@ class Start:
     on_nan: str = "continue"
     session: str | None = None
     """Shared by the streams of a watcher and of the processes forked from it, which are one attempt."""
+    ranks: int | None = None
+    """How many processes the job has, where `rank` is known."""
+    local_rank: int | None = None
+    """Its number among those on its machine, where a launcher has announced it."""
+    revision: int = 0
 
 
 @dataclass(frozen=True)
@@ -115,6 +138,16 @@ class Progress:
     ended: Ending | None = None
     gaps: tuple[tuple[int, int], ...] = ()
     """Ranges of steps whose history could not be written."""
+    missed: tuple[tuple[int, int], ...] = ()
+    """Ranges of steps that could not be read, or not in full."""
+    limits: tuple[str, ...] = ()
+    """What else the watcher could not observe, a sentence each."""
+    pending_validation: int | None = None
+    """The step of a validation batch that has run and is not judged yet."""
+    last_trained_step: int | None = None
+    """Unlike `last_step`, it leaves out the tensors that were logged one by one."""
+    predecessors: int | None = None
+    """How many writers had this directory before. It orders them whatever their clocks say."""
 
 
 @dataclass(frozen=True)
@@ -123,6 +156,8 @@ class Setting:
 
     values: dict[str, Scalar] = field(default_factory=dict)
     hparams: dict[str, Scalar] = field(default_factory=dict)
+    logged: bytes | None = None
+    """Which tensors are logged one by one: see `roster.py`. It comes in the points of one series."""
 
 
 @dataclass(frozen=True)
@@ -135,8 +170,32 @@ class Trend:
 
 
 @dataclass(frozen=True)
+class BatchPart:
+    """Which part of the user's batch a tensor was computed from."""
+
+    rows: int | None = None
+    """Its length: of one device, in one micro-batch."""
+    first_row: int | None = None
+    """Where it begins in the whole batch that this process was given for the step. None if that is not known."""
+    whole_rows: int | None = None
+    micro_batch: int | None = None
+    """From 1. None in a step that has only one."""
+    examples: tuple[int, ...] | None = None
+    """For each of its rows, the index in the user's array."""
+    shuffled: bool = False
+    """The framework chose the examples, so a row says nothing of the user's array."""
+    leading_axes: tuple[Literal["member", "turn"], ...] = ()
+    """The axes before the rows: of a `vmap`, or of a `scan`'s stacked inputs or results."""
+    turn: int | None = None
+    """Of the `scan` over batches in which the tensor was computed, from 0."""
+
+
+@dataclass(frozen=True)
 class Spell:
-    """The first step of an unbroken series of harmful steps, as one writer saw it."""
+    """The first step of an unbroken series of harmful steps, as one writer saw it.
+
+    It is written as soon as it is known, and once more when its tensor has been measured.
+    """
 
     id: int
     step: int
@@ -162,6 +221,11 @@ class Spell:
     trend: Trend | None = None
     weight_trend: Trend | None = None
     """Of the weight that grew most."""
+    part: BatchPart | None = None
+    raised: str | None = None
+    """The exception that ended the step."""
+    grave: bool = False
+    """The step left a variable bad, or ended in an exception."""
 
 
 @dataclass(frozen=True)
@@ -170,6 +234,10 @@ class Notes:
 
     step: int
     values: dict[str, Scalar | tuple[Scalar, ...]]
+    micro_batch: int | None = None
+    """The one that they were chosen for."""
+    of_whole_step: tuple[str, ...] = ()
+    """The keys that were noted before an earlier micro-batch, and not again."""
 
 
 @dataclass(frozen=True)
@@ -186,6 +254,10 @@ class Course:
     """When the loss first showed it."""
     holds: tuple[str, ...] = ()
     """A few of the variables that are still bad."""
+    damage_step: int | None = None
+    """When a variable was first left bad."""
+    untested: bool = False
+    """It ended because the run did, after a dropped step: the variables were finite, but no healthy step ran."""
 
 
 @dataclass(frozen=True)
@@ -201,6 +273,8 @@ class Harmless:
 
 @dataclass(frozen=True)
 class Source:
+    """A line of code."""
+
     file: str
     line: int
     function: str
@@ -246,6 +320,8 @@ class Replay:
     """Where the op's result was bad, if it lay on several devices."""
     watched_measurement: Measurement | None = None
     """Of the spell's own tensor, where the spell has none."""
+    part: BatchPart | None = None
+    """Of the op's result, where that is not the spell's."""
 
 
 @dataclass(frozen=True)
@@ -282,6 +358,8 @@ class History:
 
 @dataclass(frozen=True)
 class Finding:
+    """The exact look at one bad tensor in one step."""
+
     step: int
     split: Split
     tensor_id: int
@@ -290,6 +368,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Findings:
+    """Those that were gathered since the last write."""
+
     findings: tuple[Finding, ...]
 
 

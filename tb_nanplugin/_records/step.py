@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tb_nanplugin._records.model import Measurement, Split, Tensor, Update
+from tb_nanplugin._records.model import BatchPart, Measurement, Split, Tensor, Update
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +33,8 @@ class Step:
     kinds: np.ndarray | None = None
     """uint8 bits of the kinds that each tensor surely holds. None if all are finite."""
     measure: Callable[[int], Measurement | None] = lambda position: None
-    """The exact look at a bad tensor, where one can be had. Called for few, and only while the step is observed."""
+    """The exact look at a bad tensor, where one can be had. Called for few, only while the step is observed, and
+    after the verdict is on disk. It may raise."""
     split: Split = "train"
     update: Update = "applied"
     epoch: int | None = None
@@ -45,3 +46,19 @@ class Step:
     """The last step known to have left the optimizer's slots finite, where they are not screened at every step."""
     received: bool = False
     """The harm came from another worker, through a collective."""
+    left_kinds: np.ndarray | None = None
+    """For a dropped step whose variables were read before they were put back: `kinds`, with the variables and the
+    metrics as they were read again afterwards. Without it, `kinds` is what the step has left."""
+    raised: str | None = None
+    """The exception that ended the step before its time, as `describe_error` gives it."""
+    part: Callable[[int], BatchPart | None] = lambda position: None
+    """The part of the batch behind a bad tensor. Called like `measure`."""
+    is_constant: Callable[[int], bool] = lambda position: False
+    """Whether a variable is known not to be written by the step. Asked only of those that began with a NaN."""
+
+    def bad_positions(self) -> dict[int, int]:
+        """The kinds at each position that has any."""
+        if self.kinds is None:
+            return {}
+        positions = np.flatnonzero(self.kinds)
+        return dict(zip(positions.tolist(), self.kinds[positions].tolist(), strict=True))

@@ -6,27 +6,40 @@ import json
 import os
 import platform
 import sys
+from typing import NamedTuple
 
 import numpy as np
 
 from tb_nanplugin._records.model import Scalar
 
-_RANK_AND_SIZE = (("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"))
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
+)
 _LIBRARIES = ("tensorflow", "keras", "tf_keras", "torch", "jax", "flax", "optax", "transformers", "lightning")
 
 
-def launcher_rank() -> int | None:
-    """This worker's number among several, where a launcher has announced it."""
+class Worker(NamedTuple):
+    """One process's place in a job. All is None in a job of one."""
+
+    rank: int | None = None
+    ranks: int | None = None
+    local_rank: int | None = None
+
+
+def launched_worker() -> Worker:
+    """As a launcher has announced it."""
     try:
-        for rank, size in _RANK_AND_SIZE:
+        for rank, size, local in _LAUNCHERS:
             if int(os.environ.get(size, 1)) > 1:
-                return int(os.environ[rank])
+                local_rank = int(os.environ[local]) if local in os.environ else None
+                return Worker(int(os.environ[rank]), int(os.environ[size]), local_rank)
         config = json.loads(os.environ.get("TF_CONFIG", "{}"))
         chiefs, workers = (len(config["cluster"].get(job, ())) for job in ("chief", "worker"))
         offset = {"chief": 0, "worker": chiefs}[config["task"]["type"]]
-        return offset + int(config["task"]["index"]) if chiefs + workers > 1 else None
+        return Worker(offset + int(config["task"]["index"]), chiefs + workers) if chiefs + workers > 1 else Worker()
     except (KeyError, ValueError, TypeError, AttributeError):
-        return None
+        return Worker()
 
 
 def library_versions() -> dict[str, Scalar]:

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import sys
+from collections.abc import Callable, Iterator
+
+from tb_nanplugin._diagnosis.error import NonFiniteError
+from tb_nanplugin._diagnosis.wording import printable
 
 
 class _FallbackHandler(logging.Handler):
@@ -22,6 +27,32 @@ if logger.level == logging.NOTSET:
 
 def say(message: str, level: int = logging.WARNING) -> None:
     logger.log(level, "tb_nanplugin: %s", message)
+
+
+class Voice:
+    """The voice of one attempt gives each warning once."""
+
+    def __init__(self) -> None:
+        self._topics: set[str] = set()
+
+    def warn_once(self, message: str, topic: str | None = None) -> bool:
+        """Returns whether it was new."""
+        if is_new := (topic or message) not in self._topics:
+            self._topics.add(topic or message)
+            say(printable(message))
+        return is_new
+
+    @contextlib.contextmanager
+    def contained(self, consequence: str, on_fault: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """Turns a fault in the block into one warning that says what is missing because of it."""
+        try:
+            yield
+        except NonFiniteError:
+            raise
+        except Exception as error:
+            logger.debug("tb_nanplugin: the fault in full", exc_info=True)
+            self.warn_once(f"{consequence}, and training goes on ({describe_error(error)})", consequence)
+            on_fault()
 
 
 def describe_error(error: BaseException) -> str:

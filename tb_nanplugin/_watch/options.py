@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
-import argparse
-import dataclasses
+import fnmatch
 import operator
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
+from tb_nanplugin._records.kinds import parse_expected
 from tb_nanplugin._records.paths import as_logdir
+from tb_nanplugin._watch.plain import fields_of
 
 OnNan = Literal["continue", "stop", "raise", "skip"]
 ReplayOption = Literal["auto"] | bool
+Expected = Mapping[str, str | Iterable[str]]
 
-REPLAY_BUDGET_BYTES = 1 << 30
-"""The largest copy of the weights, per device, that `replay="auto"` will hold."""
+REPLAY_BUDGET_BYTES = 1 << 30  # TRANSITION
 
 
 @dataclass
 class Options:
+    """They are checked when they are given, not when training is under way."""
+
     logdir: Any
     on_nan: OnNan = "continue"
     initial_step: int | None = None
     hparams: Any = None
     replay: ReplayOption = "auto"
     capsule: bool = False
+    expected: Expected | None = None
+    _patterns: dict[str, int] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         self.logdir = as_logdir(self.logdir)
@@ -39,14 +44,26 @@ class Options:
             raise TypeError(f"capsule= got {self.capsule!r}; give True or False")
         if self.capsule and self.replay is False:
             raise ValueError("capsule=True saves what the replay keeps, but got replay=False; leave replay= out")
-        if isinstance(self.hparams, argparse.Namespace) or dataclasses.is_dataclass(self.hparams):
-            self.hparams = vars(self.hparams)
-        if self.hparams is not None and not isinstance(self.hparams, Mapping):
+        if self.hparams is not None and fields_of(self.hparams) is None:
             raise TypeError(f'hparams= got a {type(self.hparams).__name__}; give a dict, as in {{"lr": 0.01}}')
+        patterns = {} if self.expected is None else self.expected
+        if not isinstance(patterns, Mapping) or not all(isinstance(pattern, str) for pattern in patterns):
+            raise TypeError(
+                f"expected= got {self.expected!r}; give a dict from patterns of names to kinds, "
+                'as in {"episode_return": "nan", "*/mask": "-inf"}'
+            )
+        self._patterns = {pattern: parse_expected(kinds) for pattern, kinds in patterns.items()}
+
+    def expected_in(self, name: str) -> int:
+        """The kinds that `expected=` declares harmless in a tensor."""
+        kinds = 0
+        for pattern, declared in self._patterns.items():
+            if pattern == name or fnmatch.fnmatchcase(name, pattern):  # A name may hold brackets.
+                kinds |= declared
+        return kinds
 
     @property
-    def guards(self) -> bool:
-        """Whether a harmful step must be kept from the variables."""
+    def guards(self) -> bool:  # TRANSITION
         return self.on_nan != "continue"
 
 

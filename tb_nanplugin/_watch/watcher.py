@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
+import inspect
 import os
-from collections.abc import Callable, Iterable, Mapping
+import weakref
+from collections.abc import Iterable, Mapping
 from types import TracebackType
 from typing import Any
 
 from tb_nanplugin._records.kinds import parse_expected
 from tb_nanplugin._records.measure import as_numeric, measure
-from tb_nanplugin._watch.attach import Adapter, attach_to_models, attach_to_step
-from tb_nanplugin._watch.options import OnNan, Options, ReplayOption, as_step
+from tb_nanplugin._watch.attach import attach_to_models, attach_to_step
+from tb_nanplugin._watch.options import Expected, OnNan, Options, ReplayOption, as_step
 from tb_nanplugin._watch.probes import check_name
+from tb_nanplugin._watch.protocol import Adapter, StepFunction
 from tb_nanplugin._watch.session import Session, StopTraining
+
+_originals: weakref.WeakKeyDictionary[StepFunction, StepFunction] = weakref.WeakKeyDictionary()
+"""Of the wrapped steps, which come back when a notebook's cell is run again."""
 
 
 def watch(
@@ -26,41 +32,47 @@ def watch(
     hparams: Mapping[Any, Any] | None = None,
     replay: ReplayOption = "auto",
     capsule: bool = False,
+    expected: Expected | None = None,
 ) -> Watcher:
     """Watches a training loop, or arrays that you record, until the `with` block ends.
 
     Args:
         logdir: the run's directory. The records go into a directory of their own below it.
         model: a Keras model, `tf.Module` or `torch.nn.Module`, or a sequence of them. None for JAX and for arrays.
-        optimizer: its optimizer, or a sequence of them.
+        optimizer: its optimizer, or a sequence of them. With no model, the tensors that it updates are watched.
         on_nan: what a harmful step leads to: "continue", "stop", "raise" or "skip".
         initial_step: the number of the first step of a resumed run, where the framework does not know it.
         hparams: settings to compare runs by.
         replay: whether to run a failing step again to find the op and the line. "auto" does so unless a copy of
             the weights would take more than 1 GiB.
         capsule: whether to save the failing batch and the weights from before it in the logdir.
+        expected: the kinds that are harmless in the tensors whose names match a shell-style pattern, as in
+            `{"episode_return": "nan"}`.
     """
-    return Watcher(Options(logdir, on_nan, initial_step, hparams, replay, capsule), _listed(model), _listed(optimizer))
+    options = Options(logdir, on_nan, initial_step, hparams, replay, capsule, expected)
+    return Watcher(options, _listed(model), _listed(optimizer))
 
 
 class Watcher:
-    """What `watch` returns. Use it as a context manager, or call `close`."""
+    """What `watch` returns. Use it as a context manager, or call `close`. Entered again, it begins a new attempt."""
 
     def __init__(self, options: Options, models: list[Any], optimizers: list[Any]) -> None:
-        if optimizers and not models:
-            raise TypeError("watch got an optimizer but no model; call watch(logdir, model, optimizer)")
-        self._session = Session(options)
+        self._options, self._models, self._optimizers = options, models, optimizers
+        self._open()
+
+    def _open(self) -> None:
+        self._session = Session(self._options)
         self._recorded: set[tuple[str, str]] = set()
         self._early_notes: dict[str, Any] | None = None
         self._adapter: Adapter | None = None
-        if models:
+        if self._models or self._optimizers:
             try:
-                self._adapter = attach_to_models(self._session, models, optimizers)
+                self._adapter = attach_to_models(self._session, self._models, self._optimizers)
             except BaseException:
-                self._session.close()
+                self._session.close(interrupted=True)
                 raise
 
-    def wrap(self, step: Callable[..., Any], *, state: tuple[int, int] | None = None) -> Callable[..., Any]:
+    def wrap(self, step: StepFunction, *, state: tuple[int, int] | None = None) -> StepFunction:
         """Returns the step function with the watching built in. Each call of it is one step.
 
         Args:
@@ -70,9 +82,26 @@ class Watcher:
         self._require_open("wrap")
         if not callable(step):
             raise TypeError(f"wrap got a {type(step).__name__}; give the step function itself, without calling it")
-        self._adapter = self._adapter or attach_to_step(self._session, step)
-        self._session.note(self._early_notes or {})
-        return self._adapter.wrap(step, state)
+        if state is not None and (self._models or self._optimizers):
+            raise ValueError(
+                "wrap got state=, which is for a JAX step; a model keeps its state in variables, so leave it out"
+            )
+        step = _originals.get(step, step) if inspect.isfunction(step) else step
+        session, watched = self._session, self._watched(step, state)
+        if watched is step:
+            return step
+
+        @functools.wraps(watched)
+        def watched_while_open(*args: Any, **kwargs: Any) -> Any:
+            nonlocal session, watched
+            if self._session.closed:
+                return step(*args, **kwargs)
+            if session is not self._session:
+                session, watched = self._session, self._watched(step, state)
+            return watched(*args, **kwargs)
+
+        _originals[watched_while_open] = step
+        return watched_while_open
 
     def record(
         self,
@@ -102,7 +131,7 @@ class Watcher:
         if self._adapter is None:
             self._advance(number, (name, device))
         if session.observe_logged(
-            name, device, dtype, kinds, session.step if number is None else number, measure(array)
+            name, device, dtype, kinds, session.steps.current if number is None else number, measure(array)
         ):
             session.leave_loop()
 
@@ -122,33 +151,43 @@ class Watcher:
 
     def close(self) -> None:
         """Writes what is left, and leaves the model as it was."""
-        self._close(interrupted=False)
+        self._close(None)
 
     def __enter__(self) -> Watcher:
+        if self._session.closed:
+            self._open()
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> bool:
-        with contextlib.suppress(StopTraining):  # The last steps may be judged only now.
-            self._close(interrupted=error is not None)
-        return isinstance(error, StopTraining)
+        try:
+            self._close(error)
+        except StopTraining as stop:  # The last steps may be judged only now.
+            if stop.session is not self._session:
+                raise
+        return isinstance(error, StopTraining) and error.session is self._session
 
-    def _close(self, interrupted: bool) -> None:
+    def _watched(self, step: StepFunction, state: tuple[int, int] | None) -> StepFunction:
+        self._adapter = self._adapter or attach_to_step(self._session, step)
+        self._session.note(self._early_notes or {})
+        return self._adapter.wrap(step, state)
+
+    def _close(self, error: BaseException | None) -> None:
         try:
             if self._adapter:
-                self._adapter.close()
+                self._adapter.close(error)
         finally:
-            self._session.close(interrupted)
+            self._session.close(interrupted=error is not None)
 
     def _advance(self, number: int | None, tensor: tuple[str, str]) -> None:
         """With no training loop to follow, the records themselves say which step it is."""
         if number is None:
-            number = self._session.step + (tensor in self._recorded)
-        if number != self._session.step:
+            number = self._session.steps.current + (tensor in self._recorded)
+        if number != self._session.steps.current:
             self._recorded.clear()
         self._recorded.add(tensor)
-        self._session.step = number
+        self._session.steps.move_to(number)
         if self._early_notes:
             self._session.note(self._early_notes)
             self._early_notes = {}

@@ -8,8 +8,8 @@ import pytest
 import tb_nanplugin
 from tb_nanplugin._records.measure import measure
 from tb_nanplugin._records.model import Replay, Source
+from tb_nanplugin._watch.guard import MAX_DROPS_IN_A_ROW
 from tb_nanplugin._watch.replay.capsule import with_capsule
-from tb_nanplugin._watch.session import MAX_DROPS_IN_A_ROW
 from tests.core.helpers import DEAD, GRADIENTS, INF, NAN, Training, only_run, passing, spreading, warnings, where
 
 

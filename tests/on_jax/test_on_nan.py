@@ -4,7 +4,7 @@ import pytest
 
 import tb_nanplugin
 from tb_nanplugin._adapters.jax.steps import MAX_STEPS_IN_FLIGHT
-from tb_nanplugin._watch.session import MAX_DROPS_IN_A_ROW
+from tb_nanplugin._watch.guard import MAX_DROPS_IN_A_ROW
 from tests.on_jax.toys import (
     assert_same,
     batches,

@@ -13,7 +13,7 @@ from jax.experimental import io_callback
 
 import tb_nanplugin
 from tb_nanplugin._adapters.jax.replay.tape import CALLS_PER_COPY
-from tb_nanplugin._watch import session
+from tb_nanplugin._watch.replay import policy
 from tests.on_jax.toys import (
     assert_same,
     batches,
@@ -103,7 +103,7 @@ def test_one_copy_of_the_state_is_held_and_none_afterwards(logdir, donated):
 
 
 def test_over_the_budget_there_is_no_replay_and_the_start_says_so(train, monkeypatch, caplog):
-    monkeypatch.setattr(session, "REPLAY_BUDGET_BYTES", 100)
+    monkeypatch.setattr(policy, "BUDGET_BYTES", 100)
     run, _ = train(step_with(take_log), weights(), batches(at=2))
     assert (run.origin.step, run.origin.tensor, run.origin.replay) == (2, "loss", "unavailable")
     assert caplog.text.count("there will be no replay") == 1

@@ -139,7 +139,7 @@ def test_a_fault_from_a_random_stream_is_not_laid_on_the_compiler(tmp_path):
 
 
 def test_over_the_budget_there_is_no_copy_and_the_verdict_stands(tmp_path, said, monkeypatch):
-    monkeypatch.setattr("tb_nanplugin._watch.session.REPLAY_BUDGET_BYTES", 100)
+    monkeypatch.setattr("tb_nanplugin._watch.replay.policy.BUDGET_BYTES", 100)
     origin = watched_fit(tmp_path, price_model(), *prices(zero_at=[4])).origin
     assert (origin.tensor, origin.counts.neginf, origin.replay) == ("log", 1, "unavailable")
     assert "budget" in origin.replay_reason

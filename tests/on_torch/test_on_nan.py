@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import tb_nanplugin
-from tb_nanplugin._watch.session import MAX_DROPS_IN_A_ROW
+from tb_nanplugin._watch.guard import MAX_DROPS_IN_A_ROW
 from tests.on_torch.helpers import (
     DEVICE,
     NAN,

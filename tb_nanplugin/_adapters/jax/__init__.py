@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tb_nanplugin._watch.attach import Adapter
+from tb_nanplugin._watch.protocol import Adapter
 from tb_nanplugin._watch.session import Session
 
 

@@ -60,7 +60,7 @@ class JaxAdapter:
         _originals[watched] = step
         return watched
 
-    def close(self) -> None:
+    def close(self, error: BaseException | None = None) -> None:
         self._pipeline.close()
 
     def _stand_in(self, step: Callable[..., Any], pairs: StatePairs) -> tuple[Callable[..., Any], Callable[[], bool]]:

@@ -10,7 +10,7 @@ import keras
 
 from tb_nanplugin._adapters.keras.fit import FitProgress, keras_loop_frame
 from tb_nanplugin._watch.attach import attach_to_models
-from tb_nanplugin._watch.options import OnNan, Options, ReplayOption
+from tb_nanplugin._watch.options import Expected, OnNan, Options, ReplayOption
 from tb_nanplugin._watch.session import Session
 
 _running: list[FitProgress] = []
@@ -33,9 +33,10 @@ class NanCallback(keras.callbacks.Callback):
         hparams: Mapping[Any, Any] | None = None,
         replay: ReplayOption = "auto",
         capsule: bool = False,
+        expected: Expected | None = None,
     ) -> None:
         super().__init__()
-        self._options = Options(logdir, on_nan, initial_step, hparams, replay, capsule)
+        self._options = Options(logdir, on_nan, initial_step, hparams, replay, capsule, expected)
         self._progress: FitProgress | None = None
         self._training = False
 

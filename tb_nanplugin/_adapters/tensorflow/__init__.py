@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tb_nanplugin._watch.attach import Adapter
+    from tb_nanplugin._watch.protocol import Adapter
     from tb_nanplugin._watch.session import Session
 
 

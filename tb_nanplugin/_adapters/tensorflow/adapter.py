@@ -26,7 +26,7 @@ class TensorFlowAdapter:
             )
         return wrap_step(self._subject, self.fit_hooks, step)
 
-    def close(self) -> None:
+    def close(self, error: BaseException | None = None) -> None:
         self.fit_hooks.remove()
 
     def _build(self, model: Any, split: Split, make_plain: Callable[[], Any]) -> Callable[..., Any]:

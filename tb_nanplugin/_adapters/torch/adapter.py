@@ -50,7 +50,7 @@ class TorchAdapter:
     def end_validation(self) -> None:
         self._paused(self._loop.end_validation)
 
-    def close(self) -> None:
+    def close(self, error: BaseException | None = None) -> None:
         if self._closed:
             return
         self._closed = True

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from tb_nanplugin._diagnosis.error import NonFiniteError
 from tb_nanplugin._records.step import Step
-from tb_nanplugin._watch.session import Replayer, Session
+from tb_nanplugin._watch.session import Session
 
 
 class Ranks:
@@ -43,7 +43,7 @@ class Ranks:
         dist.all_reduce(votes, dist.ReduceOp.MAX, self._group)
         return votes.numpy().astype(bool).tolist()
 
-    def observe(self, step: Step, replay: Replayer, together: bool = True) -> bool:
+    def observe(self, step: Step, replay: Any, together: bool = True) -> bool:
         """`Session.observe`, but no rank halts alone, since the others would wait for it for ever.
 
         Unless all ranks are sure to be here `together`, a halt waits for the next step at which they are.

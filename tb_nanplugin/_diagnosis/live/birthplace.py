@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
+from tb_nanplugin._diagnosis.live.masks import looks_like_mask
 from tb_nanplugin._records.kinds import NEGINF
 from tb_nanplugin._records.step import Layout
 
@@ -40,8 +41,8 @@ def _may_reach_harm(layout: Layout, suspects: Mapping[int, int], position: int) 
     tensor = tensors[position]
     if tensor.role == "target":  # Labels do not enter the model, so they cannot explain a fault inside it.
         return not any(tensors[other].phase == "forward" and suspects[other] != NEGINF for other in suspects)
-    if suspects[position] == NEGINF and tensor.role in ("input", "output"):
-        # A mask looks like this, so it takes an unbroken trail of bad tensors to blame it.
+    if tensor.role in ("input", "output") and looks_like_mask(tensor.role, suspects[position]):
+        # It takes an unbroken trail of bad tensors to blame it.
         for later in range(position + 1, len(tensors)):
             if tensors[later].device == tensor.device and tensors[later].role in ("output", "loss"):
                 if later not in suspects:

@@ -3,42 +3,43 @@
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-import numpy as np
-
 from tb_nanplugin._diagnosis.live.birthplace import find_birthplace
+from tb_nanplugin._diagnosis.live.drafts import draft_spell
+from tb_nanplugin._diagnosis.live.known import HABIT, KnownValues, Place, place_of
+from tb_nanplugin._diagnosis.live.masks import looks_like_mask
 from tb_nanplugin._diagnosis.live.spells import SpellBook
-from tb_nanplugin._diagnosis.wording import tensor_label
-from tb_nanplugin._records.kinds import INFINITE, NEGINF
-from tb_nanplugin._records.model import Harmless, Role, Spell, Split, Tensor
+from tb_nanplugin._records.kinds import INFINITE
+from tb_nanplugin._records.model import VARIABLE_ROLES, Harmless, Role, Spell, Split, Tensor
 from tb_nanplugin._records.step import Layout, Step
 
 SCALER_SKIP_LIMIT = 30
 """Skips in a row after which a loss scale has collapsed: it has fallen by a factor of a billion."""
 
-_LASTING_ROLES: tuple[Role, ...] = ("weight", "slot", "state")
-_HARMED_ROLES = ("loss", *_LASTING_ROLES)
-_FOLLOWERS = 3
 _NAMED_HOLDS = 8
-_HABIT = 3
-"""How often a thing must have happened before it is expected to happen again."""
+_NAMES_NONFINITE = re.compile(r"\b(nans?|infs?|infinite|infinity|finite)\b", re.IGNORECASE)
 
 _Key = tuple[str, Role, str, int, Split | None]
 
 
 @dataclass
 class Judgement:
+    """What one step came to."""
+
     harmless: list[Harmless] = field(default_factory=list)
     """Those seen for the first time."""
     spell: int | None = None
     """The spell that harmed more than a metric in this step."""
+    births: dict[int, int] = field(default_factory=dict)
+    """For each spell that was born in this step, its tensor's position."""
 
 
 @dataclass
 class _OpenSpell:
+    """A spell that no healthy step has ended yet."""
+
     place: _Key
     split: Split
     holds: set[_Key] = field(default_factory=set)
@@ -47,41 +48,45 @@ class _OpenSpell:
 
 
 class HarmJudge:
-    """For watched steps, whose tensors have roles."""
+    """The judge of watched steps, whose tensors have roles."""
 
     def __init__(self, book: SpellBook) -> None:
+        self.known = KnownValues()
         self._book = book
         self._open: dict[int, _OpenSpell] = {}
-        self._harmless: dict[_Key, int] = defaultdict(int)
-        self._initial: dict[_Key, int] = defaultdict(int)
+        self._unproven: dict[Place, Spell] = {}
+        """Variables that began with a NaN. Each is a constant, unless a step writes it or its layer fails at once."""
         self._tainted_metrics: set[_Key] = set()
-        self._previous_training_step: int | None = None
+        self._unbroken: dict[Split, int | None] = {}
+        """The spell that has harmed every step since the last healthy one."""
+        self._clean_step: int | None = None
+        self._has_missed = False
         self._validation_step: int | None = None
         self._skips = 0
-        self._absorbed: Counter[_Key] = Counter()
-        self._steps = 0
+        self.steps = 0
         self._pattern: tuple[object, ...] = ()
         self._repeats = 0
-        self._last_spell: int | None = None
         self._first_skip: Spell | None = None
         self._keys: dict[tuple[Layout, Split], list[_Key]] = {}
 
     def judge_initial(self, step: Step) -> Judgement:
         """Takes the variables as they are before the first step."""
         judgement, inherited = Judgement(), {}
-        keys = self._keys_of(step)
-        for position, kinds in _bad_positions(step).items():
+        for position, kinds in self._unexcused(step, judgement).items():
             tensor = step.layout.tensors[position]
-            if tensor.role == "metric" or (not kinds & ~INFINITE and tensor.role != "slot"):
-                self._initial[_key(tensor, None)] = kinds & INFINITE
+            if tensor.role == "metric" or looks_like_mask(tensor.role, kinds):
+                self.known.initial[place_of(tensor)] = kinds & INFINITE
                 judgement.harmless.append(Harmless(step.number, step.split, tensor, kinds, "initial"))
+            elif (is_constant := step.is_constant(position)) or tensor.role == "state":
+                self.known.initial[place_of(tensor)] = kinds
+                self._unproven[place_of(tensor)] = draft_spell(step, {position: kinds}, [position], [position], None)
+                judgement.harmless += [Harmless(step.number, step.split, tensor, kinds, "initial")] * is_constant
             else:
                 inherited[position] = kinds
         if inherited:
-            draft = replace(self._draft(step, inherited, [min(inherited)], inherited), inherited=True)
-            spell = self._book.open(draft)
-            self._open[spell] = _OpenSpell(keys[min(inherited)], step.split, {keys[p] for p in inherited})
-            self._extend(spell, step, inherited)
+            draft = draft_spell(step, inherited, [min(inherited)], inherited, None)
+            spell = self._inherit(draft, [step.layout.tensors[position] for position in inherited], step)
+            judgement.births[spell] = min(inherited)
         return judgement
 
     def judge(self, step: Step) -> Judgement:
@@ -92,20 +97,31 @@ class HarmJudge:
             self._skips = self._skips + 1 if step.update == "scaler_skipped" else 0
             self._first_skip = self._first_skip if self._skips > 1 else None
         if self._is_routine(step):
-            judgement.spell = self._last_spell
+            judgement.spell = self._unbroken.get("train")
             for spell, state in self._open.items():
                 if state.split == "train":
                     state.last_step = step.number
                     self._book.extend(spell, step.number, (), self._book.courses[spell].holds)
         elif step.kinds is not None or self._open or self._tainted_metrics:
             self._judge_suspicious(step, judgement)
-        self._last_spell = judgement.spell
-        self._steps += 1
+        self.steps += 1
         if step.split == "train":
-            self._previous_training_step = step.number
+            self._unbroken["train"], self._clean_step, self._has_missed = judgement.spell, step.number, False
         else:
             self._validation_step = step.number
+            if judgement.spell is not None:
+                self._unbroken["validation"] = judgement.spell
         return judgement
+
+    def leap_to(self, number: int) -> None:
+        """A trainer may count more than one for a step. Then no step lies between the last and this."""
+        if self._clean_step is not None and not self._has_missed:
+            self._clean_step = number - 1
+
+    def miss(self, number: int) -> None:
+        """A training step could not be read, so harm that shows in the next may have begun in it."""
+        self._has_missed = True
+        self._clean_step = number - 1 if self._clean_step is None else min(self._clean_step, number - 1)
 
     def end_validation(self) -> None:
         """Only a whole pass without harm shows that validation is healthy again."""
@@ -116,22 +132,29 @@ class HarmJudge:
         self._validation_step = None
 
     def end_after_drop(self, step: int) -> None:
-        """The run's last step was dropped, so its harm has not lasted."""
+        """The run's last step was dropped. If the variables were finite afterwards, its harm has not lasted."""
         for spell, state in list(self._open.items()):
             if state.split == "train" and not state.holds:
-                self._close(spell, step)
+                self._close(spell, step, untested=True)
+
+    def held_before(self, spell: int, name: str, role: Role) -> bool:
+        """Whether a variable is bad through an earlier spell than this one."""
+        return any(key[:2] == (name, role) for s, state in self._open.items() if s != spell for key in state.holds)
 
     def _is_routine(self, step: Step) -> bool:
         """Whether it is as bad as the last few steps, whose judgement has settled: a dead run must stay cheap."""
-        if step.kinds is None or step.split != "train":
+        if step.kinds is None or step.split != "train" or step.raised:
             self._pattern = ()
             return False
-        pattern = (step.layout, step.kinds.tobytes(), step.update, min(self._skips, SCALER_SKIP_LIMIT))
+        left = None if step.left_kinds is None else step.left_kinds.tobytes()
+        pattern = (step.layout, step.kinds.tobytes(), left, step.update, min(self._skips, SCALER_SKIP_LIMIT))
         self._pattern, self._repeats = pattern, self._repeats + 1 if pattern == self._pattern else 0
-        return self._repeats >= _HABIT
+        return self._repeats >= HABIT
 
     def _judge_suspicious(self, step: Step, judgement: Judgement) -> None:
         tensors, keys = step.layout.tensors, self._keys_of(step)
+        if self._unproven and step.split == "train":
+            self._settle_unproven(step, judgement)
         bad = self._unexcused(step, judgement)
         healed = set(keys) - {keys[position] for position in bad}
         self._tainted_metrics -= healed
@@ -140,38 +163,82 @@ class HarmJudge:
         held = self._tainted_metrics.union(*(state.holds for state in self._open.values()))
         fresh = {position: kinds for position, kinds in bad.items() if keys[position] not in held}
 
-        harmed = [position for position in fresh if tensors[position].role in _HARMED_ROLES]
-        if not harmed and (step.update == "dropped" or self._skips >= SCALER_SKIP_LIMIT):
-            harmed = [position for position in fresh if tensors[position].role == "gradient"]
+        harmed = self._harmed(step, fresh)
         metrics = [position for position in fresh if tensors[position].role == "metric"]
         blamed = None
         if harmed:
-            blamed = judgement.spell = self._blame(
-                step, fresh, harmed, () if step.update == "dropped" else _LASTING_ROLES
-            )
+            blamed = judgement.spell = self._blame(step, fresh, harmed, judgement)
             # Running means stay NaN until they are reset, which is no harm of its own.
             self._tainted_metrics.update(keys[position] for position in metrics)
         elif metrics:
-            blamed = self._blame(step, fresh, metrics, ("metric",))
+            blamed = self._blame(step, fresh, metrics, judgement)
         elif not any(key[1] == "weight" for key in held):
             self._excuse(step, fresh, judgement)
 
         for spell, state in list(self._open.items()):
             if spell == blamed:
-                self._extend(spell, step, harmed + metrics)
+                self._extend(spell, step, [tensors[position].role for position in harmed + metrics])
             elif state.holds:
                 if state.split == step.split:
                     self._extend(spell, step, [])
             elif state.split == step.split == "train":
                 self._close(spell, step.number)
 
+    def _harmed(self, step: Step, fresh: dict[int, int]) -> list[int]:
+        """The positions at which this step did more harm than to a metric."""
+        tensors = step.layout.tensors
+        if harmed := [position for position in fresh if tensors[position].role in ("loss", *VARIABLE_ROLES)]:
+            return harmed
+        if step.raised and (fatal := self._cause_of_exception(step, fresh)):
+            return fatal
+        if step.update == "dropped" or self._skips >= SCALER_SKIP_LIMIT:
+            return [position for position in fresh if tensors[position].role == "gradient"]
+        return []
+
+    def _cause_of_exception(self, step: Step, fresh: dict[int, int]) -> list[int]:
+        """The last bad value, if nothing finite was computed after it or the exception speaks of such values."""
+        tensors = step.layout.tensors
+        computed = [p for p, tensor in enumerate(tensors) if tensor.role in ("input", "target", "output", "gradient")]
+        suspects = self._suspects(step, fresh, [])
+        bad = [p for p in computed if p in suspects and not looks_like_mask(tensors[p].role, suspects[p])]
+        if not bad or self._skips:
+            return []
+        last = max(bad, key=lambda position: tensors[position].order)
+        is_last = all(tensors[position].order <= tensors[last].order for position in computed)
+        return [last] if is_last or _NAMES_NONFINITE.search(step.raised or "") else []
+
+    def _settle_unproven(self, step: Step, judgement: Judgement) -> None:
+        for position, kinds in step.bad_positions().items():
+            tensor = step.layout.tensors[position]
+            if (draft := self._unproven.get(place_of(tensor))) is None:
+                continue
+            if step.is_constant(position):
+                judgement.harmless += self.known.note(Harmless(draft.step, draft.split, tensor, kinds, "initial"))
+            elif (spell := next((s for s in self._open if self._book.spells[s].inherited), None)) is not None:
+                self._adopt(spell, [tensor])
+            else:
+                judgement.births[self._inherit(draft, [tensor], step)] = position
+
+    def _inherit(self, draft: Spell, variables: list[Tensor], step: Step) -> int:
+        spell = self._book.open(replace(draft, inherited=True, grave=True))
+        self._open[spell] = _OpenSpell(_key(draft.tensor, None), "train")
+        self._adopt(spell, variables)
+        self._extend(spell, step, [variable.role for variable in variables])
+        return spell
+
+    def _adopt(self, spell: int, variables: list[Tensor]) -> None:
+        for variable in variables:
+            self._unproven.pop(place_of(variable), None)
+            self.known.initial.pop(place_of(variable), None)
+            self._open[spell].holds.add(_key(variable, None))
+
     def _unexcused(self, step: Step, judgement: Judgement) -> dict[int, int]:
         bad = {}
-        for position, kinds in _bad_positions(step).items():
+        for position, kinds in step.bad_positions().items():
             tensor = step.layout.tensors[position]
             if kinds & tensor.expected:
-                self._note_harmless(Harmless(step.number, step.split, tensor, kinds, "expected"), judgement)
-            if kinds := kinds & ~tensor.expected & ~self._initial.get(_key(tensor, None), 0):
+                judgement.harmless += self.known.note(Harmless(step.number, step.split, tensor, kinds, "expected"))
+            if kinds := self.known.unexcused(tensor, kinds):
                 bad[position] = kinds
         return bad
 
@@ -181,98 +248,75 @@ class HarmJudge:
         gradients = [position for position in fresh if tensors[position].role == "gradient"]
         if gradients and self._skips and self._first_skip is None:
             ties = find_birthplace(step.layout, self._suspects(step, fresh, gradients), gradients)
-            self._first_skip = self._draft(step, fresh, ties, gradients)
-        self._absorbed.update(_key(tensors[position], None) for position in fresh)
+            self._first_skip = draft_spell(step, fresh, ties, gradients, self._clean_step)
         for position, kinds in fresh.items():
-            if not (self._skips and position in gradients[1:]):  # One overflow reaches every gradient after it.
-                scaled = self._skips and tensors[position].role == "gradient"
-                sight = Harmless(
-                    step.number, step.split, tensors[position], kinds, "loss_scale" if scaled else "absorbed"
-                )
-                self._note_harmless(sight, judgement)
-
-    def _note_harmless(self, sight: Harmless, judgement: Judgement) -> None:
-        key = _key(sight.tensor, None)
-        kinds = sight.kinds & sight.tensor.expected if sight.reason == "expected" else sight.kinds
-        if kinds & ~self._harmless[key]:
-            self._harmless[key] |= kinds
-            judgement.harmless.append(replace(sight, kinds=kinds))
+            tensor = tensors[position]
+            self.known.note_absorbed(tensor)
+            is_scaled = self._skips and tensor.role == "gradient"
+            sight = Harmless(step.number, step.split, tensor, kinds, "loss_scale" if is_scaled else "absorbed")
+            judgement.harmless += self.known.note(sight)
 
     def _suspects(self, step: Step, fresh: dict[int, int], harmed: list[int]) -> dict[int, int]:
         """All but the kinds that an input or a layer has held before without doing harm."""
         suspects = {position: fresh[position] for position in harmed}
         for position, kinds in fresh.items():
-            tensor = step.layout.tensors[position]
-            known = 0 if tensor.role == "gradient" else self._harmless.get(_key(tensor, None), 0)
-            if tensor.role != "target" and self._absorbed[_key(tensor, None)] < min(_HABIT, self._steps):
-                known &= NEGINF  # A stray NaN that once did no harm may well do it now.
-            if kinds & ~known and position not in suspects:
-                suspects[position] = kinds & ~known
+            if new := kinds & ~self.known.habitual(step.layout.tensors[position], self.steps):
+                suspects.setdefault(position, new)
         return suspects
 
-    def _blame(self, step: Step, fresh: dict[int, int], harmed: list[int], lasting: tuple[Role, ...]) -> int:
+    def _blame(self, step: Step, fresh: dict[int, int], harmed: list[int], judgement: Judgement) -> int:
         """The spell that the harm belongs to, opened if it is new."""
         tensors, keys = step.layout.tensors, self._keys_of(step)
+        is_metric = tensors[harmed[0]].role == "metric"
+        left = {
+            keys[position]
+            for position in harmed
+            if tensors[position].role in (*VARIABLE_ROLES, "metric")
+            if step.left_kinds is None or self.known.unexcused(tensors[position], int(step.left_kinds[position]))
+        }
         spell = next((s for s, state in self._open.items() if any(key[1] == "weight" for key in state.holds)), None)
+        if spell is None and not is_metric and self._unbroken.get(step.split) in self._open:
+            spell = self._unbroken[step.split]
         if spell is None:
             suspects = self._suspects(step, fresh, harmed)
             ties = find_birthplace(step.layout, suspects, harmed)
-            spell = self._spell_at(tensors[ties[0]], step.split)
+            spell = self._spell_at(tensors[ties[0]], step)
         if spell is None:
-            draft = self._draft(step, suspects, ties, harmed)
-            if self._first_skip and draft.reached == ("gradient",):
-                draft = self._first_skip
-            spell = self._book.open(draft)
+            draft = draft_spell(step, suspects, ties, harmed, self._clean_step)
+            is_collapse = self._first_skip is not None and draft.reached == ("gradient",)
+            draft = self._first_skip if self._first_skip and is_collapse else draft
+            spell = self._book.open(replace(draft, grave=bool(step.raised or (left and not is_metric))))
             self._open[spell] = _OpenSpell(keys[ties[0]], step.split)
-        self._open[spell].holds.update(keys[position] for position in harmed if tensors[position].role in lasting)
+            judgement.births |= {} if is_collapse else {spell: ties[0]}
+        self._open[spell].holds |= left
         return spell
 
-    def _spell_at(self, birthplace: Tensor, split: Split) -> int | None:
-        """The open spell that was born here, or whose bad variable belongs to this layer, weight or metric."""
+    def _spell_at(self, birthplace: Tensor, step: Step) -> int | None:
+        """The spell that was born here, or whose bad variable belongs to this layer, weight or metric."""
         names = (birthplace.name, _owner(birthplace.name) if birthplace.role in ("state", "metric") else None)
         for spell, state in self._open.items():
-            if state.split == split and state.place[:2] == (birthplace.name, birthplace.role):
+            if state.split == step.split and state.place[:2] == (birthplace.name, birthplace.role):
                 return spell
             if self._skips >= SCALER_SKIP_LIMIT and self._book.spells[spell].update == "scaler_skipped":
                 return spell
-            if any(_owner(key[0]) in names and key[4] in (None, split) for key in state.holds):
+            if any(_owner(key[0]) in names and key[4] in (None, step.split) for key in state.holds):
                 return spell
+        if not self.steps and birthplace.role == "output":
+            for draft in list(self._unproven.values()):
+                if _owner(draft.tensor.name) == birthplace.name:
+                    return self._inherit(draft, [draft.tensor], step)
         return None
 
-    def _draft(self, step: Step, suspects: dict[int, int], ties: list[int], harmed: Iterable[int]) -> Spell:
-        tensors = step.layout.tensors
-        tensor = tensors[ties[0]]
-        later = sorted((tensors[p] for p in suspects if tensors[p].order > tensor.order), key=lambda t: t.order)
-        followers = tuple(dict.fromkeys(tensor_label(t) for t in later if tensor_label(t) != tensor_label(tensor)))
-        sampled = tensor.role == "slot" and step.slots_clean_at is not None
-        clean_step = step.slots_clean_at if sampled else self._previous_training_step
-        return Spell(
-            id=0,
-            step=step.number,
-            split=step.split,
-            tensor=tensor,
-            kinds=suspects[ties[0]],
-            devices=tuple(dict.fromkeys(tensors[position].device for position in ties)),
-            reached=tuple(dict.fromkeys(tensors[position].role for position in harmed)),
-            measurement=step.measure(ties[0]),
-            clean_step=clean_step if step.split == "train" else None,
-            update=step.update,
-            epoch=step.epoch,
-            batch=step.batch,
-            batch_size=step.batch_size,
-            followers=followers[:_FOLLOWERS],
-            bad_tensors=1 + len(followers),
-        )
-
-    def _extend(self, spell: int, step: Step, harmed: Iterable[int]) -> None:
+    def _extend(self, spell: int, step: Step, reached: Iterable[Role]) -> None:
         state = self._open[spell]
         state.last_step = step.number
         holds = tuple(sorted({key[0] for key in state.holds})[:_NAMED_HOLDS])
-        self._book.extend(spell, step.number, (step.layout.tensors[position].role for position in harmed), holds)
+        is_damaged = any(key[1] in VARIABLE_ROLES for key in state.holds)
+        self._book.extend(spell, step.number, reached, holds, is_damaged)
 
-    def _close(self, spell: int, step: int) -> None:
+    def _close(self, spell: int, step: int, untested: bool = False) -> None:
         del self._open[spell]
-        self._book.close(spell, step)
+        self._book.close(spell, step, untested)
 
     def _keys_of(self, step: Step) -> list[_Key]:
         if (step.layout, step.split) not in self._keys:
@@ -282,16 +326,9 @@ class HarmJudge:
         return self._keys[step.layout, step.split]
 
 
-def _bad_positions(step: Step) -> dict[int, int]:
-    if step.kinds is None:
-        return {}
-    positions = np.flatnonzero(step.kinds)
-    return dict(zip(positions.tolist(), step.kinds[positions].tolist(), strict=True))
-
-
 def _key(tensor: Tensor, split: Split | None) -> _Key:
     # Training and validation share a metric's variables, but reset them in turn.
-    return tensor.name, tensor.role, tensor.device, tensor.occurrence, split if tensor.role == "metric" else None
+    return *place_of(tensor), split if tensor.role == "metric" else None
 
 
 def _owner(name: str) -> str:

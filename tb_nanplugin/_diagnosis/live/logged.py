@@ -41,10 +41,10 @@ class LoggedJudge:
                     kinds=kinds,
                     devices=(tensor.device,),
                     reached=("logged",),
-                    measurement=step.measure(0),
                     clean_step=clean if clean < step.number else None,
                 )
                 spells.add(spell := self._book.open(draft))
+                judgement.births[spell] = 0
             self._book.extend(spell, step.number)
             judgement.spell = spell
             if (healthy_at := self._clean.get(key, step.number)) > self._book.courses[spell].last_step:

@@ -15,6 +15,8 @@ _SPELLS_PER_PLACE_BEYOND = 2
 
 
 class SpellBook:
+    """The book numbers a stream's spells and keeps their courses."""
+
     def __init__(self) -> None:
         self.spells: list[Spell] = []
         self.courses: list[Course] = []
@@ -26,24 +28,27 @@ class SpellBook:
     def open(self, draft: Spell) -> int:
         """Gives `draft` its id, or past the limits reopens the last spell of its place."""
         tensor = draft.tensor
-        earlier = self._by_place[tensor.name, tensor.role, tensor.device, draft.split]
+        earlier = self._by_place[tensor.name, tensor.role, tensor.device, draft.split, draft.grave]
         self.turned = True
         if (
             len(self.spells) >= _SPELLS_PER_STREAM
             and len(earlier) >= _SPELLS_PER_PLACE_BEYOND
             and draft.step >= min(self.spells[spell].step for spell in earlier)
         ):
-            self._change(earlier[-1], since=draft.step, healthy_at=None)
+            self._change(earlier[-1], since=draft.step, healthy_at=None, untested=False)
             return earlier[-1]
         earlier.append(len(self.spells))
         self.spells.append(replace(draft, id=earlier[-1]))
         self.courses.append(Course(last_step=draft.step, steps=0, since=draft.step, reached=draft.reached))
         return earlier[-1]
 
-    def extend(self, spell: int, step: int, reached: Iterable[Role] = (), holds: tuple[str, ...] = ()) -> None:
+    def extend(
+        self, spell: int, step: int, reached: Iterable[Role] = (), holds: tuple[str, ...] = (), is_damaged: bool = False
+    ) -> None:
         course = self.courses[spell]
         roles = tuple(dict.fromkeys([*course.reached, *reached]))
-        self.turned |= roles != course.reached
+        damage_step = step if is_damaged and course.damage_step is None else course.damage_step
+        self.turned |= (roles, damage_step) != (course.reached, course.damage_step)
         self._change(
             spell,
             last_step=max(step, course.last_step),
@@ -51,11 +56,12 @@ class SpellBook:
             reached=roles,
             loss_step=step if course.loss_step is None and "loss" in roles else course.loss_step,
             holds=holds,
+            damage_step=damage_step,
         )
 
-    def close(self, spell: int, step: int) -> None:
+    def close(self, spell: int, step: int, untested: bool = False) -> None:
         self.turned = True
-        self._change(spell, healthy_at=step, holds=())
+        self._change(spell, healthy_at=step, holds=(), untested=untested)
 
     def take_changes(self) -> dict[int, Course]:
         changed, self._changed, self.turned = self._changed, set(), False

@@ -31,6 +31,7 @@ class StreamLog:
     notes: dict[int, model.Notes] = field(default_factory=dict)
     harmless: list[model.Harmless] = field(default_factory=list)
     forecasts: list[model.Forecast] = field(default_factory=list)
+    roster: bytes = b""
 
     def add(self, head: model.Record) -> None:
         if isinstance(head, model.Start):
@@ -53,6 +54,8 @@ class StreamLog:
             self.progress = update
         elif isinstance(head, model.Spell) and isinstance(update, model.Course):
             self.courses[head.id] = update
+        elif isinstance(update, model.Setting):
+            self.roster = update.logged or b""
 
     def device_label(self, device: str) -> str:
         """A device's name within the whole run."""

@@ -30,7 +30,7 @@ class EventWriter:
     """Hands entries to a thread that does all the I/O, and waits for it as long as patience lasts."""
 
     def __init__(self, logdir: str, rank: int | None, warn: Callable[[str], None] = lambda message: None) -> None:
-        self.predecessors = 0
+        self.predecessors: int | None = None
         """The earlier attempts in the directory. Known once something has been written."""
         self._files = share_files(logdir, rank)
         self._remote = is_remote(logdir)
@@ -122,7 +122,8 @@ class EventWriter:
                         entries = self._backlog.take()
                 event = event_pb2.Event(wall_time=time.time(), step=self._step, summary=to_summary(entries))
                 self._files.append(event.SerializeToString(), durable)
-                self.predecessors = self._files.predecessors
+                if self.predecessors is None:
+                    self.predecessors = self._files.predecessors
             failed = False
         except Exception as error:  # Each store's driver has exceptions of its own.
             failed = True

@@ -25,6 +25,7 @@ class StreamWriter:
         self._queue: dict[str, Entry] = {}
         self._series = 0
         self._spell_tags: dict[int, str] = {}
+        self._roster_tag: str | None = None
         self._event_step = 0
         self.log = StreamLog(uuid.uuid4().hex[:12], ".")
         self._start_tag = self.add(start)
@@ -45,6 +46,11 @@ class StreamWriter:
     def add_course(self, spell: int, course: model.Course) -> None:
         self._update(self._spell_tags[spell], course)
         self.log.courses[spell] = course
+
+    def add_roster(self, roster: bytes) -> None:
+        self._roster_tag = self._roster_tag or self.add(model.Setting())
+        self._update(self._roster_tag, model.Setting(logged=roster))
+        self.log.roster = roster
 
     def add_bulk(self, record: model.Bulk) -> None:
         self._put(Entry(BULK_PLUGIN, self._new_tag(), bulk_label(record), encode(record)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Sequence
 
 from tb_nanplugin._records.model import Spell
@@ -18,13 +19,17 @@ _DURABLE_PLACES = 20
 _PROMPT_TURNS = 2048
 _PROMPT_FINDINGS = 64
 _LEAD_UPS = 16
+_SPELLS_WITH_MASK = 64
 
 
 class Pace:
+    """The pace of one stream."""
+
     def __init__(self) -> None:
         self._born = self._progress_due = self._history_due = self._stepped = time.monotonic()
         self._turns = 0
         self._findings = 0
+        self._masks: Counter[bool] = Counter()
         self._places: set[tuple[object, ...]] = set()
         self._lead_ups: set[int] = set()
 
@@ -60,6 +65,11 @@ class Pace:
         self._findings += 1
         return self._findings <= _PROMPT_FINDINGS
 
+    def wants_mask(self, spell: Spell) -> bool:
+        """Grave spells are counted apart, so that passing ones cannot use up a fatal one's share."""
+        self._masks[spell.grave] += 1
+        return self._masks[spell.grave] <= _SPELLS_WITH_MASK
+
     def wants_lead_up(self, step: int) -> bool:
         if wanted := len(self._lead_ups) < _LEAD_UPS and step not in self._lead_ups:
             self._lead_ups.add(step)
@@ -70,5 +80,5 @@ class Pace:
         self._turns += 1
         known = len(self._places)
         if known < _DURABLE_PLACES:
-            self._places.update((spell.tensor.name, spell.tensor.role, spell.split) for spell in opened)
+            self._places.update((spell.tensor.name, spell.tensor.role, spell.split, spell.grave) for spell in opened)
         return self._turns <= _DURABLE_TURNS or len(self._places) > known

@@ -2,37 +2,43 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import socket
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from tb_nanplugin._diagnosis.growth import Forecaster, forecast_message
+from tb_nanplugin._diagnosis.live.drops import as_left
 from tb_nanplugin._diagnosis.live.harm import HarmJudge, Judgement
 from tb_nanplugin._diagnosis.live.logged import LoggedJudge
 from tb_nanplugin._diagnosis.live.spells import SpellBook
 from tb_nanplugin._diagnosis.wording import printable
-from tb_nanplugin._records import model
+from tb_nanplugin._records import model, roster
 from tb_nanplugin._records.history.windows import HistoryBuffer
 from tb_nanplugin._records.series import Steps
 from tb_nanplugin._records.step import Step
 from tb_nanplugin._records.write.stream_writer import Sink, StreamWriter
-from tb_nanplugin._watch.log import say
+from tb_nanplugin._watch.environment import Worker
+from tb_nanplugin._watch.log import Voice, say
+from tb_nanplugin._watch.recording.coverage import Coverage
 from tb_nanplugin._watch.recording.pace import Pace
 from tb_nanplugin._watch.recording.registry import TensorRegistry
 from tb_nanplugin._watch.recording.sampler import FindingSampler
 from tb_nanplugin._watch.recording.trends import TrendKeeper
 
-_SPELLS_WITH_MASK = 64
 _MASK_BYTES_IN_SPELL = 4096
-_HARMLESS_RECORDS = 64
+_HARMLESS_RECORDS = 1024
 
 
 @dataclass
 class Outcome:
+    """What a step has changed in the stream."""
+
     harm: int | None = None
     """The spell that harmed more than a metric in this step."""
     opened: list[model.Spell] = field(default_factory=list)
@@ -45,27 +51,35 @@ class Recorder:
         own_directory: False for a sink that is the user's own writer. That may be closed at any moment, so nothing
             that the verdict needs is left for later.
         gaps: the steps whose history the sink has given up.
+        predecessors: how many writers the sink has found before it.
     """
 
     def __init__(
         self,
         sink: Sink,
+        worker: Worker,
         *,
-        rank: int | None,
         own_directory: bool = True,
         on_nan: str = "continue",
         session: str | None = None,
         gaps: Callable[[], tuple[Steps, ...]] = tuple,
+        predecessors: Callable[[], int | None] = lambda: None,
+        voice: Voice | None = None,
     ) -> None:
-        start = model.Start(time.time(), socket.gethostname(), rank, own_directory, on_nan, session)
+        host, (rank, ranks, local_rank) = socket.gethostname(), worker
+        start = model.Start(time.time(), host, rank, own_directory, on_nan, session, ranks, local_rank, model.REVISION)
         self.writer = StreamWriter(sink, start)
         self._own_directory = own_directory
-        self._gaps = gaps
+        self._gaps, self._predecessors = gaps, predecessors
+        self._voice = voice or Voice()
+        self.coverage = Coverage()
+        self._roster = b""
         self._pace = Pace()
         self._registry = TensorRegistry()
         self._book = SpellBook()
         self.judge = HarmJudge(self._book)
         self._logged_judge = LoggedJudge(self._book)
+        self._logged_names: set[str] = set()
         self._logged_step: int | None = None
         self._logged_order: dict[str, int] = {}
         self._history: dict[model.Split, HistoryBuffer] = {
@@ -83,13 +97,33 @@ class Recorder:
     def add_initial(self, step: Step) -> Outcome:
         """The variables before the first step."""
         self._trends.set_initial(step.number, self._registry.ids(step.layout), step.magnitudes)
-        return self._settle(step, self.judge.judge_initial(step))
+        step = self._with_safe_details(step)
+        return Outcome(opened=self._write_verdict(step, self.judge.judge_initial(step)))
 
     def add_step(self, step: Step) -> Outcome:
+        step = self._with_safe_details(as_left(step))
         self._remember(step)
+        was_pending = self.coverage.note_step(step.number, step.split)
         outcome = self._settle(step, self.judge.judge(step))
+        if was_pending:
+            self._commit()
         self._write_what_is_due(step.split)
         return outcome
+
+    def miss(self, number: int) -> None:
+        """A step could not be read, or not in full."""
+        self.judge.miss(number)
+        if self.coverage.miss(number) or self._pace.wants_progress():
+            self._commit()
+
+    def narrow(self, limit: str) -> None:
+        self.coverage.narrow(limit)
+        self._commit()
+
+    def await_validation(self, number: int) -> None:
+        self.coverage.pending_validation = number
+        if not self.writer.log.progress or self.writer.log.progress.pending_validation is None:
+            self._commit()
 
     def add_logged(
         self,
@@ -130,6 +164,9 @@ class Recorder:
     ) -> Outcome:
         """`add_logged` for a healthy call whose reading the caller has written already."""
         layout, kinds = self._registry.logged_layout(name, device, dtype, expected), seen.counts.kinds
+        if name not in self._logged_names:
+            self._logged_names.add(name)
+            self._roster = roster.with_name(self._roster, name)
         if self._logged_step != number:
             self._logged_step, self._logged_order = number, {}
         if order is None:
@@ -162,7 +199,6 @@ class Recorder:
         if step.split == "train" and history.recent and history.recent[-1].first_step != number:
             self._forecast(history)
         history.add(number, len(self._registry.tensors), ids, step.magnitudes, step.kinds)
-        self._sampler.add(step, ids)
         self._pace.note_step()
         if self._first_step is None or number < self._first_step:
             self._first_step, self._advanced = number, True
@@ -170,23 +206,54 @@ class Recorder:
             self._last_steps[step.split], self._advanced = number, True
 
     def _settle(self, step: Step, judgement: Judgement) -> Outcome:
-        """Writes what the judgement changed: the first offender before anything larger."""
-        if not (self._book.turned or judgement.harmless):
-            return Outcome(judgement.spell)
-        opened = self._queue_spells()
-        harmless = judgement.harmless[: _HARMLESS_RECORDS - len(self.writer.log.harmless)]
-        for sight in harmless:
-            self.writer.add(sight)
-        if opened or (self._book.turned and not (self._own_directory and self._pace.flapping)):
-            self._commit(self._pace.wants_durable(opened))
-        elif harmless:
-            self._commit()
+        """Writes what the judgement changed: the verdict first, and then what may fail or take time."""
+        opened = self._write_verdict(step, judgement) if self._book.turned or judgement.harmless else []
+        if step.kinds is not None:
+            self._sampler.add(step, self._registry.ids(step.layout))
         history = self._history[step.split]
         if opened and history.recent and self._pace.wants_lead_up(step.number):
             self._queue_history()
             self.writer.add_bulk(history.lead_up())
             self._commit()
         return Outcome(judgement.spell, opened)
+
+    def _write_verdict(self, step: Step, judgement: Judgement) -> list[model.Spell]:
+        """Returns the spells that have opened."""
+        drafts = self._book.spells[len(self.writer.log.spells) :]
+        is_durable = bool(drafts) and self._pace.wants_durable(drafts)
+        if is_durable and drafts[0].tensor.role != "logged":  # Counting needs memory, and may be the process's end.
+            self._commit(durable=True)
+        opened = [self._with_evidence(draft, step, judgement.births.get(draft.id)) for draft in drafts]
+        for spell in opened:
+            self.writer.add(spell)
+        harmless = judgement.harmless[: _HARMLESS_RECORDS - len(self.writer.log.harmless)]
+        for sight in harmless:
+            self.writer.add(sight)
+        if opened or (self._book.turned and not (self._own_directory and self._pace.flapping)):
+            self._commit(is_durable if opened else self._pace.wants_durable(()))
+        elif harmless:
+            self._commit()
+        return opened
+
+    def _with_safe_details(self, step: Step) -> Step:
+        """A detail that fails costs only itself."""
+        if step.kinds is None:
+            return step
+
+        def safely(detail: Callable[[int], Any], consequence: str) -> Callable[[int], Any]:
+            def call(position: int) -> Any:
+                with self._voice.contained(consequence):
+                    return detail(position)
+                return None
+
+            return functools.cache(call)
+
+        return replace(
+            step,
+            measure=safely(step.measure, "the counts and the mask of a bad tensor could not be taken"),
+            part=safely(step.part, "the rows of a bad tensor could not be found"),
+            is_constant=safely(step.is_constant, "it could not be told whether a variable is constant"),
+        )
 
     def _write_what_is_due(self, split: model.Split) -> None:
         if self._pace.wants_history(self._history[split].pending, len(self._registry.tensors)):
@@ -202,15 +269,13 @@ class Recorder:
             self._commit(durable=True)
             say(printable(forecast_message(forecast, self.writer.log.setting.values)))
 
-    def _queue_spells(self) -> list[model.Spell]:
-        spells = [self._with_evidence(spell) for spell in self._book.spells[len(self.writer.log.spells) :]]
-        for spell in spells:
-            self.writer.add(spell)
-        return spells
-
-    def _with_evidence(self, spell: model.Spell) -> model.Spell:
+    def _with_evidence(self, spell: model.Spell, step: Step, position: int | None) -> model.Spell:
         """A spell lies in metadata, which TensorBoard sends whole with every listing, so it must stay small."""
-        early, measurement = spell.id < _SPELLS_WITH_MASK, spell.measurement
+        if position is not None:
+            part = step.part(position)
+            rows = part.rows if part and part.rows else spell.batch_size
+            spell = replace(spell, measurement=step.measure(position), part=part, batch_size=rows)
+        early, measurement = self._pace.wants_mask(spell), spell.measurement
         if measurement and measurement.mask and not (early and len(measurement.mask.cells) <= _MASK_BYTES_IN_SPELL):
             spell = replace(spell, measurement=replace(measurement, mask=None))
         if not early and spell.tensor.role == "logged":
@@ -238,13 +303,16 @@ class Recorder:
                 self.writer.add_routine_history(history)
 
     def _queue_courses(self) -> None:
-        self._queue_spells()  # There are some only if Ctrl-C has cut a step short.
+        for draft in self._book.spells[len(self.writer.log.spells) :]:
+            self.writer.add(draft)
         for spell, course in self._book.take_changes().items():
             self.writer.add_course(spell, course)
 
     def _queue_progress(self, ended: model.Ending | None = None) -> None:
         self._queue_courses()
         self._advanced = False
+        if self._roster != self.writer.log.roster:
+            self.writer.add_roster(self._roster)
         self.writer.add_progress(
             model.Progress(
                 time=self._pace.last_step_time,
@@ -254,6 +322,11 @@ class Recorder:
                 tensors=self._registry.places,
                 ended=ended,
                 gaps=self._gaps(),
+                missed=self.coverage.missed,
+                limits=self.coverage.limits,
+                pending_validation=self.coverage.pending_validation,
+                last_trained_step=self.coverage.last_trained_step,
+                predecessors=self._predecessors(),
             )
         )
 

@@ -1,39 +1,30 @@
-"""Saves a failing step's batch and weights as a `.npz` file, which loads without pickle."""
+"""What a capsule holds: a failing step's batch and variables, as a `.npz` file that loads without pickle."""
 
 from __future__ import annotations
 
 import tempfile
 import uuid
-from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tb_nanplugin._records.model import Replay, Spell
 from tb_nanplugin._records.paths import is_remote, remote_store
-from tb_nanplugin._watch.session import Session
+from tb_nanplugin._watch.protocol import Array, StepContents
+
+_FOLDERS = {"weight": "weights", "state": "weights", "slot": "slots", "metric": "metrics", "seed": "seeds"}
 
 
-def with_capsule(
-    replay: Replay,
-    session: Session,
-    spell: Spell,
-    batch: Mapping[str, Any],
-    weights: Mapping[str, Any],
-    seeds: Mapping[str, Any] | None = None,
-) -> Replay:
-    """`replay`, with the path of a new capsule if the user asked for one. The values must convert to NumPy."""
-    if not session.options.capsule:
-        return replay
-    with session.contained("the capsule could not be saved"):
-        parts = {"batch": batch, "weights": weights, "seeds": seeds or {}}
-        arrays = {f"{part}/{key}": _portable(value) for part, values in parts.items() for key, value in values.items()}
-        name = f"nan-capsules/step-{spell.step}-{uuid.uuid4().hex[:6]}.npz"
-        _save(f"{session.options.logdir}/{name}", arrays)
-        return replace(replay, capsule=name)
-    return replay
+def save_capsule(logdir: str, step: int, contents: StepContents) -> str:
+    """Returns its path below the logdir."""
+    arrays = {f"batch/{name}": _portable(value) for name, value in contents.batch.items()}
+    for name, role, value in contents.variables:
+        arrays[f"{_FOLDERS[role]}/{name}"] = array = _portable(value)
+        if contents.is_one_state:  # So that the argument can be rebuilt from one prefix.
+            arrays[f"weights/{name}"] = array
+    path = f"nan-capsules/step-{step}-{uuid.uuid4().hex[:6]}.npz"
+    _save(f"{logdir}/{path}", arrays)
+    return path
 
 
 def _save(target: str, arrays: dict[str, Any]) -> None:
@@ -55,8 +46,19 @@ def _save(target: str, arrays: dict[str, Any]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _portable(value: Any) -> np.ndarray:
+def _portable(value: Array) -> np.ndarray:
     array = np.asarray(value)
     if array.dtype.type.__module__ == "ml_dtypes":  # NumPy cannot load these back, and float32 holds them exactly.
         return array.astype(np.float32)
     return array.astype(bytes) if array.dtype == object else array
+
+
+def with_capsule(
+    replay: Any, session: Any, spell: Any, batch: Any, weights: Any, seeds: Any = None
+) -> Any:  # TRANSITION
+    from dataclasses import replace
+
+    if not session.options.capsule:
+        return replay
+    variables: Any = [(n, "weight", v) for n, v in weights.items()] + [(n, "seed", v) for n, v in (seeds or {}).items()]
+    return replace(replay, capsule=save_capsule(session.options.logdir, spell.step, StepContents(batch, variables)))

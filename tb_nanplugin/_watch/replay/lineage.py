@@ -12,9 +12,10 @@ from typing import Literal
 
 import numpy as np
 
+from tb_nanplugin._diagnosis.live.masks import Standing, is_used_as_mask
 from tb_nanplugin._records.kinds import NAN, NEGINF
 from tb_nanplugin._records.measure import element_kinds, largest_finite, measure
-from tb_nanplugin._records.model import Measurement, Operand, Phase, Replay
+from tb_nanplugin._records.model import PHASE_OF_ROLE, BatchPart, Measurement, Operand, Phase, Replay, Role
 from tb_nanplugin._watch.replay.source import Frame, choose_source
 
 REPLAY_SECONDS = 120.0
@@ -24,8 +25,11 @@ _MAX_OPERANDS = 3
 _MAX_SECOND_OPINIONS = 16
 
 
+OpKind = Literal["pointwise", "select", "fill", "other"]
+
+
 class ReplayTimeoutError(Exception):
-    pass
+    """A replay has run past its limit."""
 
 
 @dataclass(frozen=True)
@@ -54,13 +58,19 @@ class Site:
     frames: Sequence[Frame] = ()
     """From the inside out. In the backward pass, those of the forward op."""
     forward_op: str | None = None
-    kind: Literal["pointwise", "select", "fill", "other"] = "other"
+    kind: OpKind = "other"
     """A pointwise op's element comes from the same element of its inputs, and so does a select's. A fill op makes
     its result from arguments that are no tensors, as `full` and `masked_fill` do."""
+    forward_kind: OpKind | None = None
+    """That of `forward_op`."""
+    part: BatchPart | None = None
+    """Where the op does not work on the same part of the batch as the watched tensors, as inside a `scan`."""
 
 
 @dataclass
 class _Birth:
+    """The place at which a non-finite value came into being."""
+
     site: Site
     deliberate: bool
     """An infinity that the user wrote down, as in a mask. Whatever turns it into something else is to blame."""
@@ -69,6 +79,9 @@ class _Birth:
     devices: tuple[str, ...]
     operands: tuple[Operand, ...]
     finite_on_cpu: bool = False
+    standing: Standing = "mask"
+    """Of a deliberate value that the step was given."""
+    hidden_by_select: bool = False
 
 
 @dataclass
@@ -83,27 +96,40 @@ class _Taint:
 
 
 class Lineage:
-    def __init__(self, plumbing: Sequence[str] = ()) -> None:
-        """`plumbing`: see `choose_frame`."""
-        self._plumbing = plumbing
+    """The lineage of one rerun. An adapter gets it from its `Inquiry`."""
+
+    def __init__(
+        self,
+        plumbing: Sequence[str] = (),
+        standing: Callable[[str, Role, int], Standing] = lambda name, role, kinds: "suspect",  # TRANSITION default
+    ) -> None:
+        self._plumbing, self._standing = plumbing, standing
         self._births: list[_Birth] = []
         self._taints: dict[Hashable, _Taint] = {}
         self._selected_out: set[int] = set()
         """Births whose last trace in the forward pass was dropped by a select."""
+        self._gated: set[Hashable] = set()
+        """Gradients that come from a select's derivative, which is zero wherever a branch was not taken."""
         self._second_opinions = 0
         self._deadline = time.monotonic() + REPLAY_SECONDS
 
-    def enter(self, value: Value, site: Site, deliberate: bool = False) -> None:
-        """A value that the step was given. One that is never reported counts as a deliberate constant."""
-        if value.bad and (kinds := element_kinds(array := value.fetch())).any():
-            self._add_birth(site, deliberate, value, array, ())
-            self._remember(value.key, kinds, np.array(len(self._births) - 1))
+    def give(self, value: Value, name: str, role: Role, part: BatchPart | None = None) -> None:
+        """An input or a variable of the step. A value that is never reported counts as a deliberate constant."""
+        self.forget(value.key)
+        if birth := self._enter(value, Site(name, PHASE_OF_ROLE[role], part=part)):
+            birth.standing = self._standing(name, role, birth.measurement.counts.kinds)
+            birth.deliberate = birth.standing != "suspect"
+
+    def enter(self, value: Value, site: Site, deliberate: bool = False) -> None:  # TRANSITION
+        if birth := self._enter(value, site):
+            birth.deliberate = deliberate
 
     def excuse(self, value: Value, kinds: int) -> None:
         """The user has declared these kinds of this value harmless."""
         if taint := self._taints.get(value.key):
             for kind, birth in taint.first.items():
-                self._births[birth].deliberate |= bool(kind & kinds)
+                if kind & kinds:
+                    self._births[birth].deliberate, self._births[birth].standing = True, "mask"
 
     def name_after_probe(self, value: Value, probe: str, within: str) -> None:
         """A probe's name says more than that of the layer `within` which it stands, so births there take it."""
@@ -114,6 +140,7 @@ class Lineage:
 
     def forget(self, key: Hashable) -> None:
         self._taints.pop(key, None)
+        self._gated.discard(key)
 
     def check_time(self) -> None:
         if time.monotonic() > self._deadline:
@@ -126,17 +153,24 @@ class Lineage:
         outputs: Sequence[Value],
         is_finite_on_cpu: Callable[[], bool] | None = None,
     ) -> None:
-        """One op. May be left out if nothing about it is bad. An in-place op's `inputs` must fetch the old values."""
+        """One op. Outside the backward pass it may be left out if nothing about it is bad.
+
+        An in-place op's `inputs` must fetch the old values.
+        """
         self.check_time()
         for value in inputs:
             if value.key not in self._taints:
-                self.enter(value, site, deliberate=True)
+                self._enter(value, site)
+        gates = [value for value in inputs if value.key in self._gated]
         sources = [self._taints[value.key] for value in inputs if value.key in self._taints]
         earlier = len(self._births)
         for value in outputs:
             self.forget(value.key)
             if value.bad and (kinds := element_kinds(array := value.fetch())).any():
-                self._remember(value.key, kinds, self._trace(site, inputs, sources, value, array, kinds))
+                self._remember(value.key, kinds, births := self._trace(site, inputs, sources, value, array, kinds))
+                self._note_gated_zeros(gates, births)
+            if site.phase == "backward" and (gates or site.forward_kind == "select"):
+                self._gated.add(value.key)
         born = [birth for birth in self._births[earlier:] if not birth.deliberate]
         if born and not sources and is_finite_on_cpu and self._second_opinions < _MAX_SECOND_OPINIONS:
             self._second_opinions += 1
@@ -162,7 +196,6 @@ class Lineage:
             other == number or (site.frames and self._births[other].site.frames == site.frames)
             for other in self._selected_out
         )
-        in_select = site.phase == "backward" and source is not None and "where(" in source.code
         return Replay(
             "differs" if birth.finite_on_cpu else "reproduced",
             FINITE_ON_CPU if birth.finite_on_cpu else None,
@@ -175,8 +208,23 @@ class Lineage:
             measurement=birth.measurement,
             operands=birth.operands,
             devices=birth.devices,
-            hidden_by_select=site.op is not None and (selected_out or in_select),
+            hidden_by_select=site.op is not None and (selected_out or birth.hidden_by_select),
+            part=site.part,
         )
+
+    def _enter(self, value: Value, site: Site) -> _Birth | None:
+        if not (value.bad and (kinds := element_kinds(array := value.fetch())).any()):
+            return None
+        self._add_birth(site, True, value, array, ())
+        self._remember(value.key, kinds, np.array(len(self._births) - 1))
+        return self._births[-1]
+
+    def _note_gated_zeros(self, gates: Sequence[Value], births: np.ndarray) -> None:
+        """A derivative that is bad just where a select has sent it a zero is that of a branch that was not taken."""
+        for gate in gates:
+            if not gate.bad and _broadcasts(zeros := gate.fetch() == 0, births):
+                for birth in np.setdiff1d(births[(births >= 0) & zeros], births[~np.broadcast_to(zeros, births.shape)]):
+                    self._births[birth].hidden_by_select = True
 
     def _trace(
         self,
@@ -211,9 +259,23 @@ class Lineage:
             only_infinite = not (kinds[made] == NAN).any()
             deliberate = only_infinite and (site.kind in ("fill", "select") or self._only_moves_masks(sources))
             operands = tuple(_describe(value, site, kinds.shape, index) for value in inputs[:_MAX_OPERANDS])
-            self._add_birth(site, deliberate, result, array, operands)
-            births[made] = len(self._births) - 1
+            causes = [t for t in sources if not aligned or np.broadcast_to(t.kinds, kinds.shape)[index]]
+            if not deliberate and (given := self._mistaken_for_mask(site, causes, operands)) is not None:
+                self._births[given].deliberate = False
+                births[made] = given
+            else:
+                self._add_birth(site, deliberate, result, array, operands)
+                births[made] = len(self._births) - 1
         return births
+
+    def _mistaken_for_mask(self, site: Site, sources: list[_Taint], operands: Sequence[Operand]) -> int | None:
+        """The birth of an input that looked like a mask, and that this op shows to be bad data."""
+        by_pointwise_op, on_whole_row = site.kind != "other", any(operand.masked_row for operand in operands)
+        for birth in sorted(birth for taint in sources for birth in taint.first.values()):
+            given = self._births[birth]
+            if given.deliberate and not is_used_as_mask(given.standing, by_pointwise_op, on_whole_row):
+                return birth
+        return None
 
     def _add_birth(
         self, site: Site, deliberate: bool, value: Value, array: np.ndarray, operands: tuple[Operand, ...]

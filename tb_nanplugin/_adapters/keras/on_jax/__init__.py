@@ -33,7 +33,7 @@ class KerasJaxAdapter:
     def wrap(self, step: Callable[..., Any], state: Any) -> Callable[..., Any]:
         raise TypeError("to wrap a JAX step of your own, give watch no model: call watch(logdir)")
 
-    def close(self) -> None:
+    def close(self, error: BaseException | None = None) -> None:
         try:
             self._pipeline.close()
         finally:

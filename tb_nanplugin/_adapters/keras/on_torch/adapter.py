@@ -60,7 +60,7 @@ class KerasTorchAdapter:
 
         return watched
 
-    def close(self) -> None:
+    def close(self, error: BaseException | None = None) -> None:
         self.fit_hooks.remove()
         self._gradients.remove()
         self._tap.remove()

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tb_nanplugin._watch.environment import launcher_rank
+from tb_nanplugin._watch.environment import launched_worker
 
 
 def replica_id() -> int | None:
@@ -53,7 +53,7 @@ def device_label(device: str) -> str:
     spec = tf.DeviceSpec.from_string(device)
     label = f"{spec.device_type or _default_type()}:{spec.device_index or 0}"
     # Where a launcher has given this process a rank, its stream names the worker.
-    is_remote = spec.job not in (None, "localhost") and launcher_rank() is None
+    is_remote = spec.job not in (None, "localhost") and launched_worker().rank is None
     return f"{spec.job}{spec.task or 0}/{label}" if is_remote else label
 
 

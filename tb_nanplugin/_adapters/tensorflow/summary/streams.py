@@ -13,7 +13,7 @@ from tb_nanplugin._adapters.tensorflow.summary.shortcut import Shortcut
 from tb_nanplugin._adapters.tensorflow.summary.values import LoggedPlace
 from tb_nanplugin._records.model import Measurement
 from tb_nanplugin._records.series import PLUGIN, READINGS_PLUGIN, Entry, to_summary
-from tb_nanplugin._watch.environment import launcher_rank
+from tb_nanplugin._watch.environment import launched_worker
 from tb_nanplugin._watch.log import describe_error, logger, say
 from tb_nanplugin._watch.recording.recorder import Recorder
 
@@ -27,7 +27,7 @@ class Stream:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._sink = _PendingEntries()
-        self._recorder = Recorder(self._sink, rank=launcher_rank(), own_directory=False)
+        self._recorder = Recorder(self._sink, launched_worker(), own_directory=False)
         self._shortcut: Shortcut | None = None
         self._harmful: dict[tuple[str, str], bool] = {}
         self._described: set[LoggedPlace] = set()

@@ -1,0 +1,43 @@
+"""When a step's number moves."""
+
+from __future__ import annotations
+
+from tb_nanplugin._records.model import Split
+
+
+class StepCounter:
+    """The counter implements `StepNumbers`, and is the only writer of the current step."""
+
+    def __init__(self, initial_step: int | None) -> None:
+        self.current = initial_step or 0
+        self.micro_batch = 1
+        self._initial = initial_step
+        self._ahead_of_trainer: int | None = None
+
+    @property
+    def follows_trainer(self) -> bool:
+        return self._ahead_of_trainer is not None
+
+    def resume(self, done: int) -> None:
+        if self._initial is None:
+            self.move_to(done)
+
+    def follow(self, trainer_step: int) -> None:
+        if self._ahead_of_trainer is None:
+            self._ahead_of_trainer = 0 if self._initial is None else self._initial - trainer_step
+        self.move_to(trainer_step + self._ahead_of_trainer)
+
+    def take(self, split: Split) -> int:
+        number = self.current
+        self.move_to(number + (split == "train"))
+        return number
+
+    def give_back(self, last: int) -> None:
+        self.move_to(last + 1)
+
+    def end_micro_batch(self) -> None:
+        self.micro_batch += 1
+
+    def move_to(self, number: int) -> None:
+        if number != self.current:
+            self.current, self.micro_batch = number, 1

@@ -1,0 +1,42 @@
+"""What a stream has not seen, so that its verdict claims no more than it has."""
+
+from __future__ import annotations
+
+from tb_nanplugin._records.model import Split
+
+_MAX_RANGES = 32
+_MAX_LIMITS = 16
+
+
+class Coverage:
+    """The coverage goes into each `Progress`, so it must stay small."""
+
+    def __init__(self) -> None:
+        self.missed: tuple[tuple[int, int], ...] = ()
+        self.limits: tuple[str, ...] = ()
+        self.pending_validation: int | None = None
+        self.last_trained_step: int | None = None
+        self._awaited = False
+
+    def miss(self, number: int) -> bool:
+        """Returns whether it begins a new range. Past the limit, the last range takes in the steps between."""
+        if self.missed and (number <= self.missed[-1][1] + 1 or len(self.missed) == _MAX_RANGES):
+            first, last = self.missed[-1]
+            self.missed = (*self.missed[:-1], (min(first, number), max(last, number)))
+            return False
+        self.missed += ((number, number),)
+        return True
+
+    def narrow(self, limit: str) -> None:
+        self.limits = (*self.limits, limit)[:_MAX_LIMITS]
+
+    def note_step(self, number: int, split: Split) -> bool:
+        """Returns whether training has gone on after a validation that was awaited, which the files should learn."""
+        if split == "validation":
+            self._awaited |= self.pending_validation is not None
+            self.pending_validation = None
+            return False
+        self.last_trained_step = max(number, self.last_trained_step or 0)
+        was_awaited = self._awaited or self.pending_validation is not None
+        self._awaited, self.pending_validation = False, None
+        return was_awaited

@@ -8,15 +8,15 @@ from typing import Any
 
 import keras
 
-from tb_nanplugin._adapters.keras.fit import FitProgress, keras_loop_frame
-from tb_nanplugin._watch.attach import attach_to_models
+from tb_nanplugin._adapters.keras.fit import FitProgress
+from tb_nanplugin._adapters.keras.internals import LoopCall, WithoutBatchHooks
+from tb_nanplugin._watch.attach import attach_to_models, open_core
 from tb_nanplugin._watch.options import Expected, OnNan, Options, ReplayOption
-from tb_nanplugin._watch.session import Session
 
 _running: list[FitProgress] = []
 
 
-class NanCallback(keras.callbacks.Callback):
+class NanCallback(WithoutBatchHooks, keras.callbacks.Callback):
     """Watches every step of `fit` or `evaluate`: inputs, layers, loss, gradients, weights, state and metrics.
 
     Takes the options of `tb_nanplugin.watch`. Each `fit` is one attempt of the run in `logdir`.
@@ -65,35 +65,27 @@ class NanCallback(keras.callbacks.Callback):
         # A `fit` that an exception ended, as in a notebook, still holds its directory.
         for progress in [progress for progress in _running if progress.abandoned or progress is self._progress]:
             progress.close()
-        session, frame = Session(self._options), keras_loop_frame()
+        core, call = open_core(self._options), next(iter(LoopCall.all_running()), None)
         self._training = training
-        with session.contained("this model cannot be watched"):
-            adapter: Any = attach_to_models(session, [self.model], [])
+        with core.contained("this model cannot be watched"):
+            adapter: Any = attach_to_models(core, [self.model], [])
 
             def close() -> None:
                 if self._progress is progress:
                     self._progress = None
                     _running.remove(progress)
                     try:
-                        adapter.close()
+                        adapter.close(None)
                     finally:
-                        session.close(interrupted=progress.abandoned or progress.failed)
+                        core.close(interrupted=progress.abandoned or progress.failed)
 
-            progress = FitProgress(frame, close, (self.params or {}).get("steps"))
+            progress = FitProgress(call, close, (self.params or {}).get("steps"))
             self._progress = adapter.fit_hooks.progress = progress
             _running.append(progress)
-        others = getattr(frame.f_locals.get("callbacks"), "callbacks", ()) if frame else ()
+        others = call.callbacks if call else ()
         kinds = {cls.__name__ for callback in others for cls in type(callback).__mro__}
         if training and self._options.on_nan == "stop" and "BackupAndRestore" in kinds:
-            session.warn_once(
+            core.warn_once(
                 'on_nan="stop" ends training normally, and BackupAndRestore then deletes its backup. '
                 'Use on_nan="raise" to keep it'
             )
-
-    # Keras 2 asks every callback for these.
-    _supports_tf_logs = True
-
-    def _implements_train_batch_hooks(self) -> bool:
-        return False
-
-    _implements_test_batch_hooks = _implements_predict_batch_hooks = _implements_train_batch_hooks

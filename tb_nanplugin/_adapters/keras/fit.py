@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import functools
-import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from types import FrameType
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from tb_nanplugin._records.model import Split
-from tb_nanplugin._watch.session import Session
+from tb_nanplugin._adapters.keras import internals, setting
+from tb_nanplugin._adapters.keras.internals import LoopCall, Model, Optimizer
+from tb_nanplugin._records.model import BatchPart, Split
+from tb_nanplugin._watch.protocol import Core
+
+Position = tuple[int | None, int | None]
+"""A batch's epoch and number, as the progress bar shows them."""
 
 _KERAS_WORD: dict[Split, str] = {"train": "train", "validation": "test"}
 _ABSENT = object()
@@ -24,10 +27,10 @@ _steps_ahead_of_counter: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDi
 
 @dataclass
 class FitProgress:
-    """What only a callback learns of a `fit` or an `evaluate`. It hands this to the session's `FitHooks`."""
+    """What only a callback learns of a `fit` or an `evaluate`. It hands this to the adapter's `FitHooks`."""
 
-    frame: FrameType | None
-    """Of that call. An exception ends it without a word to the callbacks."""
+    call: LoopCall | None
+    """None if the user's own loop calls the callback."""
     close: Callable[[], None]
     steps_per_epoch: int | None = None
     epoch: int | None = None
@@ -38,12 +41,12 @@ class FitProgress:
 
     @property
     def abandoned(self) -> bool:
-        running = (frame for top in sys._current_frames().values() for frame in frames_outward(top))
-        return self.frame is not None and not any(frame is self.frame for frame in running)
+        """An exception ends the call without a word to the callbacks."""
+        return self.call is not None and self.call.has_ended
 
 
 class FitHooks:
-    """Makes `fit`, `evaluate` and the `*_on_batch` methods of some models use the functions that `build` returns.
+    """The hooks make `fit`, `evaluate` and the `*_on_batch` methods of some models use what `build` returns.
 
     `build(model, split, make_plain)` gets a function that makes Keras's own step function anew, from whatever
     `model.train_step` or `model.test_step` is at that moment. Nothing else about the model changes.
@@ -51,13 +54,13 @@ class FitHooks:
 
     def __init__(
         self,
-        session: Session,
-        models: Sequence[Any],
-        optimizers: Sequence[Any],
-        build: Callable[[Any, Split, Callable[[], Any]], Callable[..., Any]],
+        core: Core,
+        models: Sequence[Model],
+        optimizers: Sequence[Optimizer],
+        build: Callable[[Model, Split, Callable[[], Any]], Callable[..., Any]],
     ) -> None:
         self.progress: FitProgress | None = None
-        self._session = session
+        self._core = core
         self._models = [model for model in models if hasattr(model, "make_train_function")]
         self._given_optimizers = optimizers
         self._build = build
@@ -76,18 +79,18 @@ class FitHooks:
         return list({id(optimizer): optimizer for optimizer in self._given_optimizers or held}.values())
 
     def start_counting(self) -> None:
-        """Sets the session's step. Call it at the first step: a backup is restored only after we are attached."""
+        """Sets the step's number. Call it at the first step: a backup is restored only after we are attached."""
         if self._counting:
             return
         self._counting = True
-        if self._session.options.initial_step is None and (optimizers := self.optimizers):
+        if optimizers := self.optimizers:
             step = min(_updates(optimizer) + _steps_ahead_of_counter.get(optimizer, 0) for optimizer in optimizers)
             if self.progress and self.progress.epoch and self.progress.steps_per_epoch:
                 step = max(step, self.progress.epoch * self.progress.steps_per_epoch)
-            self._session.step = step
+            self._core.steps.resume(step)
 
-    def next_batch(self, split: Split) -> tuple[int | None, int | None]:
-        """Counts one batch, and returns its epoch and number as the progress bar shows them."""
+    def next_batch(self, split: Split) -> Position:
+        """Counts one batch."""
         if self.progress is None:
             return None, None
         epoch = None if self.progress.epoch is None else self.progress.epoch + 1
@@ -97,12 +100,21 @@ class FitHooks:
         self.progress.validation_batches += 1
         return epoch, self.progress.validation_batches
 
+    def locate(self, part: BatchPart, split: Split, position: Position, batch: Any = None) -> BatchPart:
+        """Adds where the part's rows are in the user's arrays, as far as that is known. It may be called steps late.
+
+        `batch` is the data of that step, or its leaves: the whole batch or the part's own rows, on any device.
+        """
+        call = self.progress and self.progress.call
+        if not call or split != "train":
+            return part
+        return replace(part, shuffled=bool(call.local("shuffle")) and hasattr(call.local("x"), "shape"))
+
     def stop(self) -> None:
         """Ends the running `fit` or `evaluate`, or else the user's own loop."""
-        frame = keras_loop_frame()
-        if frame is None:
-            self._session.leave_loop()
-        frame.f_locals["self"].stop_training = frame.f_locals["self"].stop_evaluating = True
+        if not (calls := LoopCall.all_running()):
+            self._core.leave_loop()
+        calls[0].model.stop_training = calls[0].model.stop_evaluating = True
 
     def fail(self) -> None:
         """An exception is leaving a step function, and Keras will not tell the callback."""
@@ -115,7 +127,7 @@ class FitHooks:
         if self.progress and self.progress.abandoned:
             self.progress.close()
         else:
-            self._session.warn_once("another watcher has taken over this model, so this one records no more of it")
+            self._core.warn_once("another watcher has taken over this model, so this one records no more of it")
             self.remove()
 
     def remove(self) -> None:
@@ -127,9 +139,9 @@ class FitHooks:
                 vars(model)[name] = value
         if self._counting:
             self._counting = False
-            with self._session.contained("the optimizer's step count could not be read"):  # The device may be lost.
+            with self._core.contained("the optimizer's step count could not be read"):  # The device may be lost.
                 for optimizer in self.optimizers:
-                    _steps_ahead_of_counter[optimizer] = max(0, self._session.step - _updates(optimizer))
+                    _steps_ahead_of_counter[optimizer] = max(0, self._core.steps.current - _updates(optimizer))
 
     def _hook(self, model: Any, split: Split) -> None:
         attribute = f"{_KERAS_WORD[split]}_function"
@@ -162,42 +174,9 @@ class FitHooks:
         make_watched()  # `fit` has made its function before a callback hears of it.
 
 
-def describe_keras(models: Sequence[Any], optimizers: Sequence[Any]) -> dict[str, Any]:
-    """The part of a run's setting that Keras knows."""
-    setting: dict[str, Any] = {"dtype_policy": getattr(getattr(models[0], "dtype_policy", None), "name", None)}
-    if optimizers:
-        optimizer = getattr(optimizers[0], "inner_optimizer", optimizers[0])
-        config = optimizer.get_config()
-        rate = config.get("learning_rate")
-        setting |= {
-            "optimizer": type(optimizer).__name__,
-            # A float32 variable turns 0.01 into 0.009999999776.
-            "learning_rate": rate.get("class_name") if isinstance(rate, dict) else rate and float(f"{rate:.6g}"),
-            "epsilon": config.get("epsilon"),
-        }
-    return setting
+def describe_keras(models: Sequence[Any], optimizers: Sequence[Any]) -> dict[str, Any]:  # TRANSITION
+    return {key: value for key, value in vars(setting.describe_keras(models, optimizers)).items() if value is not None}
 
 
-def keras_loop_frame() -> FrameType | None:
-    """That of the outermost `fit` or `evaluate` of Keras's on this thread."""
-    frames = [
-        frame
-        for frame in frames_outward(sys._getframe())
-        if frame.f_code.co_name in ("fit", "evaluate")
-        and frame.f_globals.get("__name__", "").startswith(("keras.", "tf_keras."))
-    ]
-    return frames[-1] if frames else None
-
-
-def frames_outward(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def _updates(optimizer: Any) -> int:
-    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
-    # The public counter is divided by `gradient_accumulation_steps`, and our steps are batches.
-    counter = getattr(optimizer, "_iterations", None)
-    counter = optimizer.iterations if counter is None else counter
-    return int(np.asarray(counter.numpy()))
+def _updates(optimizer: Optimizer) -> int:
+    return int(np.asarray(internals.batch_counter(getattr(optimizer, "inner_optimizer", optimizer)).numpy()))

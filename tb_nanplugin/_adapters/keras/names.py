@@ -3,34 +3,43 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from tb_nanplugin._records.model import Phase, Role
+from tb_nanplugin._adapters.keras import internals
+from tb_nanplugin._adapters.keras.internals import Layer, Model, Optimizer, Variable
+from tb_nanplugin._records.model import PHASE_OF_ROLE, Role
+from tb_nanplugin._watch.protocol import Array, SavedVariable
 
-PHASE_OF_VARIABLE: dict[Role, Phase] = {"weight": "update", "slot": "update", "state": "state", "metric": "metric"}
+Metric = Any
+
+PHASE_OF_VARIABLE = PHASE_OF_ROLE  # TRANSITION
+_DEEPEST_NEST, _LONGEST_NEST = 3, 1000
+"""Of the lists and dicts in which a layer's untracked variables are looked for. A longer one is a vocabulary."""
 
 
 @dataclass(frozen=True)
 class NamedVariable:
+    """A variable with the name that the verdict gives it."""
+
     name: str
     role: Role
-    variable: Any
+    variable: Variable
     frozen: bool = False
     """No step changes it."""
 
 
 class Inventory:
-    """Names go by ownership, as in `encoder/proj/kernel`. A lone model's own name is left out of its layers' names."""
+    """The inventory names by ownership, as in `encoder/proj/kernel`. A lone model's own name is left out."""
 
-    def __init__(self, models: Sequence[Any]) -> None:
+    def __init__(self, models: Sequence[Model]) -> None:
         self._models = models
         self._layers: dict[int, tuple[Any, str, str]] = {}
         self._strangers: dict[int, Any] = {}
         self._refresh()
 
-    def name_of(self, layer: Any) -> str | None:
+    def name_of(self, layer: Layer) -> str | None:
         """None for a layer that is no part of the models."""
         if id(layer) not in self._layers and id(layer) not in self._strangers:
             self._refresh()  # It may have been made since, in a `build`.
@@ -39,7 +48,10 @@ class Inventory:
         return self._layers[id(layer)][1] if id(layer) in self._layers else None
 
     def variables(self) -> list[NamedVariable]:
-        """Weights and state, of any dtype, without the metrics' variables."""
+        """Weights and state, of any dtype, without the metrics' variables.
+
+        What a layer holds without Keras tracking it, as a stateful RNN does, is state and goes by the attribute's name.
+        """
         self._refresh()
         named: dict[int, NamedVariable] = {}
         for layer, _, prefix in self._layers.values():
@@ -50,21 +62,27 @@ class Inventory:
                     frozen = is_float(variable) and not getattr(layer, "trainable", True)
                     role: Role = "weight" if variable.trainable or frozen else "state"
                     named[id(variable)] = NamedVariable(prefix + _leaf_name(variable), role, variable, frozen)
-        return list(named.values())
+        tracked = {id(variable) for layer, _, _ in self._layers.values() for variable in layer.variables}
+        for layer, _, prefix in self._layers.values():
+            for attribute, value in internals.own_attributes(layer):
+                for path, variable in _variables_in(value, attribute, _DEEPEST_NEST):
+                    if id(variable) not in tracked:
+                        named.setdefault(id(variable), NamedVariable(prefix + path, "state", variable))
+        return _with_unique_names(list(named.values()))
 
     def _refresh(self) -> None:
         self._layers.clear()
         for model, name in _unique_names(self._models):
             self._add(model, name, f"{name}/" if len(self._models) > 1 else "")
 
-    def _add(self, layer: Any, name: str, prefix: str) -> None:
+    def _add(self, layer: Layer, name: str, prefix: str) -> None:
         if id(layer) not in self._layers:
             self._layers[id(layer)] = (layer, name, prefix)
             for sublayer, own_name in _unique_names(_sublayers(layer)):
                 self._add(sublayer, prefix + own_name, f"{prefix}{own_name}/")
 
 
-def slots_of(optimizer: Any, weights: Sequence[NamedVariable]) -> list[NamedVariable]:
+def slots_of(optimizer: Optimizer, weights: Sequence[NamedVariable]) -> list[NamedVariable]:
     """An optimizer's per-weight variables, named as in `hidden/kernel/momentum`."""
     owners = {_spelling(weight.variable): weight.name for weight in weights}
     longest_first = re.compile("|".join(map(re.escape, sorted(owners, key=len, reverse=True))) or "$^")
@@ -80,7 +98,7 @@ def slots_of(optimizer: Any, weights: Sequence[NamedVariable]) -> list[NamedVari
     return slots
 
 
-def variables_of_metric(metric: Any) -> list[NamedVariable]:
+def variables_of_metric(metric: Metric) -> list[NamedVariable]:
     """Its own, since the metrics that it holds go by their own names."""
     inner = {id(variable) for held in getattr(metric, "metrics", ()) for variable in held.variables}
     return [
@@ -88,6 +106,36 @@ def variables_of_metric(metric: Any) -> list[NamedVariable]:
         for variable in metric.variables
         if id(variable) not in inner
     ]
+
+
+def metric_variables(models: Sequence[Model]) -> list[NamedVariable]:
+    """Of all their metrics, however deep: what `compile` was given lies inside one metric that stands for them all."""
+    return _with_unique_names([named for metric in _metrics_in(models) for named in variables_of_metric(metric)])
+
+
+def saved_variables(
+    models: Sequence[Model], optimizers: Sequence[Optimizer], value_of: Callable[[Variable], Array | None]
+) -> list[SavedVariable]:
+    """For a capsule: what `get_weights` gives, in its order, then the seeds, the slots and the metrics' variables.
+
+    `value_of` gives a variable's value before the step, or None to leave it out.
+    """
+    of_layers, of_metrics = Inventory(models).variables(), metric_variables(models)
+    names = {id(named.variable): named for named in [*of_metrics, *of_layers]}
+    listed: dict[int, tuple[str, Any, Variable]] = {}
+    for model in models:
+        for weight in model.weights if hasattr(model, "weights") else model.variables:
+            named = names.get(id(weight)) or NamedVariable(_leaf_name(weight), "state", weight)
+            # Keras 2 counts the variables of a model's own metrics among its weights.
+            listed[id(weight)] = (named.name, "weight" if named.role == "weight" else "state", weight)
+    for named in of_layers:
+        if not is_float(named.variable):
+            listed.setdefault(id(named.variable), (named.name, "seed", named.variable))
+    slots = _with_unique_names([slot for optimizer in optimizers for slot in slots_of(optimizer, of_layers)])
+    for named in [*slots, *of_metrics]:
+        listed.setdefault(id(named.variable), (named.name, named.role, named.variable))
+    values = ((name, role, value_of(variable)) for name, role, variable in listed.values())
+    return [SavedVariable(name, role, value) for name, role, value in values if value is not None]
 
 
 def dtype_name(value: Any) -> str:
@@ -98,27 +146,44 @@ def is_float(value: Any) -> bool:
     return dtype_name(value).startswith(("float", "bfloat", "complex"))
 
 
-def _sublayers(layer: Any) -> list[Any]:
-    # Only models list their layers in public.
-    if hasattr(layer, "_flatten_layers"):
-        return list(layer._flatten_layers(include_self=False, recursive=False))
+def _sublayers(layer: Layer) -> list[Any]:
+    if (layers := internals.direct_sublayers(layer)) is not None:
+        return layers
     modules = getattr(layer, "submodules", ())
     nested = {id(inner) for module in modules for inner in _sublayers(module)}
     return [module for module in modules if id(module) not in nested]
 
 
-def _unique_names(layers: Sequence[Any]) -> Iterator[tuple[Any, str]]:
+def _metrics_in(owners: Sequence[Model | Metric]) -> list[Metric]:
+    held = [metric for owner in owners for metric in getattr(owner, "metrics", ())]
+    return list({id(metric): metric for metric in [*held, *(_metrics_in(held) if held else ())]}.values())
+
+
+def _variables_in(value: Any, path: str, depth: int) -> Iterator[tuple[str, Variable]]:
+    if isinstance(value, list | tuple | Mapping):
+        if depth and len(value) <= _LONGEST_NEST:
+            for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+                yield from _variables_in(item, f"{path}/{key}", depth - 1)
+    elif hasattr(type(value), "assign") and hasattr(value, "trainable"):
+        yield path, value
+
+
+def _with_unique_names(variables: Sequence[NamedVariable]) -> list[NamedVariable]:
+    return [named if name == named.name else replace(named, name=name) for named, name in _unique_names(variables)]
+
+
+def _unique_names(things: Sequence[Any]) -> Iterator[tuple[Any, str]]:
     seen: dict[str, int] = {}
-    for layer in layers:
-        name = getattr(layer, "name", type(layer).__name__)
+    for thing in things:
+        name = getattr(thing, "name", type(thing).__name__)
         seen[name] = seen.get(name, 0) + 1
-        yield layer, name if seen[name] == 1 else f"{name}#{seen[name]}"
+        yield thing, name if seen[name] == 1 else f"{name}#{seen[name]}"
 
 
-def _leaf_name(variable: Any) -> str:
+def _leaf_name(variable: Variable) -> str:
     return variable.name.partition(":")[0].rpartition("/")[2]
 
 
-def _spelling(variable: Any) -> str:
+def _spelling(variable: Variable) -> str:
     """As it occurs in the names of its slots."""
     return getattr(variable, "path", variable.name).partition(":")[0].replace("/", "_")

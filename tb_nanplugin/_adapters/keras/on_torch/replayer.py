@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from tb_nanplugin._adapters.keras.fit import frames_outward
+from tb_nanplugin._adapters.keras.internals import frames_outward
 from tb_nanplugin._adapters.keras.names import PHASE_OF_VARIABLE, Inventory
 from tb_nanplugin._adapters.keras.on_torch.batch import LossWatch, named_parts
 from tb_nanplugin._adapters.keras.on_torch.variables import Copies, Variables

@@ -1,0 +1,114 @@
+"""Every use of a private API that Keras's backends share. tests/conformance/test_keras.py fails when one moves."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+Layer = Any
+Model = Any
+Optimizer = Any
+Variable = Any
+"""These are of Keras 3, of Keras 2 or of plain TensorFlow, which have no class in common."""
+
+_KERAS_2_COUNTERS = ("_steps_per_execution", "_train_counter", "_test_counter", "_predict_counter")
+
+
+class WithoutBatchHooks:
+    """A callback of this class tells Keras 2 that it need not wait for the device after each batch."""
+
+    _supports_tf_logs = True
+
+    def _implements_train_batch_hooks(self) -> bool:
+        return False
+
+    _implements_test_batch_hooks = _implements_predict_batch_hooks = _implements_train_batch_hooks
+
+
+class LoopCall:
+    """A running call of Keras's `fit` or `evaluate`, known by its frame.
+
+    Keras tells a callback neither of the data, nor of the other callbacks, nor of an exception that ends the call.
+    """
+
+    def __init__(self, frame: FrameType) -> None:
+        self._frame = frame
+
+    @classmethod
+    def all_running(cls) -> list[LoopCall]:
+        """Those on this thread, outermost first. A `fit` validates through `evaluate`."""
+        frames = [
+            frame
+            for frame in frames_outward(sys._getframe())
+            if frame.f_code.co_name in ("fit", "evaluate")
+            and frame.f_globals.get("__name__", "").startswith(("keras.", "tf_keras."))
+        ]
+        return [cls(frame) for frame in reversed(frames)]
+
+    @property
+    def has_ended(self) -> bool:
+        running = (frame for top in sys._current_frames().values() for frame in frames_outward(top))
+        return not any(frame is self._frame for frame in running)
+
+    @property
+    def model(self) -> Model:
+        return self.local("self")
+
+    @property
+    def callbacks(self) -> list[Any]:
+        return list(getattr(self.local("callbacks"), "callbacks", ()))
+
+    def local(self, name: str) -> Any:
+        """Mostly an argument, as the call has left it so far. None if it has no such variable."""
+        return self._frame.f_locals.get(name)
+
+
+def frames_outward(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def layers_being_called() -> Iterator[Layer]:
+    """Innermost first. A layer casts its inputs before any hook on it runs."""
+    layer_class = sys.modules["keras"].Layer
+    for frame in frames_outward(sys._getframe()):
+        if frame.f_code.co_name == "__call__" and isinstance(frame.f_locals.get("self"), layer_class):
+            yield frame.f_locals["self"]
+
+
+def direct_sublayers(layer: Layer) -> list[Layer] | None:
+    """None for what is no Keras layer. Only models list their layers in public."""
+    if not hasattr(layer, "_flatten_layers"):
+        return None
+    return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
+def own_attributes(layer: Layer) -> list[tuple[str, Any]]:
+    """What a layer holds, by its public name, without Keras 2's batch counters and TensorFlow's checkpoint tables."""
+    return [
+        (name.lstrip("_"), value)
+        for name, value in list(vars(layer).items())
+        if name not in _KERAS_2_COUNTERS and not name.startswith("_self_")
+    ]
+
+
+def batch_counter(optimizer: Optimizer) -> Variable:
+    """The public counter is divided by `gradient_accumulation_steps`."""
+    counter = getattr(optimizer, "_iterations", None)
+    return optimizer.iterations if counter is None else counter
+
+
+def learning_rate_as_given(optimizer: Optimizer) -> Any:
+    """A variable, a number, a schedule or a function. The public property runs a schedule, `get_config` saves it."""
+    rate = getattr(optimizer, "_learning_rate", None)
+    return optimizer.learning_rate if rate is None else rate
+
+
+def global_seed_state() -> Variable | None:
+    """Where `keras.random` keeps the state for calls without a seed, once there has been one."""
+    from keras.src.backend.common.global_state import get_global_attribute
+
+    return getattr(get_global_attribute("global_seed_generator"), "state", None)

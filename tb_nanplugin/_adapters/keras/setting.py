@@ -1,0 +1,32 @@
+"""The part of a run's setting that Keras knows."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Sequence
+
+from tb_nanplugin._adapters.keras import internals
+from tb_nanplugin._adapters.keras.internals import Model, Optimizer
+from tb_nanplugin._watch.protocol import TrainingSetting
+
+
+def describe_keras(models: Sequence[Model], optimizers: Sequence[Optimizer]) -> TrainingSetting:
+    """Of the first model and the first optimizer. Either sequence may be empty."""
+    policy = getattr(getattr(models[0], "dtype_policy", None), "name", None) if models else None
+    if not optimizers:
+        return TrainingSetting(dtype_policy=policy)
+    optimizer = getattr(optimizers[0], "inner_optimizer", optimizers[0])
+    epsilon = getattr(optimizer, "epsilon", None)
+    return TrainingSetting(
+        dtype_policy=policy,
+        optimizer=type(optimizer).__name__,
+        learning_rate=_learning_rate(optimizer),
+        epsilon=float(epsilon) if isinstance(epsilon, numbers.Real) else None,
+    )
+
+
+def _learning_rate(optimizer: Optimizer) -> float | str:
+    rate = internals.learning_rate_as_given(optimizer)
+    if callable(rate):
+        return getattr(rate, "__name__", type(rate).__name__)
+    return float(rate.numpy() if hasattr(rate, "numpy") else rate)

@@ -35,7 +35,7 @@ class TorchAdapter:
         passes = PassReader(session, inventory, self._loop, self._outside.gradients)
         self.tap = tap = Hooks(session, passes, self._outside.run_op)
         self._outside.safely = tap.safely
-        self._outside.deafened = self.judge.deafened = tap.deafened
+        self._outside.deafened = self.judge.deafened = tap.attention.deafened
         self._updates = UpdateHooks(inventory, self.judge, self._loop, tap)
         self._closed = False
 

@@ -6,7 +6,7 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -14,6 +14,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode  # Documented, though it lives in a private module.
 
 __all__ = ["TorchDispatchMode"]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # GradScaler has no hooks, and a step that it skips shows only in these two ops.
 UNSCALE_OP = "_amp_foreach_non_finite_check_and_unscale_"
@@ -160,12 +162,12 @@ def is_compiled(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None or (frames is not None and isinstance(module, frames.OptimizedModule))
 
 
-def never_compile_alone(*functions: Callable[..., Any]) -> None:
+def never_compile_alone(hook: Function) -> Function:
     """Keeps Dynamo from compiling a hook that eager code calls. `torch.compiler.disable` would break the graph."""
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    for function in functions:
-        frames.set_code_exec_strategy(function.__code__, skip)
+    frames.set_code_exec_strategy(hook.__code__, skip)
+    return hook
 
 
 def is_tracing_subgraph() -> bool:

@@ -26,6 +26,9 @@ def place(name: str, role: Role, phase: Phase, layer_type: str | None = None, ex
     return Place(name, role, phase, layer_type, expected)
 
 
+LOSS = place("loss", "loss", "loss")
+
+
 class Inventory:
     """Variables are looked up anew each time, since assignment and sharding replace them."""
 

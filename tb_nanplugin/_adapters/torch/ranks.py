@@ -7,15 +7,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tb_nanplugin._diagnosis.error import NonFiniteError
 from tb_nanplugin._records.step import Step
-from tb_nanplugin._watch.session import Session
+from tb_nanplugin._watch.protocol import Core, NonFiniteError, Replayer
 
 
 class Ranks:
-    def __init__(self, session: Session) -> None:
+    """The ranks that train one model vote here, so that all drop a step or halt together."""
+
+    def __init__(self, core: Core) -> None:
         self.count = 1
-        self._session = session
+        self._core = core
         self._halt: NonFiniteError | bool = False
         self._group: Any = None
         self._own_group = False
@@ -28,8 +29,9 @@ class Ranks:
         """`group`: the ranks that train one model, or None for all. All of them must call this."""
         if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
             return
-        self._session.rank, self.count, self._group = dist.get_rank(), dist.get_world_size(group), group
-        if self._session.options.guards and "gloo" not in dist.get_backend(group):
+        self._core.join(dist.get_rank(), dist.get_world_size())
+        self.count, self._group = dist.get_world_size(group), group
+        if self._core.guard.is_on and "gloo" not in dist.get_backend(group):
             # A vote on the host does not wait for the device.
             members = dist.get_process_group_ranks(group or dist.group.WORLD)
             self._group = dist.new_group(members, backend="gloo", use_local_synchronization=True)
@@ -43,15 +45,15 @@ class Ranks:
         dist.all_reduce(votes, dist.ReduceOp.MAX, self._group)
         return votes.numpy().astype(bool).tolist()
 
-    def observe(self, step: Step, replay: Any, together: bool = True) -> bool:
-        """`Session.observe`, but no rank halts alone, since the others would wait for it for ever.
+    def observe(self, step: Step, replayer: Replayer | None, together: bool = True) -> bool:
+        """`Core.observe`, but no rank halts alone, since the others would wait for it for ever.
 
         Unless all ranks are sure to be here `together`, a halt waits for the next step at which they are.
         """
-        if not (self.several and self._session.options.guards):
-            return self._session.observe(step, replay)
+        if not (self.several and self._core.guard.is_on):
+            return self._core.observe(step, replayer)
         try:
-            stops = self._session.observe(step, replay)
+            stops = self._core.observe(step, replayer)
             self._halt = self._halt or stops
         except NonFiniteError as error:
             self._halt = self._halt or error
@@ -60,7 +62,7 @@ class Ranks:
         own, self._halt = self._halt, False
         if isinstance(own, NonFiniteError):
             raise own
-        return own or self._session.halt_with_others()
+        return own or self._core.halt_with_others()
 
     def leave(self) -> None:
         if self._own_group and dist.is_initialized():

@@ -10,13 +10,18 @@ import torch
 from tb_nanplugin._adapters.torch.names import Inventory
 from tb_nanplugin._adapters.torch.observe.round import Round
 from tb_nanplugin._adapters.torch.tensors import dtype_name
+from tb_nanplugin._watch.protocol import TrainingSetting
 
 
 def accelerators_among(weights: Iterable[torch.Tensor]) -> list[torch.device]:
     return sorted({weight.device for weight in weights if weight.device.type not in ("cpu", "meta")}, key=str)
 
 
-def describe_devices(devices: list[torch.device], ranks: int) -> dict[str, Any]:
+def device_setting(devices: list[torch.device], ranks: int) -> TrainingSetting:
+    return TrainingSetting("torch", **describe_devices(devices, ranks))
+
+
+def describe_devices(devices: list[torch.device], ranks: int) -> dict[str, Any]:  # TRANSITION
     device = devices[0] if devices else torch.device("cpu")
     name_of = getattr(torch.get_device_module(device), "get_device_name", None)
     return {

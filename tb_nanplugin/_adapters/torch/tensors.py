@@ -13,6 +13,8 @@ import torch
 from tb_nanplugin._adapters.torch import internals
 
 _ATOMS = frozenset((type(None), bool, int, float, str))
+_SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+_DENSE_ELEMENTS = 1 << 22
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 REDUCIBLE = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -78,6 +80,25 @@ def is_inexact(tensor: torch.Tensor) -> bool:
     return tensor.dtype.is_floating_point or tensor.dtype.is_complex
 
 
+def is_packed(tensor: torch.Tensor) -> bool:
+    """bitsandbytes may keep 4-bit weights in a tensor of a float dtype, whose bit patterns are no numbers."""
+    return getattr(tensor, "quant_state", None) is not None
+
+
+def stored_bytes(tensor: torch.Tensor) -> int:
+    """Of a sparse tensor, only the values."""
+    if tensor.is_nested:
+        return 0
+    return (
+        tensor if tensor.layout not in _SPARSE else internals.stored_values(tensor.detach())
+    ).numel() * tensor.dtype.itemsize
+
+
+def is_too_sparse(tensor: torch.Tensor) -> bool:
+    """Whether it must not be made dense."""
+    return tensor.layout in _SPARSE and tensor.numel() > _DENSE_ELEMENTS
+
+
 def is_ordinary(tensor: torch.Tensor) -> bool:
     plain = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided
     return plain and not tensor.is_nested and not internals.is_transformed(tensor)
@@ -85,6 +106,8 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor | None:
     """What this process holds of a tensor, detached. None if it has no elements that can be read."""
+    if is_packed(tensor):
+        return None
     if type(tensor) not in PLAIN_TYPES:
         if torch.nn.parameter.is_lazy(tensor):
             return None
@@ -113,11 +136,12 @@ def reducible(local: torch.Tensor) -> torch.Tensor:
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """Of a large sparse tensor, only the stored values."""
     local = local_part(tensor)
     if local is None:
         return np.zeros(0, np.float32)
     if local.layout is not torch.strided:
-        local = local.to_dense()
+        local = internals.stored_values(local) if is_too_sparse(local) else local.to_dense()
     if local.is_floating_point() and local.dtype not in (torch.float16, torch.float32, torch.float64):
         local = local.float()
     return local.numpy(force=True)

@@ -32,7 +32,7 @@ class DrivenWatch:
         self._adapter: TorchAdapter | None = None
         with self._session.contained("this model cannot be watched"):
             self._adapter = TorchAdapter(self._session, [model], optimizers, self._stop)
-            self._adapter.tap.admits = self._admits
+            self._adapter.tap._admits = self._admits
         _open.append(self)
 
     def begin_step(self, global_step: int, epoch: int | None, batch: int | None) -> None:

@@ -34,6 +34,8 @@ def is_exporting() -> bool:
 
 
 class Traced(NamedTuple):
+    """A reading that compiled code has taken."""
+
     place: nn.Module | tuple[str, int]
     """A module, or a probe's name and expected kinds."""
     extremes: list[torch.Tensor]
@@ -43,7 +45,7 @@ class Traced(NamedTuple):
 
 
 class CompiledReadings:
-    """Dynamo traces these methods. Appending to a list breaks no graph, and ties none to one module."""
+    """These readings are taken by methods that Dynamo traces. A list breaks no graph, and ties none to one module."""
 
     def __init__(self) -> None:
         self.traced: list[Traced] = []

@@ -13,14 +13,18 @@ from tb_nanplugin._adapters.torch import internals
 from tb_nanplugin._adapters.torch.names import Named, place
 from tb_nanplugin._adapters.torch.screen.reduction import Place
 
+DIFFERENTIATIONS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+
 
 class GradientHooks:
+    """These hooks hand each gradient of the covered weights to `receive`."""
+
     def __init__(self, receive: Callable[[Place, torch.Tensor], None]) -> None:
         self._receive = receive
         self._handles: dict[int, RemovableHandle] = {}
 
     def cover(self, weights: Iterable[Named]) -> None:
-        """TapedCall it before each backward pass: a weight may have been unfrozen, made or replaced."""
+        """Call it before each backward pass: a weight may have been unfrozen, made or replaced."""
         for name, weight in weights:
             if id(weight) not in self._handles and weight.requires_grad and not torch.nn.parameter.is_lazy(weight):
                 hook = functools.partial(self._deliver, place(name, "gradient", "backward"))
@@ -36,9 +40,7 @@ class GradientHooks:
             handle.remove()
         self._handles.clear()
 
+    @internals.never_compile_alone
     def _deliver(self, place: Place, gradient: torch.Tensor | None) -> None:
         if gradient is not None and not torch.compiler.is_dynamo_compiling():
             self._receive(place, gradient)
-
-
-internals.never_compile_alone(GradientHooks._deliver)

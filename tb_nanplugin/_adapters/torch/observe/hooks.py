@@ -12,7 +12,7 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, Protocol
 
@@ -23,10 +23,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
 from tb_nanplugin._adapters.torch import internals
-from tb_nanplugin._adapters.torch.observe.compiled import UNSEEN_IN_COMPILED, CompiledReadings, Traced, is_exporting
+from tb_nanplugin._adapters.torch.observe.attention import Attention
+from tb_nanplugin._adapters.torch.observe.compiled import UNSEEN_IN_COMPILED, Traced, is_exporting
 from tb_nanplugin._adapters.torch.observe.device_asserts import raise_before_module
 from tb_nanplugin._watch import probes
-from tb_nanplugin._watch.session import Session
+from tb_nanplugin._watch.protocol import Core
 
 _GLOBAL_HOOK_WARNING = r"Using `torch.compile\(module\)` when there are global hooks"
 _GRAD: Any = torch.Tensor.grad
@@ -35,6 +36,8 @@ _FREQUENT = frozenset((_GRAD.__get__, _GRAD.__set__))
 
 
 class Listener(Protocol):
+    """A listener is told what the hooks see."""
+
     def begin_call(self, module: nn.Module, args: Any, kwargs: Any, caller: FrameType) -> None:
         """The loop calls a module."""
 
@@ -57,20 +60,28 @@ OpHandler = Callable[[Any, Any, Any, FrameType], Any]
 
 
 class Hooks:
-    """Listens on the thread that made it, from then until `remove`."""
+    """The hooks listen on the thread that made them, from then until `remove`.
 
-    def __init__(self, session: Session, listener: Listener, run_op: OpHandler | None) -> None:
-        self.deaf = False
-        """While what runs is not the user's step: a recomputation for the backward pass, or a replay."""
-        self.admits: Callable[[nn.Module], bool] = lambda module: True
-        """Asked before each call that the loop makes to a module. What is not admitted counts as the loop's code."""
-        self._session, self._listener = session, listener
+    `admits` is asked before each call that the loop makes to a module. What it refuses counts as the loop's code.
+    """
+
+    def __init__(
+        self,
+        core: Core,
+        listener: Listener,
+        run_op: OpHandler | None = None,
+        attention: Attention | None = None,
+        admits: Callable[[nn.Module], bool] = lambda module: True,
+    ) -> None:
+        self.attention = attention or Attention(core)
+        self.safely = self.attention.safely
+        self._core, self._listener, self._admits = core, listener, admits
         self._owner = (os.getpid(), threading.get_ident())
         self._stack: list[tuple[nn.Module, RemovableHandle | None]] = []
         self._outside = True
         self._outermost: FrameType | None = None
-        self._compiled = CompiledReadings()
-        self._mode = _Outside(self, run_op) if run_op else None
+        self._compiled = self.attention.compiled
+        self._mode = _OutsideMode(self, run_op) if run_op else None
         self._lifted_from_below: list[TorchFunctionMode] | None = []
         """None while the mode is on."""
         self._handles = [
@@ -91,32 +102,18 @@ class Hooks:
             internals.insert_mode(self._mode, self._lifted_from_below)
             self._lifted_from_below = None
 
-    @contextlib.contextmanager
-    def deafened(self) -> Iterator[None]:
-        before, self.deaf = self.deaf, True
-        try:
-            yield
-        finally:
-            self.deaf = before
-            self._compiled.take()
+    deaf: Any = property(  # TRANSITION
+        lambda self: self.attention.is_deaf, lambda self, deaf: setattr(self.attention, "is_deaf", deaf)
+    )
 
     def drain(self) -> None:
         if self._compiled.traced:
             self.safely(self._listener.take_traced, self._compiled.take())
             if self._compiled.met_subgraph:
-                self._session.warn_once(
+                self._core.narrow(
                     "the modules inside a compiled checkpoint or branch cannot be seen. A replay still finds them",
                     UNSEEN_IN_COMPILED,
                 )
-
-    def safely(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """`Session.contained`, at no cost until something goes wrong."""
-        try:
-            return function(*arguments)
-        except Exception:
-            with self._session.contained("a part of the model or the loop could not be watched"):
-                raise
-        return None
 
     def remove(self) -> None:
         self.pause()
@@ -134,8 +131,9 @@ class Hooks:
 
     @property
     def listens(self) -> bool:
-        return not self.deaf and threading.get_ident() == self._owner[1] and bool(self._handles)
+        return not self.attention.is_deaf and threading.get_ident() == self._owner[1] and bool(self._handles)
 
+    @internals.never_compile_alone
     def _enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if torch.compiler.is_dynamo_compiling():
             if not is_exporting():
@@ -156,7 +154,7 @@ class Hooks:
         raise_before_module(module, args)
 
     def _begin(self, module: nn.Module, args: tuple[Any, ...], caller: FrameType) -> bool:
-        if os.getpid() != self._owner[0] or _is_tracing() or not self.admits(module):
+        if os.getpid() != self._owner[0] or _is_tracing() or not self._admits(module):
             return False
         self.pause()
         try:
@@ -169,6 +167,7 @@ class Hooks:
         self._outside, self._outermost = False, caller
         return True
 
+    @internals.never_compile_alone
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
             if not is_exporting():
@@ -179,6 +178,7 @@ class Hooks:
             else:
                 self._left(module, output)
 
+    @internals.never_compile_alone
     def _leave_late(self, module: nn.Module, args: Any, output: Any) -> None:
         if not torch.compiler.is_dynamo_compiling() and self._stack and self._stack[-1][0] is module and self.listens:
             self._left(module, output)
@@ -199,6 +199,7 @@ class Hooks:
                 late.remove()
         self._outside, self._outermost = True, None
 
+    @internals.never_compile_alone
     def probe(self, name: str, value: Any, expected: int) -> Any:
         if not isinstance(value, torch.Tensor):
             return None
@@ -216,15 +217,18 @@ class Hooks:
         return value
 
 
-class _Outside(TorchFunctionMode):
-    def __init__(self, tap: Hooks, run_op: OpHandler) -> None:
-        super().__init__()
-        self._tap, self._run_op = tap, run_op
+class _OutsideMode(TorchFunctionMode):
+    """The mode sees each op that the loop runs outside the modules."""
 
+    def __init__(self, hooks: Hooks, run_op: OpHandler) -> None:
+        super().__init__()
+        self._hooks, self._run_op = hooks, run_op
+
+    @internals.never_compile_alone
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_dynamo_compiling() or func in _FREQUENT or not self._tap.listens or _is_tracing():
+        if torch.compiler.is_dynamo_compiling() or func in _FREQUENT or not self._hooks.listens or _is_tracing():
             return func(*args, **(kwargs or {}))
-        self._tap.drain()
+        self._hooks.drain()
         return self._run_op(func, args, kwargs or {}, sys._getframe(1))
 
 
@@ -238,6 +242,3 @@ def is_running(wanted: FrameType | None) -> bool:
     while frame is not None and frame is not wanted:
         frame = frame.f_back
     return frame is not None
-
-
-internals.never_compile_alone(Hooks._enter, Hooks._leave, Hooks._leave_late, Hooks.probe, _Outside.__torch_function__)

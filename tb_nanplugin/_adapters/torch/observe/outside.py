@@ -15,14 +15,12 @@ from torch import nn
 from tb_nanplugin._adapters.torch import internals
 from tb_nanplugin._adapters.torch.names import Inventory, updated_by
 from tb_nanplugin._adapters.torch.observe.device_asserts import raise_before_op
-from tb_nanplugin._adapters.torch.observe.gradients import GradientHooks
+from tb_nanplugin._adapters.torch.observe.gradients import DIFFERENTIATIONS, GradientHooks
 from tb_nanplugin._adapters.torch.observe.loop import Loop
 from tb_nanplugin._adapters.torch.observe.round import Objective, Round
 from tb_nanplugin._adapters.torch.replay.tape import TapedCall, ancestors, in_torch
 from tb_nanplugin._adapters.torch.screen.reduction import Place
 from tb_nanplugin._adapters.torch.tensors import is_inexact, leaves_behind, tensors_in
-
-DIFFERENTIATIONS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 _DATA = torch.Tensor.data
 _VIEW_PROPERTIES = frozenset(("T", "mT", "H", "mH", "real", "imag", "data"))

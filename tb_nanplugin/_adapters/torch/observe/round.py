@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 
 import torch
 
-from tb_nanplugin._adapters.torch.names import place
+from tb_nanplugin._adapters.torch.names import LOSS, place
 from tb_nanplugin._adapters.torch.replay.tape import Given, Result, Tape, TapedCall, ancestors
 from tb_nanplugin._adapters.torch.screen.ledger import Ledger
 from tb_nanplugin._adapters.torch.screen.reduction import Screen, Screening
 from tb_nanplugin._records.kinds import NAN
 
-LOSS = place("loss", "loss", "loss")
 TARGET = place("target", "target", "input")
 
 _MAX_TARGETS = 16

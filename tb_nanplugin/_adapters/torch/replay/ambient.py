@@ -12,6 +12,8 @@ import torch
 
 
 class RandomState:
+    """A snapshot of the global random generators."""
+
     def __init__(self, accelerators: Sequence[torch.device]) -> None:
         self._host = torch.get_rng_state()
         self._devices = {device: torch.get_device_module(device).get_rng_state(device) for device in accelerators}
@@ -27,6 +29,8 @@ class RandomState:
 
 
 class Ambient(NamedTuple):
+    """The ambient state in which a call was made."""
+
     grad_enabled: bool
     autocast: dict[str, Any]
     random_state: RandomState | None

@@ -11,6 +11,7 @@ from torch import nn
 
 from tb_nanplugin._adapters.torch import internals
 from tb_nanplugin._adapters.torch.replay.ambient import RandomState
+from tb_nanplugin._adapters.torch.tensors import is_packed
 
 
 @contextlib.contextmanager
@@ -66,5 +67,7 @@ def stand_ins(modules: Iterable[nn.Module], values: Mapping[int, torch.Tensor]) 
 
 
 def stand_in(tensor: torch.Tensor, values: Mapping[int, torch.Tensor]) -> torch.Tensor:
+    if is_packed(tensor):  # It is frozen, and means nothing without its attributes.
+        return tensor
     value = values.get(id(tensor), tensor).detach()
     return nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value.clone()

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from types import FrameType
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,12 +21,23 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from tb_nanplugin._adapters.torch import internals
 from tb_nanplugin._adapters.torch.observe.device_asserts import raise_before_op
 from tb_nanplugin._adapters.torch.replay.second_opinion import is_finite_on_cpu
-from tb_nanplugin._adapters.torch.tensors import dtype_name, is_inexact, local_part, reducible, tensors_in, to_numpy
+from tb_nanplugin._adapters.torch.screen.counting import measure_tensor
+from tb_nanplugin._adapters.torch.tensors import (
+    dtype_name,
+    is_inexact,
+    is_packed,
+    is_too_sparse,
+    local_part,
+    reducible,
+    tensors_in,
+    to_numpy,
+)
 from tb_nanplugin._records.kinds import NEGINF
 from tb_nanplugin._records.measure import count_kinds, element_kinds, measure
-from tb_nanplugin._records.model import Measurement, Phase, Replay, Spell
+from tb_nanplugin._records.model import Measurement, Phase, Replay, Role, Spell
 from tb_nanplugin._watch import probes
-from tb_nanplugin._watch.replay.lineage import Lineage, Site, Value
+from tb_nanplugin._watch.protocol import CannotReplayError, Inquiry
+from tb_nanplugin._watch.replay.lineage import Lineage, OpKind, Site, Value
 from tb_nanplugin._watch.replay.source import Frame, stack_between
 
 PLUMBING = (
@@ -49,29 +60,33 @@ Owner = Callable[[Sequence[nn.Module], str], tuple[str, Phase] | None]
 """The name and phase for an op inside these modules, or None if none of them is watched."""
 
 
-class CollectiveError(Exception):
-    pass
+CollectiveError = CannotReplayError  # TRANSITION
 
 
 class HarmFoundError(Exception):
-    """Ends a replay at the first harm."""
+    """This ends a rerun at the first harm."""
 
     def __init__(self, replay: Replay) -> None:
         self.replay = replay
 
 
 class _Storage:
-    """Values are told apart by where they lie, since autograd hands back what it saved as new objects."""
+    """A storage tells values apart by where they lie, since autograd hands back what it saved as new objects."""
 
     def __init__(self) -> None:
         self.writes = 0
+        self.is_packed = False
         self.bad_views: dict[Any, None] = {}
 
 
 class OpTracer(internals.TorchDispatchMode):
-    def __init__(self, spell: Spell, owner: Owner, plumbing: Sequence[str] = PLUMBING) -> None:
+    """The tracer of one rerun sees each op while `tracing` is entered."""
+
+    def __init__(self, inquiry: Inquiry, owner: Owner, plumbing: Sequence[str] = PLUMBING) -> None:
         super().__init__()
-        self.lineage = Lineage(plumbing)
+        old: Any = inquiry if isinstance(inquiry, Spell) else None  # TRANSITION
+        spell = old or inquiry.spell
+        self.lineage = Lineage(plumbing) if old else inquiry.lineage(plumbing)
         self.outer = Site("loss", "loss")
         """Stands for the code around the running op, as far as no module does."""
         self.base: FrameType | None = None
@@ -84,6 +99,8 @@ class OpTracer(internals.TorchDispatchMode):
         self._node_sites: list[Site] = []
         self._node_results: dict[int, tuple[Site, torch.Tensor]] = {}
         self._generators: dict[torch.Generator, torch.Tensor] = {}
+        self._sparse_measurements: dict[Measurement | None, Measurement] = {}
+        """Of large sparse tensors, by that of their stored values, which are all that the lineage is shown."""
         self._looking = False
         self._unmeasured = spell.tensor.name if spell.tensor.role == "output" and not spell.measurement else None
         self._watched_measurement: Measurement | None = None
@@ -132,24 +149,36 @@ class OpTracer(internals.TorchDispatchMode):
         with self._look():
             return tensor.clone().requires_grad_(requires_grad)
 
-    def enter(self, tensor: torch.Tensor, site: Site) -> None:
-        """A value that the step was given. If all that is bad in it is -Inf, it is taken for a mask."""
+    def give(self, tensor: torch.Tensor, name: str, role: Role) -> None:
+        """An input or a variable of the step."""
+        with self._look():
+            if is_packed(tensor):
+                if storage := self._storage(tensor):
+                    storage.is_packed = True
+            elif is_inexact(tensor) and (value := self._value(tensor)) and value.bad:
+                self.lineage.give(value, name, role)
+                self._remember(tensor, value)
+
+    def enter(self, tensor: torch.Tensor, site: Site) -> None:  # TRANSITION
         with self._look():
             if is_inexact(tensor) and (value := self._value(tensor)) and value.bad:
                 self.lineage.enter(value, site, deliberate=_is_mask(value))
                 self._remember(tensor, value)
 
     def blame(self, tensors: Sequence[torch.Tensor], spare_masks: bool = False) -> Replay | None:
+        """The birth behind these tensors, or None if they are finite."""
         with self._look():
             values = [value for tensor in tensors if is_inexact(tensor) and (value := self._input(tensor))]
             values = [value for value in values if value.bad and not (spare_masks and _is_mask(value))]
-            replay = self.lineage.blame(values)
-            if replay is None or replay.phase != "backward":
-                return replay and replace(replay, watched_measurement=self._watched_measurement)
+            if (replay := self.lineage.blame(values)) is None:
+                return None
+            if replay.phase != "backward":
+                measurement = self._sparse_measurements.get(replay.measurement, replay.measurement)
+                return replace(replay, measurement=measurement, watched_measurement=self._watched_measurement)
             # A derivative is named by its node, so it is the node's result that is described.
             for site, result in self._node_results.values():
                 if (site.op, site.name) == (replay.op, replay.name):
-                    return replace(replay, dtype=dtype_name(result.dtype), measurement=measure(to_numpy(result)))
+                    return replace(replay, dtype=dtype_name(result.dtype), measurement=measure_tensor(result))
             return replay
 
     def stop_if_bad(self, tensor: torch.Tensor | None) -> None:
@@ -161,7 +190,7 @@ class OpTracer(internals.TorchDispatchMode):
         if self._looking or op is torch.ops.aten.lift_fresh.default:  # A constant is laid on the op that uses it.
             return op(*args, **kwargs)
         if "c10d" in op.namespace:
-            raise CollectiveError("the step holds a collective op, and a replay joins none")
+            raise CannotReplayError("the step holds a collective op, and a replay joins none")
         self.lineage.check_time()
         name = op.overloadpacket.__name__.removesuffix("_")
         raise_before_op(name, args)
@@ -215,9 +244,8 @@ class OpTracer(internals.TorchDispatchMode):
     def _backward_site(self, node: Any, name: str, op: Any) -> Site:
         index = bisect.bisect_right(self._node_numbers, internals.node_number(node)) - 1
         forward = self._node_sites[index] if index >= 0 else self.outer
-        return Site(
-            forward.name, "backward", node.name().rpartition("::")[2], forward.frames, forward.op, _kind(name, op)
-        )
+        derivative = node.name().rpartition("::")[2]
+        return Site(forward.name, "backward", derivative, forward.frames, forward.op, _kind(name, op), forward.kind)
 
     def _inputs(self, args: Sequence[Any], site: Site, written: list[torch.Tensor]) -> list[Value]:
         values = []
@@ -244,11 +272,13 @@ class OpTracer(internals.TorchDispatchMode):
     def _value(self, tensor: torch.Tensor) -> Value | None:
         if (local := local_part(tensor)) is None:
             return None
-        bad = False
-        if is_inexact(local) and (elements := reducible(local)).numel():
+        bad, storage = False, self._storage(local)
+        if is_inexact(local) and not (storage and storage.is_packed) and (elements := reducible(local)).numel():
             bad = not torch.stack(torch.aminmax(elements)).isfinite().all()
+        if bad and is_too_sparse(local):
+            self._sparse_measurements[measure(to_numpy(local))] = measure_tensor(local)
         key: Any = (local.layout, local.shape, local.dtype)
-        if storage := self._storage(local):
+        if storage:
             key = (storage, storage.writes, local.storage_offset(), local.stride(), *key)
         return Value(key, dtype_name(local.dtype), bad, lambda: to_numpy(local))
 
@@ -298,7 +328,7 @@ def _constant(key: Any, array: np.ndarray) -> Value:
     return Value(key, array.dtype.name, False, lambda: array)
 
 
-def _kind(name: str, op: Any) -> Literal["pointwise", "select", "fill", "other"]:
+def _kind(name: str, op: Any) -> OpKind:
     if name in _SELECTS:
         return "select"
     if name in _FILLS:

@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
+from tb_nanplugin._adapters.torch.screen.counting import measure_tensor
 from tb_nanplugin._adapters.torch.screen.reduction import Place, Screening
-from tb_nanplugin._adapters.torch.tensors import device_name, dtype_name, to_numpy
-from tb_nanplugin._records.measure import measure
-from tb_nanplugin._records.model import Measurement, Tensor
+from tb_nanplugin._adapters.torch.tensors import device_name, dtype_name
+from tb_nanplugin._records.model import VARIABLE_ROLES, BatchPart, Measurement, Tensor
 from tb_nanplugin._records.step import Layout, Step
 
-VARIABLE_ROLES = ("weight", "slot", "state")
-
 _Key = tuple[Place, torch.dtype, torch.device]
+_Stretch = tuple[tuple[_Key, ...], bool]
+"""The places that were read, and whether they must have positions of their own."""
 
 
 class Ledger:
+    """A ledger holds a step's readings in execution order."""
+
     def __init__(self) -> None:
         self.stretches: list[list[Screening]] = [[]]
         """Cut after each backward pass, so that the micro-batches of an update can be told to be alike."""
@@ -30,55 +33,102 @@ class Ledger:
         if reading is not None:
             self.stretches[-1].append(reading)
 
+    def extend(self, readings: Iterable[Screening]) -> None:
+        self.stretches[-1] += readings
+
     def cut(self) -> None:
         self.stretches.append([])
 
     def bad(self) -> list[Screening]:
         return [reading for stretch in self.stretches for reading in stretch if reading.kinds]
 
-    def to_step(self, number: int, **fields: Any) -> Step:
-        """After the readings have been fetched."""
-        plan = _plan(tuple(tuple([(r.place, r.dtype, r.device) for r in stretch]) for stretch in self.stretches))
-        readings = [reading for stretch in self.stretches for reading in stretch]
+    def to_step(
+        self,
+        number: int,
+        *,
+        left: Iterable[Screening] | None = None,
+        part: Callable[[Screening], BatchPart | None] = lambda reading: None,
+        is_constant: Callable[[Place], bool] = lambda place: False,
+        **fields: Any,
+    ) -> Step:
+        """After the readings have been fetched. `left` are the variables as they were read again after an undo."""
+        is_bad = any(reading.kinds for stretch in self.stretches for reading in stretch)
+        stretches = _harm_first(self.stretches) if is_bad else [(stretch, False) for stretch in self.stretches]
+        plan = _plan(tuple((tuple([(r.place, r.dtype, r.device) for r in each]), apart) for each, apart in stretches))
+        readings = [reading for stretch, _ in stretches for reading in stretch]
         magnitudes = each = np.array([reading.magnitude for reading in readings], np.float64)
-        if len(readings) > len(plan.layout.tensors):
-            magnitudes = np.full(len(plan.layout.tensors), np.nan)
+        if len(readings) > len(plan.places):
+            magnitudes = np.full(len(plan.places), np.nan)
             np.fmax.at(magnitudes, plan.positions, each)
-        step = Step(number, plan.layout, magnitudes, **fields)
-        if bad := [(int(plan.positions[index]), reading) for index, reading in enumerate(readings) if reading.kinds]:
-            step.kinds = np.zeros(len(magnitudes), np.uint8)
-            for position, reading in bad:
+        step = Step(number, plan.layout, magnitudes, is_constant=lambda at: is_constant(plan.places[at]), **fields)
+        if not is_bad:
+            return step
+        step.kinds = np.zeros(len(magnitudes), np.uint8)
+        first_bad: dict[int, Screening] = {}
+        for position, reading in zip(plan.positions.tolist(), readings, strict=True):
+            if reading.kinds:
                 step.kinds[position] |= reading.kinds
-            first_bad = dict(reversed(bad))
-            step.measure = functools.cache(lambda position: _measure(first_bad.get(position)))
+                first_bad.setdefault(position, reading)
+        step.measure = functools.cache(lambda position: _measure(first_bad.get(position)))
+        step.part = lambda position: part(first_bad[position]) if position in first_bad else None
+        if left is not None:
+            again = {reading.place: reading.kinds for reading in left}
+            pairs = zip(plan.places, step.kinds.tolist(), strict=True)
+            step.left_kinds = np.array([again.get(place, kinds) for place, kinds in pairs], np.uint8)
         return step
+
+
+def _harm_first(stretches: list[list[Screening]]) -> list[tuple[list[Screening], bool]]:
+    """Alike micro-batches share their positions, so a bad value in one could pass for the cause of harm in another.
+
+    The first whose loss or gradients are bad therefore leads the others, and one that is bad elsewhere stands apart.
+    """
+    places = [[reading.place for reading in stretch] for stretch in stretches]
+    ends = ("loss", "gradient")
+    harmed = next((i for i, s in enumerate(stretches) if any(r.kinds and r.place.role in ends for r in s)), None)
+    if harmed is None:
+        return [(stretch, False) for stretch in stretches]
+    leader, alike = stretches[harmed], [index for index, each in enumerate(places) if each == places[harmed]]
+    order = list(range(len(stretches)))
+    order.insert(alike[0], order.pop(harmed))
+    return [
+        (
+            stretches[i],
+            i in alike and any(r.kinds and not own.kinds for r, own in zip(stretches[i], leader, strict=True)),
+        )
+        for i in order
+    ]
 
 
 def _measure(reading: Screening | None) -> Measurement | None:
     if reading is None or reading.tensor is None:
         return None
-    measurement = measure(to_numpy(reading.tensor))
+    measurement = measure_tensor(reading.tensor)
     return measurement if measurement.counts.total else None  # A variable may have been mended since.
 
 
 @dataclass(frozen=True)
 class _Plan:
+    """A plan lays a ledger's readings out."""
+
     layout: Layout
+    places: list[Place]
+    """Position by position."""
     positions: np.ndarray
     """In the layout, of each reading."""
 
 
 @functools.lru_cache(maxsize=32)
-def _plan(stretches: tuple[tuple[_Key, ...], ...]) -> _Plan:
+def _plan(stretches: tuple[_Stretch, ...]) -> _Plan:
     """Micro-batches that read the same places share their positions, and a variable has just one: its last."""
-    starts: dict[tuple[_Key, ...], int] = {}
+    starts: dict[_Stretch, int] = {}
     keys: list[_Key] = []
     indices: list[int] = []
     for stretch in stretches:
         if stretch not in starts:
             starts[stretch] = len(keys)
-            keys += stretch
-        indices += range(starts[stretch], starts[stretch] + len(stretch))
+            keys += stretch[0]
+        indices += range(starts[stretch], starts[stretch] + len(stretch[0]))
 
     last = {key[0]: index for index, key in enumerate(keys) if key[0].role in VARIABLE_ROLES}
     tensors: list[Tensor] = []
@@ -90,7 +140,7 @@ def _plan(stretches: tuple[tuple[_Key, ...], ...]) -> _Plan:
             tensors.append(_describe(place, dtype, device, len(tensors), seen[place.name, place.role]))
             seen[place.name, place.role] += 1
     positions = [position_of[last.get(keys[index][0], index)] for index in indices]
-    return _Plan(Layout(tensors), np.array(positions, np.intp))
+    return _Plan(Layout(tensors), [keys[index][0] for index in position_of], np.array(positions, np.intp))
 
 
 def _describe(place: Place, dtype: torch.dtype, device: torch.device, order: int, occurrence: int) -> Tensor:

@@ -14,7 +14,15 @@ from typing import Literal, NamedTuple
 import torch
 
 from tb_nanplugin._adapters.torch import internals
-from tb_nanplugin._adapters.torch.tensors import REDUCIBLE, is_inexact, is_ordinary, local_part, reducible
+from tb_nanplugin._adapters.torch.tensors import (
+    REDUCIBLE,
+    is_inexact,
+    is_ordinary,
+    is_packed,
+    local_part,
+    reducible,
+    stored_bytes,
+)
 from tb_nanplugin._records.kinds import NAN, NEGINF, POSINF
 from tb_nanplugin._records.model import Phase, Role
 
@@ -29,7 +37,7 @@ _INTEGERS: dict[int, Literal["h", "i", "q"]] = {2: "h", 4: "i", 8: "q"}
 
 @dataclass(frozen=True, eq=False)
 class Place:
-    """Where a tensor is read. Made once and compared by identity, which keeps a step's bookkeeping cheap."""
+    """A place is where a tensor is read. It is made once and compared by identity, which is cheap."""
 
     name: str
     role: Role
@@ -39,7 +47,7 @@ class Place:
 
 
 class Screening:
-    """`magnitude` and `kinds` are known after the next `Screen.fetch`."""
+    """A screening is one reading of one tensor. Its `magnitude` and `kinds` are known after the next `Screen.fetch`."""
 
     __slots__ = ("device", "dtype", "extremes", "kinds", "magnitude", "place", "tensor")
 
@@ -59,7 +67,7 @@ class Screening:
 
 
 class Clamp(NamedTuple):
-    """What a module does that only clips its input, or gives it another shape."""
+    """A clamp stands for a module that only clips its input, or gives it another shape."""
 
     low: float
     high: float
@@ -67,7 +75,7 @@ class Clamp(NamedTuple):
 
 
 class _Rows:
-    """Rows of (lowest, highest), for one dtype on one device."""
+    """A sheet holds rows of (lowest, highest), for one dtype on one device."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.readings: list[Screening] = []
@@ -110,7 +118,16 @@ def in_host_memory(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu
 
 
+def _clamped(tensor: torch.Tensor, clamp: Clamp) -> torch.Tensor | None:
+    try:
+        return tensor.clamp(clamp.low, clamp.high).reshape(clamp.shape)
+    except (RuntimeError, MemoryError):
+        return None
+
+
 class Screen:
+    """The screen starts a reading without waiting for the device, and completes all of them in `fetch`."""
+
     def __init__(self) -> None:
         self._sheets: dict[tuple[torch.dtype, torch.device], _Rows] = {}
         self._batches: list[tuple[list[Screening], torch.Tensor]] = []
@@ -137,15 +154,22 @@ class Screen:
             reading.tensor = local
         elif (bad := sheet.last_is_bad()) or (bad is None and place in self._bad_before):
             # Asking an accelerator would stall it, so there a place is kept from its second bad step on.
-            self._kept_bytes += local.numel() * dtype.itemsize
-            reading.tensor = local.clone() if self._kept_bytes <= KEPT_BYTES else None
+            reading.tensor = self._copy(local)
         return reading
+
+    def keep(self, readings: Iterable[Screening]) -> None:
+        """For bad variables that are about to be put back, so that they can still be counted."""
+        for reading in readings:
+            if reading.tensor is not None:
+                reading.tensor = self._copy(reading.tensor.detach())
 
     def read_variables(self, variables: Iterable[tuple[Place, torch.Tensor]]) -> list[Screening]:
         """For tensors that stay. An accelerator reads them together, since a launch costs more than most of them."""
         readings: list[Screening | None] = []
         groups: dict[tuple[torch.dtype, torch.device], list[Screening]] = defaultdict(list)
         for place, tensor in variables:
+            if is_packed(tensor):
+                continue
             together = not in_host_memory(tensor) and tensor.dtype in REDUCIBLE and place not in self._bad_before
             if together and is_ordinary(tensor) and tensor.numel() and not tensor.is_meta:
                 readings.append(reading := Screening(place, tensor.dtype, tensor.device))
@@ -185,9 +209,17 @@ class Screen:
             if clamp:
                 extremes = [min(max(extreme, clamp.low), clamp.high) for extreme in extremes]  # A NaN stays.
                 if repeat.tensor is not None:
-                    repeat.tensor = repeat.tensor.clamp(clamp.low, clamp.high).reshape(clamp.shape)
+                    repeat.tensor = _clamped(repeat.tensor, clamp)
             repeat.complete(extremes)
         self._repeats, self._kept_bytes = [], 0
+
+    def _copy(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """Without it the counts are missing, and nothing else."""
+        self._kept_bytes += stored_bytes(tensor)
+        try:
+            return tensor.clone() if self._kept_bytes <= KEPT_BYTES else None
+        except (RuntimeError, MemoryError):
+            return None
 
     def _sheet_for(self, values: torch.Tensor) -> _Rows:
         if (key := (values.dtype, values.device)) not in self._sheets:

@@ -10,21 +10,28 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tb_nanplugin._checkpoints.formats.detection import KNOWN, SUFFIXES
+from tb_nanplugin._checkpoints.formats.detection import KNOWN, SUFFIXES, begins_like_checkpoint
+from tb_nanplugin._checkpoints.unread import unread_format
 
 _TENSORFLOW_PART = re.compile(r"(.+)\.(index|data-\d{5}-of-\d{5})")
 _SHARD = re.compile(r"(.+)-(\d{5,6})-of-(\d{5,6})(\.\w+)")
 _SHARD_LISTS = (".safetensors.index.json", ".bin.index.json", ".weights.json")
 _TORCH_BIN = re.compile(r".*(model|optimizer).*\.bin")
+_NO_CHECKPOINTS = re.compile(r"tfevents|\.(distcp|json|jsonl|ya?ml|txt|log|md|csv|py|png|jpe?g|webp|wav|flac|mp[34])$")
+"""These are not worth opening, and a data set may have millions."""
 _SAVED_MODELS = ("saved_model.pb", "saved_model.pbtxt")
 
 
 @dataclass
 class Candidate:
+    """A checkpoint that is yet to be read."""
+
     path: Path | str
     """What the user would load."""
     files: list[Path] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
+    is_guess: bool = False
+    """Only its first bytes look like a checkpoint's, so it is passed over if it cannot be read."""
 
     @property
     def size(self) -> int:
@@ -53,7 +60,7 @@ def _candidates(given: str) -> list[Candidate]:
     if re.match(r"\w{2,}://", given):
         return [Candidate(given, errors=["scan reads local files only; download or mount it first"])]
     if os.path.isdir(path):
-        return list(_walk(path)) or [Candidate(path, errors=[f"holds no checkpoint; scan reads {KNOWN}"])]
+        return list(_walk(path))
     if path.name in _SAVED_MODELS and os.path.isfile(path):
         return [_saved_model(path.parent)]
     if os.path.isfile(index := f"{path}.index"):
@@ -80,22 +87,29 @@ def _walk(root: Path) -> Iterator[Candidate]:
             seen.add(real)
             wanted = (name for name in subdirectories if not (is_saved_model and name in ("variables", "assets")))
             subdirectories[:] = sorted(name for name in wanted if is_new and not name.startswith("."))
+            if is_new and (unread := unread_format(names)):
+                subdirectories.clear()
+                yield Candidate(Path(directory), errors=[f"holds {unread}, which scan cannot read; it reads {KNOWN}"])
             roots += filter(os.path.islink, (os.path.join(directory, name) for name in subdirectories))
             if is_new and is_saved_model:
                 yield _saved_model(Path(directory))
             if is_new:
                 files = sorted((Path(directory, name) for name in names), key=lambda file: (file.is_symlink(), file))
-                yield from (_of_file(file, whole=True) for file in files if _looks_like_checkpoint(file))
+                yield from filter(None, map(_found, files))
     yield from (Candidate(Path(fault.filename), errors=[f"cannot be listed ({fault.strerror})"]) for fault in faults)
 
 
-def _looks_like_checkpoint(file: Path) -> bool:
-    name = file.name
+def _found(file: Path) -> Candidate | None:
+    """For a file that was not named, but lies in a folder that was."""
+    name = file.name.lower()
     if name.startswith("._"):  # macOS puts these beside every file that it copies.
-        return False
-    return name.endswith((*SUFFIXES, *_SHARD_LISTS)) or any(
-        pattern.fullmatch(name) for pattern in (_TENSORFLOW_PART, _TORCH_BIN)
-    )
+        return None
+    if name.endswith((*SUFFIXES, *_SHARD_LISTS)) or _TENSORFLOW_PART.fullmatch(name) or _TORCH_BIN.fullmatch(name):
+        return _of_file(file, whole=True)
+    if name.endswith(".msgpack"):
+        return Candidate(file, errors=[f"is in Flax's msgpack format, which scan cannot read; it reads {KNOWN}"])
+    is_guess = not _NO_CHECKPOINTS.search(name) and begins_like_checkpoint(file)
+    return Candidate(file, [file], is_guess=True) if is_guess else None
 
 
 def _of_file(file: Path, whole: bool) -> Candidate:

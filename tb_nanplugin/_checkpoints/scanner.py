@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor, wait
 from pathlib import Path
@@ -17,6 +18,7 @@ from tb_nanplugin._checkpoints.results import BadTensor, Checkpoint, Scan, Statu
 from tb_nanplugin._checkpoints.series import arrange
 from tb_nanplugin._checkpoints.stored import THREADS, StoredTensor, UnreadableError
 from tb_nanplugin._checkpoints.tally import Tally
+from tb_nanplugin._checkpoints.unread import passed_over
 
 _ERRORS_NAMED = 3
 
@@ -29,11 +31,16 @@ def scan(paths: Sequence[str], expected: Sequence[str] = ()) -> Scan:
     with ThreadPoolExecutor(THREADS) as pool, contextlib.closing(ProgressBar(sum(sizes))) as bar:
         for candidate, size in zip(candidates, sizes, strict=True):
             with bar.section(size):
-                checkpoints.append(_Scanner(candidate, expected, pool, bar).run())
-    return Scan(*arrange(checkpoints))
+                checkpoint = _Scanner(candidate, expected, pool, bar).run()
+            if checkpoint.tensors or not candidate.is_guess:
+                checkpoints.append(checkpoint)
+    folders = [Path(path) for path in paths if os.path.isdir(path)]
+    return Scan(*arrange([*checkpoints, *passed_over(folders, checkpoints)]))
 
 
 class _Scanner:
+    """The scanner of one checkpoint."""
+
     def __init__(self, candidate: Candidate, expected: Sequence[str], pool: Executor, bar: ProgressBar) -> None:
         self._files = candidate.files
         self._expected = expected

@@ -21,6 +21,8 @@ _LABELLED = [
 
 @dataclass(frozen=True)
 class Position:
+    """A checkpoint's place in a series."""
+
     series: tuple[str, str]
     """The directory, and the name with its changing parts taken out."""
     order: tuple[int, ...]
@@ -43,7 +45,16 @@ def arrange(checkpoints: Sequence[Checkpoint]) -> tuple[list[Checkpoint], list[S
         checkpoint.step = position.step if is_step else None
     others = [checkpoint for position, checkpoint in zip(positions, checkpoints, strict=True) if not position]
     ordered = [checkpoint for _, checkpoint in placed] + sorted(others, key=lambda other: _natural(other.path))
-    return ordered, [_judge(members) for members in grouped.values() if len(members) > 1]
+    inside: dict[str, list[Checkpoint]] = defaultdict(list)  # A folder is only as good as all that lies below it.
+    for checkpoint in checkpoints:
+        for folder in Path(checkpoint.path).parents:
+            inside[str(folder)].append(checkpoint)
+    series = [{path: own + inside[path] for path, own in members.items()} for members in grouped.values()]
+    return ordered, [_judge(members) for members in series if len(members) > 1]
+
+
+def names_step(folder: Path) -> bool:
+    return folder.name.isdecimal() or any(pattern.search(folder.name.lower()) for pattern in _LABELLED)
 
 
 def _judge(members: dict[str, list[Checkpoint]]) -> Series:

@@ -62,6 +62,13 @@ def identify(path: Path) -> str:
     raise UnreadableError(f"unknown format; scan reads {KNOWN}")
 
 
+def begins_like_checkpoint(path: Path) -> bool:
+    try:
+        return identify(path) != "tensorflow"  # Its index is found by name, together with its data.
+    except (UnreadableError, OSError):
+        return False
+
+
 def _identify_archive(path: Path) -> str:
     try:
         with zipfile.ZipFile(path) as archive:

@@ -77,7 +77,7 @@ def simulate(run: str, steps: int, size: int) -> None:
             turned = time.perf_counter()
             for step in block:
                 session.observe(step)
-                session.step += 1
+                session.steps.take("train")
             bare, watched = bare + turned - started, watched + time.perf_counter() - turned
             early_peak = peak_megabytes() if first <= steps // 10 else early_peak
         session.close()

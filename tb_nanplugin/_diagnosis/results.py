@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from tb_nanplugin._records.model import Counts, Phase, Scalar, Source, Split
+from tb_nanplugin._records.model import Counts, Phase, Role, Scalar, Source, Split
 
 Status = Literal["failed", "recovered", "benign", "finite", "unknown"]
 
@@ -48,10 +48,20 @@ class Origin:
     host: str | None
     rank: int | None
     capsule: str | None
+    batch_rows: list[int] | None = None
+    """The same rows in the whole batch of this process, over all its replicas and micro-batches."""
+    examples: list[int] | None = None
+    """Their indices in the user's array."""
+    micro_batch: int | None = None
+    member: int | None = None
+    turn: int | None = None
+    watched_role: Role = "output"
 
 
 @dataclass(frozen=True)
 class Advice:
+    """A remedy that fits the evidence."""
+
     cause: str
     """A stable name for the kind of fault."""
     text: str
@@ -59,7 +69,7 @@ class Advice:
 
 @dataclass(frozen=True)
 class Incident:
-    """Harmful steps with one birthplace."""
+    """Harmful steps, from the first until a step is healthy again, and their passing recurrences."""
 
     origin: Origin
     last_step: int
@@ -88,20 +98,27 @@ class Attempt:
     writers: list[str]
     tensors: int
     gaps: list[list[int]]
+    missed: list[list[int]] = field(default_factory=list)
+    revision: int = 0
 
 
 @dataclass(frozen=True)
 class HarmlessValue:
+    """A tensor whose non-finite values did no harm."""
+
     tensor: str
     phase: Phase | None
     device: str
     kinds: list[str]
     first_step: int
     reason: str
+    role: Role = "output"
 
 
 @dataclass(frozen=True)
 class OverflowForecast:
+    """A tensor that grows steadily toward its dtype's limit."""
+
     tensor: str
     device: str
     step: int
@@ -112,6 +129,8 @@ class OverflowForecast:
 
 @dataclass(frozen=True)
 class Run:
+    """The verdict on one directory of the logdir."""
+
     run: str
     status: Status
     verdict: str
@@ -125,6 +144,8 @@ class Run:
     setting: dict[str, Scalar]
     hparams: dict[str, Scalar]
     damage: list[str]
+    limits: list[str] = field(default_factory=list)
+    """What was not observed."""
 
 
 def to_json(value: Any) -> Any:
@@ -132,7 +153,7 @@ def to_json(value: Any) -> Any:
     if isinstance(value, Counts):
         return {"nan": value.nan, "+inf": value.posinf, "-inf": value.neginf}
     if dataclasses.is_dataclass(value):
-        fields = (field.name for field in dataclasses.fields(value) if not field.name.startswith("_"))
+        fields = (each.name for each in dataclasses.fields(value) if not each.name.startswith("_"))
         return {name: to_json(getattr(value, name)) for name in fields}
     if isinstance(value, dict):
         return {key: to_json(item) for key, item in value.items()}

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from tb_nanplugin._diagnosis.results import Advice, Origin
-from tb_nanplugin._records.model import Tensor
+from tb_nanplugin._records.model import Role, Tensor
 
 KIND_LABELS = {"nan": "NaN", "+inf": "+Inf", "-inf": "-Inf"}
 
@@ -18,13 +18,23 @@ def headline(origin: Origin) -> str:
     earliest, step = origin.step_range
     when = f"at step {step:,}" if earliest == step else f"between steps {earliest:,} and {step:,}"
     marks = [mark for mark in (origin.phase, "validation" if origin.split == "validation" else None) if mark]
-    place = f"{origin.tensor} ({', '.join(marks)})" if marks else origin.tensor
+    is_watched = (origin.tensor, origin.phase) == (origin.watched_tensor, origin.watched_phase)
+    name = label(origin.tensor, origin.watched_role) if is_watched else origin.tensor
+    place = f"{name} ({', '.join(marks)})" if marks else name
     return f"first {KIND_LABELS[origin.kind]} {when} in {place} on {listing(origin.devices or [origin.device])}"
 
 
 def tensor_label(tensor: Tensor) -> str:
+    return label(tensor.name, tensor.role)
+
+
+def label(name: str, role: Role) -> str:
     """A gradient has its weight's name, so running text must say which of the two it means."""
-    return f"the gradient of {tensor.name}" if tensor.role == "gradient" else tensor.name
+    return f"the gradient of {name}" if role == "gradient" else name
+
+
+def step_span(first: int, last: int) -> str:
+    return f"step {first:,}" if first >= last else f"steps {first:,} to {last:,}"
 
 
 def listing(items: Sequence[object], most: int = 4) -> str:

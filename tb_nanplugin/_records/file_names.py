@@ -32,8 +32,12 @@ def is_event_file(name: str) -> bool:
 def new_stem(earlier: Iterable[str]) -> str:
     """What the parts that one writer puts beside the files `earlier` have in common."""
     # The Python loader never reads a file that sorts before the one it is on, so names must rise.
-    stamp = max([int(time.time()), *(int(match[1]) + 1 for match in map(_STAMP.match, earlier) if match)])
+    stamp = max([int(time.time()), *((stamp_of(name) or 0) + 1 for name in earlier)])
     return f"events.out.tfevents.{stamp:010d}.{socket.gethostname()}.nan-{uuid.uuid4().hex[:8]}"
+
+
+def stamp_of(stem: str) -> int | None:
+    return int(match[1]) if (match := _STAMP.match(stem)) else None
 
 
 def part_name(stem: str, part: int) -> str:

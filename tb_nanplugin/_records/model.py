@@ -121,8 +121,8 @@ class Start:
     """Shared by the streams of a watcher and of the processes forked from it, which are one attempt."""
     ranks: int | None = None
     """How many processes the job has, where `rank` is known."""
-    local_rank: int | None = None
-    """Its number among those on its machine, where a launcher has announced it."""
+    local_ranks: int | None = None
+    """How many of them share its machine, where a launcher has announced it."""
     revision: int = 0
 
 
@@ -146,8 +146,8 @@ class Progress:
     """The step of a validation batch that has run and is not judged yet."""
     last_trained_step: int | None = None
     """Unlike `last_step`, it leaves out the tensors that were logged one by one."""
-    predecessors: int | None = None
-    """How many writers had this directory before. It orders them whatever their clocks say."""
+    file_stamp: int | None = None
+    """The time in its files' names, which rises from one writer of a directory to the next whatever the clocks say."""
 
 
 @dataclass(frozen=True)
@@ -180,8 +180,8 @@ class BatchPart:
     whole_rows: int | None = None
     micro_batch: int | None = None
     """From 1. None in a step that has only one."""
-    examples: tuple[int, ...] | None = None
-    """For each of its rows, the index in the user's array."""
+    examples: tuple[int | None, ...] | None = None
+    """For each of its rows, the index in the user's array, where that is known."""
     shuffled: bool = False
     """The framework chose the examples, so a row says nothing of the user's array."""
     leading_axes: tuple[Literal["member", "turn"], ...] = ()
@@ -226,6 +226,10 @@ class Spell:
     """The exception that ended the step."""
     grave: bool = False
     """The step left a variable bad, or ended in an exception."""
+    received: bool = False
+    """The harm came from another worker, through a collective."""
+    has_loss: bool = True
+    """A loss was among the step's readings."""
 
 
 @dataclass(frozen=True)
@@ -269,6 +273,8 @@ class Harmless:
     tensor: Tensor
     kinds: int
     reason: Literal["expected", "initial", "loss_scale", "absorbed"]
+    others: tuple[tuple[Tensor, int], ...] = ()
+    """More tensors and their kinds, first seen in the same step for the same reason."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from tb_nanplugin._diagnosis.compare.settings import setting_differences
 from tb_nanplugin._diagnosis.compare.sweep import Comparison, Group
 from tb_nanplugin._diagnosis.results import Run
-from tb_nanplugin._diagnosis.wording import counted, explanation_lines, listing, printable
+from tb_nanplugin._diagnosis.wording import counted, explanation_lines, listing, printable, step_span
 
 _EXPLAINED_PER_GROUP = 3
 """Further runs with the same origin get their verdict only."""
@@ -40,7 +40,5 @@ def _compared(runs: Sequence[Run], comparison: Comparison) -> Iterator[str]:
 
 
 def _group_line(group: Group) -> str:
-    first, last = group.steps
-    steps = f"step {first:,}" if first == last else f"steps {first:,} to {last:,}"
     aliases = f" (also named {listing(group.names[1:])})" if len(group.names) > 1 else ""
-    return f"{group.text}{aliases}, at {steps}: {listing(group.runs)}"
+    return f"{group.text}{aliases}, at {step_span(*group.steps)}: {listing(group.runs)}"

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
+from collections.abc import Callable
 
 from tb_nanplugin._diagnosis.results import Incident
 from tb_nanplugin._diagnosis.verdict.episodes import find_outbreaks
-from tb_nanplugin._diagnosis.verdict.runs import describe_incident
+from tb_nanplugin._diagnosis.verdict.incidents import describe_incident
 from tb_nanplugin._diagnosis.wording import counted, explanation_lines, headline, printable
 from tb_nanplugin._records.model import Spell
 from tb_nanplugin._records.read.logs import StreamLog
@@ -22,6 +23,8 @@ class Announcer:
     """The announcer speaks from the stream's own records, so that the log and the report give one verdict."""
 
     def __init__(self, logdir: str) -> None:
+        self.attempt: Callable[[], int] = lambda: 1
+        """Its number, which is known once the stream has found the earlier ones' files."""
         self._logdir = logdir
         self._introduced = False
         self._places: set[tuple[object, ...]] = set()
@@ -44,7 +47,7 @@ class Announcer:
         return True
 
     def announce(self, log: StreamLog, spell: Spell) -> None:
-        incident = incident_of(log, spell.id)
+        incident = self.incident_of(log, spell.id)
         if incident and (incident.origin.watched_tensor, incident.origin.step) == (spell.tensor.name, spell.step):
             say(message_for(incident))
 
@@ -52,18 +55,16 @@ class Announcer:
         course = log.courses[spell]
         if course.holds and "weight" in course.reached and step - log.spells[spell].step >= self._reminder:
             self._reminder *= 10
-            if incident := incident_of(log, spell):
+            if incident := self.incident_of(log, spell):
                 say(
                     printable(f"at step {step:,} training still goes on over dead weights: {headline(incident.origin)}")
                 )
 
-
-def incident_of(log: StreamLog, spell: int | None) -> Incident | None:
-    attempt = 1 + ((log.progress and log.progress.predecessors) or 0)
-    for outbreak in find_outbreaks([log]):
-        if any(episode.spell.id == spell for episode in outbreak.episodes):
-            return describe_incident(outbreak, attempt, log.setting.values)
-    return None
+    def incident_of(self, log: StreamLog, spell: int | None) -> Incident | None:
+        for outbreak in find_outbreaks([log]):
+            if any(episode.spell.id == spell for episode in outbreak.episodes):
+                return describe_incident(outbreak, self.attempt(), log.setting.values)
+        return None
 
 
 def message_for(incident: Incident) -> str:

@@ -13,8 +13,8 @@ import numpy as np
 from tb_nanplugin._records.model import Scalar
 
 _LAUNCHERS = (
-    ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
 )
 _LIBRARIES = ("tensorflow", "keras", "tf_keras", "torch", "jax", "flax", "optax", "transformers", "lightning")
 
@@ -24,7 +24,7 @@ class Worker(NamedTuple):
 
     rank: int | None = None
     ranks: int | None = None
-    local_rank: int | None = None
+    local_ranks: int | None = None
 
 
 def launched_worker() -> Worker:
@@ -32,8 +32,8 @@ def launched_worker() -> Worker:
     try:
         for rank, size, local in _LAUNCHERS:
             if int(os.environ.get(size, 1)) > 1:
-                local_rank = int(os.environ[local]) if local in os.environ else None
-                return Worker(int(os.environ[rank]), int(os.environ[size]), local_rank)
+                local_ranks = int(os.environ[local]) if local in os.environ else None
+                return Worker(int(os.environ[rank]), int(os.environ[size]), local_ranks)
         config = json.loads(os.environ.get("TF_CONFIG", "{}"))
         chiefs, workers = (len(config["cluster"].get(job, ())) for job in ("chief", "worker"))
         offset = {"chief": 0, "worker": chiefs}[config["task"]["type"]]

@@ -208,7 +208,8 @@ class SavedVariable(NamedTuple):
     """A variable as it was before a step."""
 
     name: str
-    role: Role | Literal["seed"]
+    role: Role | Literal["seed", "carried"]
+    """`carried` is state that the framework does not list among a model's weights, such as a stateful RNN's."""
     value: Array
 
 

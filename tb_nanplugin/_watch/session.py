@@ -19,7 +19,7 @@ from tb_nanplugin._diagnosis.wording import printable
 from tb_nanplugin._records import model
 from tb_nanplugin._records.step import Layout, Step
 from tb_nanplugin._records.write.event_writer import EventWriter
-from tb_nanplugin._watch.announcer import Announcer, incident_of, message_for
+from tb_nanplugin._watch.announcer import Announcer, message_for
 from tb_nanplugin._watch.environment import launched_worker, library_versions
 from tb_nanplugin._watch.guard import GuardRule
 from tb_nanplugin._watch.log import Voice
@@ -198,13 +198,14 @@ class Session:
 
     def _open_stream(self) -> Recorder:
         sink = EventWriter(self.options.logdir, self._worker.rank, self.warn_once)
+        self._announcer.attempt = lambda: sink.predecessors + 1
         recorder = Recorder(
             sink,
             self._worker,
             on_nan=self.options.on_nan,
             session=self._id,
             gaps=sink.gaps,
-            predecessors=lambda: sink.predecessors,
+            file_stamp=lambda: sink.stamp,
             voice=self._voice,
         )
         recorder.add_record(model.Setting(library_versions(), plain_hparams(self.options.hparams)))
@@ -269,7 +270,7 @@ class Session:
         incident = None
         with self._recording("the last records could not be written") as recorder:
             recorder.flush("raised")
-            incident = incident_of(recorder.writer.log, outcome.harm)
+            incident = self._announcer.incident_of(recorder.writer.log, outcome.harm)
         if incident:
             raise NonFiniteError(preamble + message_for(incident), incident.origin)
         unknown = "a step was harmful, but it could not be recorded"

@@ -18,6 +18,7 @@ from tb_nanplugin._records.read.files import read_entries
 from tb_nanplugin._records.series import BULK_PLUGIN
 from tb_nanplugin._records.step import Layout, Step
 from tb_nanplugin._watch.options import Options
+from tb_nanplugin._watch.protocol import Rerun, StepContents
 from tb_nanplugin._watch.session import Session
 
 NAN, INF = math.nan, math.inf
@@ -56,12 +57,30 @@ def passing(place, value=NAN):
     return {name: bad for name, bad in spreading(place, value, "d_dense").items() if name not in VARIABLES}
 
 
+class Replayer:
+    """`found` takes the spell, and gives the birth or the whole `Rerun`."""
+
+    def __init__(self, found):
+        self._found = found
+
+    def rerun(self, inquiry):
+        found = self._found(inquiry.spell)
+        return found if isinstance(found, Rerun) else Rerun(found)
+
+    def contents(self, spell):
+        variables = [("dense/kernel", "weight", np.eye(2)), ("dense/kernel/velocity", "slot", np.ones(2))]
+        return StepContents({"x": np.arange(3.0), "text": np.array([b"a"], object)}, variables)
+
+
 class Training:
     """Every tensor is a 4 × 3 array of ones. `bad` maps a place, or (place, device), to its element [2, 1]."""
 
-    def __init__(self, logdir, devices=("CPU:0",), rank=None, names=None, expected=None, dtype="float32", **options):
+    def __init__(
+        self, logdir, devices=("CPU:0",), rank=None, ranks=None, names=None, declared=None, dtype="float32", **options
+    ):
         self.session = Session(Options(logdir, **options))
-        self.session.rank = rank
+        if rank is not None:
+            self.session.join(rank, ranks)
         self._tensors = {
             (place, device): Tensor(
                 (names or {}).get(name, name),
@@ -70,22 +89,26 @@ class Training:
                 device,
                 dtype,
                 order,
-                expected=(expected or {}).get(place, 0),
+                expected=(declared or {}).get(place, 0),
             )
             for device in devices
             for order, (place, (name, role, phase)) in enumerate(PLACES.items())
         }
         self._layouts = {}
 
-    def start_with(self, bad):
-        self.session.observe_initial(self._step(VARIABLES, bad, {}))
+    @property
+    def step(self):
+        return self.session.steps.current
+
+    def start_with(self, bad, **fields):
+        self.session.observe_initial(self._step(VARIABLES, bad, {}, **fields))
         return self
 
     def train(self, steps=1, bad=None, *, sizes=None, replay=None, **fields):
         for _ in range(steps):
             step = self._step(tuple(PLACES), bad or {}, sizes or {}, **fields)
-            self.stopped = self.session.observe(step, replay)
-            self.session.step += 1
+            self.session.steps.take("train")
+            self.stopped = self.session.observe(step, replay and Replayer(replay))
         return self
 
     def validate(self, batches=1, bad=None):
@@ -103,19 +126,24 @@ class Training:
         self.close()
         return only_run(self.session.options.logdir)
 
-    def _step(self, places, bad, sizes, **fields):
+    def _step(self, places, bad, sizes, undone=(), **fields):
         keys = [key for key in self._tensors if key[0] in places]
         layout = self._layouts.setdefault(places, Layout([self._tensors[key] for key in keys]))
         planted = np.array([bad.get(key, bad.get(key[0], 1.0)) for key in keys])
         kinds = element_kinds(planted)
         magnitudes = np.where(kinds, NAN, [sizes.get(place, 1.0) for place, _ in keys])
 
+        if undone:
+            fields |= {"update": "dropped", "left_kinds": np.where([place in undone for place, _ in keys], 0, kinds)}
+
         def look(position):
             array = np.ones((4, 3), np.float32)
             array[2, 1] = planted[position]
             return measure(array)
 
-        return Step(self.session.step, layout, magnitudes, kinds if kinds.any() else None, look, batch_size=4, **fields)
+        return Step(
+            self.step, layout, magnitudes, kinds if kinds.any() else None, **{"measure": look, "batch_size": 4} | fields
+        )
 
 
 def record_run(logdir, steps, bad_from=None, name="x", **options):

@@ -1,14 +1,17 @@
 """Restarts and workers are one run."""
 
+import time
+
 import pytest
 
 import tb_nanplugin
+from tb_nanplugin._watch.protocol import TrainingSetting
 from tests.core.helpers import DEAD, INF, NAN, Training, only_run, passing, record_run, spreading, where
 
 
 def fail_at(logdir, step, **options):
     training = Training(logdir, **options)
-    training.train(step - training.session.step).train(1, spreading("head")).train(3, DEAD).close()
+    training.train(step - training.step).train(1, spreading("head")).train(3, DEAD).close()
 
 
 def test_a_failure_stands_until_a_restart_has_passed_its_step(tmp_path):
@@ -44,7 +47,7 @@ def test_a_restart_from_the_damaged_weights_is_the_same_failure(tmp_path):
 def test_a_restart_that_records_no_step_changes_nothing(tmp_path):
     Training(tmp_path).train(5).close()
     training = Training(tmp_path)
-    training.session.describe({"optimizer": "Adam"})
+    training.session.describe(TrainingSetting(optimizer="Adam"))
     assert training.finish().status == "finite"
 
 
@@ -75,7 +78,7 @@ def test_two_watchers_that_take_turns_are_one_attempt(tmp_path):
 
 def train_workers(logdir, faults, count=3, steps=8):
     """`faults` maps (rank, step) to what is bad there. Bad weights reach every worker in the same step."""
-    workers = [Training(logdir, ("GPU:0",), rank) for rank in range(count)]
+    workers = [Training(logdir, ("GPU:0",), rank, count) for rank in range(count)]
     dead = False
     for step in range(steps):
         dying = any("w_head" in faults.get((rank, step), {}) for rank in range(count))
@@ -138,3 +141,82 @@ def test_runs_are_listed_earliest_failure_first(tmp_path):
         ("d", "recovered"),
         ("a", "finite"),
     ]
+
+
+def test_a_restart_that_has_not_reached_a_passing_incident_absolves_nothing(tmp_path):
+    Training(tmp_path).train(34).train(1, passing("x")).train(9).close()
+    run = Training(tmp_path, initial_step=10).train(10).finish()
+    assert (run.status, where(run), run.incidents[0].abandoned) == ("recovered", (34, "x", "CPU:0"), False)
+    run = Training(tmp_path, initial_step=20).train(20).finish()
+    assert (run.status, "attempt 1 had its first NaN at step 34 in x" in run.verdict) == ("finite", True)
+
+
+@pytest.mark.parametrize("score", [0.9, NAN])
+def test_a_recorded_score_absolves_nothing(tmp_path, score):
+    fail_at(tmp_path, 10)
+    with tb_nanplugin.watch(tmp_path) as watcher:
+        watcher.record("accuracy", score, step=14)
+    run = only_run(tmp_path)
+    assert (run.status, where(run), "does not watch what was harmed" in run.verdict) == (
+        "failed",
+        (10, "head", "CPU:0"),
+        True,
+    )
+
+
+def test_an_evaluator_absolves_nothing_and_does_not_speak_for_the_training(tmp_path):
+    fail_at(tmp_path / "bad", 10)
+    assert Training(tmp_path / "bad", initial_step=14).validate(3).finish().status == "failed"
+    Training(tmp_path / "good").train(14).close()
+    assert Training(tmp_path / "good", initial_step=14).validate(3).finish().verdict.endswith("over steps 0 to 13")
+
+
+@pytest.mark.parametrize(
+    ("name", "status"), [("dense/kernel", "finite"), ("dense_2/kernel", "finite"), ("score", "failed")]
+)
+def test_a_logged_tensor_is_absolved_only_by_being_logged_again(tmp_path, name, status):
+    record_run(tmp_path, 9, bad_from=4, name="dense/kernel")
+    record_run(tmp_path, 9, name=name)
+    assert only_run(tmp_path).status == status
+
+
+@pytest.mark.parametrize("skew", [120, -120])
+@pytest.mark.parametrize(("bad_from", "status"), [((None, 4), "failed"), ((4, None), "finite")])
+def test_a_skewed_clock_does_not_reorder_attempts(tmp_path, monkeypatch, skew, bad_from, status):
+    with monkeypatch.context() as skewed:
+        now = time.time
+        skewed.setattr(time, "time", lambda: now() + skew)
+        record_run(tmp_path, 9, bad_from[0])
+    record_run(tmp_path, 9, bad_from[1])
+    assert (only_run(tmp_path).status, len(only_run(tmp_path).attempts)) == (status, 2)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "status", "limit"),
+    [
+        ([0, 1, 2, 3], "finite", None),
+        ([0], "finite", "only rank 0 of 4 is watched"),
+        ([0, 2], "finite", "only ranks 0 and 2 of 4 are watched"),
+        ([0, 1, 3], "unknown", "there are no records of rank 2 of 4"),
+        ([0, 1], "unknown", "there are no records of ranks 2 and 3 of 4"),
+    ],
+)
+def test_the_verdict_says_which_ranks_it_covers(tmp_path, monkeypatch, ranks, status, limit):
+    for rank in ranks:
+        for name, value in {"RANK": rank, "WORLD_SIZE": 4, "LOCAL_WORLD_SIZE": 2}.items():
+            monkeypatch.setenv(name, str(value))
+        record_run(tmp_path, 3)
+    run = only_run(tmp_path)
+    assert (run.status, run.limits, run.verdict.partition("; ")[2] or None) == (status, [limit] if limit else [], limit)
+
+
+def test_a_rank_whose_records_end_early_leaves_the_rest_unknown(tmp_path):
+    workers = [Training(tmp_path, rank=rank, ranks=2).train(1) for rank in range(2)]
+    workers[0].train(9).close()
+    assert only_run(tmp_path).limits == ["the records of rank 1 end early, after step 0"]
+    assert workers[1].train(9).finish().status == "finite"
+
+
+def test_harm_that_moves_from_worker_to_worker_is_one_incident(tmp_path):
+    train_workers(tmp_path, {(2, 3): passing("head"), (0, 4): passing("x"), (1, 6): passing("dense")})
+    assert [(where(incident)[0], incident.last_step) for incident in only_run(tmp_path).incidents] == [(3, 4), (6, 6)]

@@ -12,7 +12,6 @@ from moto.server import ThreadedMotoServer
 
 from tb_nanplugin._records.model import Replay
 from tb_nanplugin._surfaces.cli import main
-from tb_nanplugin._watch.replay.capsule import with_capsule
 from tests.core.helpers import DEAD, Training, only_run, record_run, run_python, spreading, warnings, where
 from tests.dashboard.servers import eventually, tensorboard
 
@@ -93,11 +92,7 @@ def test_a_bucket_that_appears_late_gets_everything(client, caplog):
 
 def test_a_capsule_goes_to_the_store(client, bucket):
     training = Training(f"s3://{bucket}/run", capsule=True)
-
-    def replay(spell):
-        return with_capsule(Replay("reproduced"), training.session, spell, {"x": np.arange(3)}, {})
-
-    name = training.train(1, spreading("x"), replay=replay).finish().origin.capsule
+    name = training.train(1, spreading("x"), replay=lambda spell: Replay("reproduced")).finish().origin.capsule
     body = client.get_object(Bucket=bucket, Key=f"run/{name}")["Body"].read()
     assert np.load(io.BytesIO(body))["batch/x"].tolist() == [0, 1, 2]
 

@@ -15,6 +15,7 @@ from tb_nanplugin._diagnosis.compare.rules import CHANCE_LIMIT, find_rules
 from tb_nanplugin._records.framing import frame
 from tb_nanplugin._records.hparams import decode_hparams
 from tb_nanplugin._records.model import Replay, Tensor
+from tb_nanplugin._watch.protocol import TrainingSetting
 from tests.core.helpers import DEAD, Training, only_run, record_run, spreading
 
 RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2)
@@ -22,12 +23,12 @@ RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2)
 
 def train(logdir, fails_at=None, place="head", op=None, steps=12, setting=None, **options):
     training = Training(logdir, **options)
-    training.session.describe(setting or {})
+    training.session.describe(TrainingSetting(**setting or {}))
     if fails_at is None:
         training.train(steps)
     else:
         replay = (lambda spell: Replay("reproduced", op=op)) if op else None
-        training.train(fails_at - training.session.step).train(1, spreading(place), replay=replay)
+        training.train(fails_at - training.step).train(1, spreading(place), replay=replay)
     training.close()
 
 
@@ -249,11 +250,11 @@ def restart(tmp_path, monkeypatch):
     return restart
 
 
-def test_the_same_step_points_to_the_data(restart, tmp_path):
+def test_the_same_step_alone_does_not_point_to_the_data(restart, tmp_path):
     assert restart(("a", 7), ("b", 3), ("c", 7)) == [("step", [1, 3])]
-    assert "attempts 1 and 3 went bad at the same step, 7, which points to the data" in str(
-        tb_nanplugin.report(tmp_path)
-    )
+    text = str(tb_nanplugin.report(tmp_path))
+    assert "attempts 1 and 3 went bad at the same step, 7, so the cause repeats" in text
+    assert "points to the data" not in text
 
 
 def test_the_same_host_points_to_the_hardware(restart):

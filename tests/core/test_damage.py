@@ -24,6 +24,7 @@ from tb_nanplugin._records.read.files import read_directory, read_entries
 from tb_nanplugin._records.read.logs import DirectoryLog, assemble
 from tb_nanplugin._records.series import BULK_PLUGIN, PLUGIN, Entry, to_summary
 from tb_nanplugin._surfaces.text import render_report
+from tb_nanplugin._watch.protocol import TrainingSetting
 from tests.core.helpers import DEAD, NAN, Training, event_files, only_run, passing, record_run, spreading, where
 
 
@@ -227,7 +228,7 @@ def eventful(tmp_path_factory):
 
     for _ in range(2):
         training = Training(logdir, hparams={"lr": 0.1})
-        training.session.describe({"replicas": 2, "epsilon": 1e-7})
+        training.session.describe(TrainingSetting(replicas=2, epsilon=1e-7))
         for step in range(14):
             training.train(1, {"y": NAN}, sizes={"w_dense": 100.0**step, "dense": 10.0**step})
         training.session.note({"ids": [1, 2, 3, 4]})

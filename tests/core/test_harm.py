@@ -109,7 +109,7 @@ def test_an_input_that_was_once_absorbed_is_blamed_when_it_does_spread(tmp_path)
 
 
 def test_an_expected_kind_is_never_blamed(tmp_path):
-    training = Training(tmp_path, expected={"bn": NEGINF})
+    training = Training(tmp_path, declared={"bn": NEGINF})
     assert where(training.train(1, {"bn": -INF} | spreading("head")).finish()) == (0, "head", "CPU:0")
 
 
@@ -182,7 +182,7 @@ def test_bad_validation_data_does_not_hide_a_later_death(tmp_path):
 
 def test_a_step_that_was_not_observed_widens_the_range(tmp_path):
     training = Training(tmp_path).train(1)
-    training.session.step = 10
+    training.session.steps.resume(10)
     run = training.train(1, spreading("head")).finish()
     assert run.origin.step_range == [1, 10]
     assert "between steps 1 and 10" in run.verdict

@@ -5,6 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
+from tb_nanplugin._diagnosis.live.masks import standing
+from tb_nanplugin._records.kinds import NEGINF
 from tb_nanplugin._watch.replay.lineage import Lineage, Site, Value
 from tb_nanplugin._watch.replay.source import Frame
 from tests.core.helpers import INF, NAN
@@ -15,21 +17,21 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 class Tape:
     """Runs NumPy functions and reports each to a lineage, as an adapter does."""
 
-    def __init__(self):
-        self.lineage = Lineage()
+    def __init__(self, known=0, is_first_step=False):
+        self.lineage = Lineage((), lambda name, role, kinds: standing(role, kinds, known, is_first_step))
         self._keys = itertools.count()
 
     def constant(self, data):
         array = np.asarray(data, np.float32)
         return Value(next(self._keys), "float32", not np.isfinite(array).all(), lambda: array)
 
-    def given(self, name, data):
-        self.lineage.enter(value := self.constant(data), Site(name, "input"))
+    def given(self, name, data, role="input"):
+        self.lineage.give(value := self.constant(data), name, role)
         return value
 
-    def __call__(self, name, function, *inputs, kind="pointwise", phase="forward", line=1):
+    def __call__(self, name, function, *inputs, kind="pointwise", phase="forward", line=1, **site):
         result = self.constant(function(*(value.fetch() for value in inputs)))
-        site = Site(name, phase, function.__name__, [Frame("model.py", line, "call")], kind=kind)
+        site = Site(name, phase, function.__name__, [Frame("model.py", line, "call")], kind=kind, **site)
         self.lineage.follow(site, inputs, [result])
         return result
 
@@ -86,3 +88,43 @@ def test_a_where_that_hid_the_forward_value_is_pointed_out(tape):
     tape("safe", lambda values: np.where([False, True], values, 0), root, kind="select", line=8)
     replay = tape.blame(tape("safe", np.divide, tape.constant([0, 1]), root, phase="backward", line=7))
     assert (replay.op, replay.hidden_by_select) == ("sqrt", True)
+
+
+@pytest.mark.parametrize(("taken", "is_trap"), [([0, 1], True), ([1, 0], False)])
+def test_a_derivative_that_meets_a_selects_zero_is_a_trap(tape, taken, is_trap):
+    gradient = tape("safe", np.positive, tape.constant(taken), phase="backward", forward_kind="select")
+    scaled = tape("safe", np.negative, gradient, phase="backward")
+    assert (
+        tape.blame(tape("safe", np.divide, scaled, tape.constant([0, 4]), phase="backward")).hidden_by_select is is_trap
+    )
+
+
+def softmax(scores):
+    return np.exp(scores) / np.exp(scores).sum(-1, keepdims=True)
+
+
+def project(rows):
+    return rows @ np.array([[1, -1], [0, 1]], np.float32)
+
+
+def silence(values):
+    return values * 0
+
+
+@pytest.mark.parametrize(
+    ("history", "role", "data", "op", "kind", "blamed"),
+    [
+        ({}, "input", [[0, 1], [-INF, -INF]], softmax, "other", "layer"),
+        ({}, "input", [[-INF, 1], [2, 3]], project, "other", "given"),
+        ({"is_first_step": True}, "input", [[-INF, 1], [2, 3]], project, "other", "given"),
+        ({"is_first_step": True}, "input", [[-INF, 1], [2, 3]], silence, "pointwise", "layer"),
+        ({}, "input", [[-INF, 1], [2, 3]], silence, "pointwise", "given"),
+        ({"known": NEGINF}, "input", [[-INF, 1], [2, 3]], silence, "pointwise", "layer"),
+        ({"is_first_step": True}, "target", [[-INF, 1], [2, 3]], silence, "pointwise", "given"),
+        ({}, "state", [[INF, 1], [2, 3]], silence, "pointwise", "layer"),
+        ({}, "weight", [[INF, 1], [2, 3]], silence, "pointwise", "given"),
+    ],
+)
+def test_an_infinity_that_was_given_is_a_mask_only_if_it_is_used_as_one(history, role, data, op, kind, blamed):
+    tape = Tape(**history)
+    assert tape.blame(tape("layer", op, tape.given("given", data, role), kind=kind)).name == blamed

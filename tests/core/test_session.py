@@ -9,7 +9,6 @@ import tb_nanplugin
 from tb_nanplugin._records.measure import measure
 from tb_nanplugin._records.model import Replay, Source
 from tb_nanplugin._watch.guard import MAX_DROPS_IN_A_ROW
-from tb_nanplugin._watch.replay.capsule import with_capsule
 from tests.core.helpers import DEAD, GRADIENTS, INF, NAN, Training, only_run, passing, spreading, warnings, where
 
 
@@ -94,16 +93,13 @@ def test_of_a_note_as_long_as_the_batch_the_rows_at_fault_are_picked(tmp_path):
 
 def test_a_capsule_loads_without_pickle(tmp_path):
     training = Training(tmp_path, capsule=True)
-    batch, weights = {"x": np.arange(3.0), "text": np.array([b"a"], object)}, {"dense/kernel": np.eye(2)}
-
-    def replay(spell):
-        return with_capsule(Replay("reproduced"), training.session, spell, batch, weights)
-
-    with np.load(tmp_path / training.train(1, spreading("x"), replay=replay).finish().origin.capsule) as capsule:
+    run = training.train(1, spreading("x"), replay=lambda spell: Replay("reproduced")).finish()
+    with np.load(tmp_path / run.origin.capsule) as capsule:
         assert {name: capsule[name].tolist() for name in capsule} == {
             "batch/x": [0, 1, 2],
             "batch/text": [b"a"],
             "weights/dense/kernel": [[1, 0], [0, 1]],
+            "slots/dense/kernel/velocity": [1, 1],
         }
 
 

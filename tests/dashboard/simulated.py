@@ -7,6 +7,7 @@ from tb_nanplugin._records.measure import measure
 from tb_nanplugin._records.model import Operand, Replay, Source, Tensor
 from tb_nanplugin._records.step import Layout, Step
 from tb_nanplugin._watch.options import Options
+from tb_nanplugin._watch.protocol import Rerun, TrainingSetting
 from tb_nanplugin._watch.session import Session
 
 ORIGIN = "block1/attn/scores"
@@ -65,8 +66,11 @@ class SimulatedRun:
         **options,
     ):
         self.session = Session(Options(logdir, **options))
-        self.session.rank = rank
-        self.session.describe({"framework": "keras", "optimizer": "Adam", "replicas": len(devices), **(setting or {})})
+        if rank is not None:
+            self.session.join(rank, None)
+        self.session.describe(
+            TrainingSetting("keras", **{"optimizer": "Adam", "replicas": len(devices), **(setting or {})})
+        )
         self._fail_at, self._source = fail_at, source
         own = places(blocks, suffix)
         tensors = [
@@ -95,7 +99,7 @@ class SimulatedRun:
 
     def train(self, steps):
         for _ in range(steps):
-            number = self.session.step
+            number = self.session.steps.take("train")
             ahead = np.inf if self._fail_at is None else self._fail_at - number
             magnitudes = self._levels * (1 + self._noise * self._random.uniform(-2, 2, len(self._levels)))
             if ahead < GROWING_STEPS:
@@ -103,8 +107,7 @@ class SimulatedRun:
             kinds = self._healthy if ahead > 0 else self._failing if ahead == 0 else self._dead
             magnitudes[kinds == NAN] = np.nan
             step = Step(number, self._layout, magnitudes, kinds, self._measurer(kinds), batch_size=SHAPE[0])
-            self.session.observe(step, self._replay if self._source else None)
-            self.session.step += 1
+            self.session.observe(step, self if self._source else None)
         return self
 
     def close(self):
@@ -113,7 +116,10 @@ class SimulatedRun:
     def _measurer(self, kinds):
         return lambda position: self._measurements[kinds[position]]
 
-    def _replay(self, spell):
+    def rerun(self, inquiry):
+        return Rerun(self._birth(inquiry.spell))
+
+    def _birth(self, spell):
         return Replay(
             "reproduced",
             name=spell.tensor.name,

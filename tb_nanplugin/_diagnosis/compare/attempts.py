@@ -16,6 +16,8 @@ _Findings = Iterator[tuple[list[Origin], str]]
 
 @dataclass(frozen=True)
 class Recurrence:
+    """Something that several attempts of a run had in common when they went bad."""
+
     run: str
     what: _Trait
     attempts: list[int]
@@ -48,14 +50,19 @@ def _origin_of_each_attempt(run: Run) -> list[Origin]:
 
 def _same_step(origins: Sequence[Origin]) -> _Findings:
     for alike in _sharing(origins, lambda origin: (origin.step, origin.split)):
-        yield alike, f"went bad at the same step, {alike[0].step:,}, which points to the data rather than the hardware"
+        # With one seed, everything recurs at the same step: a diverging learning rate as much as a bad sample.
+        meaning = "so the cause repeats, which speaks against a chance fault of the hardware"
+        if all(origin.phase == "input" for origin in alike):
+            meaning = "which points to the data, since each time it was in the input"
+        yield alike, f"went bad at the same step, {alike[0].step:,}, {meaning}"
 
 
 def _same_batch(origins: Sequence[Origin]) -> _Findings:
     """A resumed run may come to the same batch at another step."""
     for alike in _sharing(origins, lambda origin: (origin.batch, origin.split) if (origin.batch or 0) > 1 else None):
         if _at_different_steps(alike):
-            yield alike, f"went bad in batch {alike[0].batch:,} of different epochs, which points to the data"
+            meaning = "which points to the data if its order is the same in each"
+            yield alike, f"went bad in batch {alike[0].batch:,} of different epochs, {meaning}"
 
 
 def _same_host(origins: Sequence[Origin], run: Run) -> _Findings:

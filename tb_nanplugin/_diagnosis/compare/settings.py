@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tb_nanplugin._diagnosis.results import Run
 from tb_nanplugin._records.model import Scalar
+from tb_nanplugin._records.settings import optimizer_name, rounded
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,25 @@ class Difference:
 
 def settings_of(run: Run) -> dict[str, Scalar]:
     """The user's hparams, then what the adapter saw, then the host. An hparam gets a prefix if its key is taken."""
-    observed = {key: value for key, value in run.setting.items() if value is not None}
+    observed: dict[str, Scalar] = {key: value for key, value in run.setting.items() if value is not None}
     numbered = [attempt for attempt in run.attempts if run.origin is None or attempt.attempt == run.origin.attempt]
+    if numbered and not numbered[-1].revision:
+        observed |= _respelt(observed)
     if numbered and numbered[-1].hosts:
         observed["host"] = ", ".join(numbered[-1].hosts)
     given = {f"hparams.{key}" if key in observed else key: value for key, value in run.hparams.items()}
-    return {key: _rounded(value) for key, value in (given | observed).items()}
+    return {key: rounded(value) for key, value in (given | observed).items()}
+
+
+def _respelt(setting: Mapping[str, Scalar]) -> dict[str, Scalar]:
+    """What the first writers recorded in each framework's own way, as it is recorded today."""
+    respelt: dict[str, Scalar] = {}
+    if isinstance(optimizer := setting.get("optimizer"), str):
+        respelt["optimizer"] = optimizer_name(optimizer)
+    rows, replicas = setting.get("batch_size"), setting.get("replicas")
+    if setting.get("framework") == "torch" and isinstance(rows, int) and isinstance(replicas, int):
+        respelt["batch_size"] = rows * replicas
+    return respelt
 
 
 def varying_settings(runs: Sequence[Run]) -> dict[str, dict[str, Scalar]]:
@@ -41,8 +55,3 @@ def setting_differences(left: Run, right: Run) -> list[Difference]:
     return [
         Difference(key, ours.get(key), theirs.get(key)) for key in ours | theirs if ours.get(key) != theirs.get(key)
     ]
-
-
-def _rounded(value: Scalar) -> Scalar:
-    """A learning rate that has been through a float32 variable is still the one that the user typed."""
-    return float(f"{value:.6g}") if isinstance(value, float) and not value.is_integer() else value

@@ -37,4 +37,6 @@ def draft_spell(
         followers=followers[:_FOLLOWERS],
         bad_tensors=1 + len(followers),
         raised=step.raised,
+        received=step.received,
+        has_loss=any(each.role == "loss" for each in tensors),
     )

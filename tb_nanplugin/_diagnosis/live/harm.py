@@ -188,12 +188,17 @@ class HarmJudge:
         """The positions at which this step did more harm than to a metric."""
         tensors = step.layout.tensors
         if harmed := [position for position in fresh if tensors[position].role in ("loss", *VARIABLE_ROLES)]:
-            return harmed
+            return [position for position in harmed if self._is_left(step, position)] or harmed
         if step.raised and (fatal := self._cause_of_exception(step, fresh)):
             return fatal
         if step.update == "dropped" or self._skips >= SCALER_SKIP_LIMIT:
             return [position for position in fresh if tensors[position].role == "gradient"]
         return []
+
+    def _is_left(self, step: Step, position: int) -> bool:
+        """Whether a bad value is still there after the step, which may have been undone."""
+        left = step.left_kinds
+        return left is None or bool(self.known.unexcused(step.layout.tensors[position], int(left[position])))
 
     def _cause_of_exception(self, step: Step, fresh: dict[int, int]) -> list[int]:
         """The last bad value, if nothing finite was computed after it or the exception speaks of such values."""
@@ -272,7 +277,7 @@ class HarmJudge:
             keys[position]
             for position in harmed
             if tensors[position].role in (*VARIABLE_ROLES, "metric")
-            if step.left_kinds is None or self.known.unexcused(tensors[position], int(step.left_kinds[position]))
+            if self._is_left(step, position)
         }
         spell = next((s for s, state in self._open.items() if any(key[1] == "weight" for key in state.holds)), None)
         if spell is None and not is_metric and self._unbroken.get(step.split) in self._open:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +10,8 @@ from dataclasses import dataclass
 from tb_nanplugin._diagnosis.growth import steady_factor
 from tb_nanplugin._diagnosis.results import Advice, Origin
 from tb_nanplugin._diagnosis.verdict.episodes import Outbreak
-from tb_nanplugin._diagnosis.verdict.facts import diverged, is_collapsed_scale, was_kept_out
+from tb_nanplugin._diagnosis.verdict.facts import diverged, fallen_together, is_collapsed_scale
+from tb_nanplugin._records.kinds import kind_names
 from tb_nanplugin._records.model import Replay, Scalar, Spell
 
 _LOGS = {"log", "log2", "log10", "log1p", "xlogy"}
@@ -23,6 +25,8 @@ _SMALLEST_NORMAL_FLOAT16 = 6.1e-5
 
 @dataclass(frozen=True)
 class _Evidence:
+    """All that a cause may be recognised by."""
+
     outbreak: Outbreak
     origin: Origin
     spell: Spell
@@ -48,10 +52,24 @@ def advise(outbreak: Outbreak, origin: Origin, setting: dict[str, Scalar]) -> li
     first = outbreak.first
     evidence = _Evidence(outbreak, origin, first.spell, first.replay or Replay("unavailable"), setting)
     advice = [Advice(cause, text) for cause, fits, text in _CAUSES if fits(evidence)][:1]
-    poisoned = "state" in outbreak.reached and not first.spell.inherited and not was_kept_out(outbreak)
+    if origin.phase == "metric" and not _accumulator_ran_away(evidence):
+        hint = f"If this value is meant, pass expected={_declaration(evidence)} to watch or the callback"
+        advice = [
+            Advice(advice[0].cause, f"{advice[0].text}. {hint}")
+            if advice
+            else Advice("broken_metric", _BROKEN_METRIC + hint)
+        ]
+    poisoned = "state" in outbreak.reached and not first.spell.inherited and outbreak.damage_step is not None
     if poisoned and not _accumulator_ran_away(evidence):
         advice.append(Advice("running_statistics", _RUNNING_STATISTICS))
     return advice
+
+
+def _declaration(evidence: _Evidence) -> str:
+    """For `expected=`: the metric, and whatever else of it went bad, such as its result beside its variable."""
+    spell, kinds = evidence.spell, kind_names(evidence.spell.kinds)
+    names = [spell.tensor.name, *spell.followers] if spell.tensor.role == "metric" else [evidence.origin.tensor]
+    return json.dumps(dict.fromkeys(names, kinds[0] if len(kinds) == 1 else kinds), ensure_ascii=False)
 
 
 def _weights_diverged(evidence: _Evidence) -> bool:
@@ -93,6 +111,7 @@ def _float16_overflowed(evidence: _Evidence) -> bool:
     return origin.dtype == "float16" and origin.kind != "nan" and origin.phase in ("forward", "loss")
 
 
+_BROKEN_METRIC = "look at how this metric is computed. "
 _RUNNING_STATISTICS = (
     "running statistics never recover, and spoil inference even while the training loss looks fine. Restore them "
     "from an earlier checkpoint, and clip or remove the extreme values that enter this layer"
@@ -103,6 +122,12 @@ _CAUSES: list[tuple[str, Callable[[_Evidence], bool], str]] = [
         "bad_start",
         lambda evidence: evidence.spell.inherited,
         "start from a finite checkpoint (`tb-nanplugin scan` finds the last one), or build the model anew",
+    ),
+    (
+        "upstream",
+        lambda evidence: bool(fallen_together(evidence.outbreak)),
+        "when so many go bad at once, the cause lies upstream of them, most often in the forward pass or the loss. To "
+        "find it, watch the step itself: NanCallback(logdir), or watch(logdir, model, optimizer) and its wrap(step)",
     ),
     (
         "compiler_or_device",

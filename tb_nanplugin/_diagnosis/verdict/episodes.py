@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tb_nanplugin._records.model import Course, Replay, Role, Spell, Split
+from tb_nanplugin._records.model import VARIABLE_ROLES, Course, Replay, Role, Spell, Split
 from tb_nanplugin._records.read.logs import StreamLog
 
 
@@ -18,7 +19,7 @@ class Episode:
     course: Course
     replay: Replay | None
 
-    @property
+    @functools.cached_property
     def split(self) -> Split:
         return "validation" if self.stream.is_validation else self.spell.split
 
@@ -32,8 +33,16 @@ class Episode:
         part = 2 + (self.split == "validation") if self.is_logged else int(self.split == "train")
         return self.spell.step, part, -1 if self.spell.inherited else self.spell.tensor.order
 
+    @property
+    def damage_step(self) -> int | None:
+        """When it first left a variable bad."""
+        if self.stream.revision:
+            return self.course.damage_step
+        reached = not set(VARIABLE_ROLES).isdisjoint(self.course.reached)
+        return self.spell.step if reached and (self.spell.update != "dropped" or self.course.holds) else None
 
-@dataclass
+
+@dataclass(eq=False)
 class Outbreak:
     """An incident before it is put into words: its first episode, and all that followed from it or repeated it."""
 
@@ -51,6 +60,10 @@ class Outbreak:
         return max(episode.course.last_step for episode in self.episodes)
 
     @property
+    def damage_step(self) -> int | None:
+        return min((step for episode in self.episodes if (step := episode.damage_step) is not None), default=None)
+
+    @property
     def reached(self) -> list[Role]:
         return list(dict.fromkeys(role for episode in self.episodes for role in episode.course.reached))
 
@@ -61,37 +74,51 @@ class Outbreak:
     @property
     def devices(self) -> list[str]:
         """All on which the origin's tensor went bad at once. The clock never breaks a tie."""
-        ties = [
-            episode
-            for episode in self.episodes
-            if episode.moment[:2] == self.first.moment[:2] and _place(episode) == _place(self.first)
-        ]
+        moment, place = self.first.moment[:2], _place(self.first)
+        ties = [episode for episode in self.episodes if episode.moment[:2] == moment and _place(episode) == place]
         return list(dict.fromkeys(tie.stream.device_label(device) for tie in ties for device in tie.spell.devices))
 
 
 def find_outbreaks(streams: Sequence[StreamLog]) -> list[Outbreak]:
-    """In the order of their origins."""
+    """In the order of their origins. A passing recurrence adds to the last passing outbreak of its place."""
+    outbreaks: list[Outbreak] = []
+    passing: dict[tuple[object, ...], Outbreak] = {}
+    for series in _unbroken_series(streams):
+        first = series.first
+        # A reopened spell has no record of where its latest series began, so it cannot be an origin.
+        is_own = (series.lasting or series.damage_step is not None) and first.course.since == first.spell.step
+        earlier = series if is_own else passing.setdefault(_place(first), series)
+        if earlier is series:
+            outbreaks.append(series)
+        else:
+            earlier.episodes += series.episodes
+            earlier.recurrences += 1
+            earlier.latest_start = series.latest_start
+    return outbreaks
+
+
+def _unbroken_series(streams: Sequence[StreamLog]) -> list[Outbreak]:
     episodes = [
         Episode(stream, spell, stream.courses.get(spell.id) or _just_opened(spell), stream.replays.get(spell.id))
         for stream in streams
         for spell in stream.spells.values()
     ]
-    outbreaks: dict[tuple[object, ...], Outbreak] = {}
+    found: list[Outbreak] = []
     active: list[tuple[Episode, Outbreak]] = []
     for episode in sorted(episodes, key=_precedence):
-        active = [(cause, outbreak) for cause, outbreak in active if _lasts_until(cause) >= episode.spell.step]
-        outbreak = next((outbreak for cause, outbreak in active if _explains(cause, episode)), None)
-        if outbreak is None:
-            outbreak = outbreaks.setdefault(_place(episode), Outbreak(episode))
-            outbreak.recurrences += bool(outbreak.episodes)
-            outbreak.latest_start = episode.course.since
-        outbreak.episodes.append(episode)
-        active.append((episode, outbreak))
-    return list(outbreaks.values())
+        if active and active[-1][0].spell.step != episode.spell.step:
+            active = [(cause, series) for cause, series in active if _lasts_until(cause) + 1 >= episode.spell.step]
+        series = next((series for cause, series in active if _explains(cause, episode)), None)
+        if series is None:
+            found.append(series := Outbreak(episode, latest_start=episode.course.since))
+        series.episodes.append(episode)
+        active.append((episode, series))
+    return found
 
 
 def _just_opened(spell: Spell) -> Course:
-    return Course(last_step=spell.step, steps=1, since=spell.step, reached=spell.reached)
+    damage_step = spell.step if spell.grave and not spell.raised else None
+    return Course(spell.step, steps=1, since=spell.step, reached=spell.reached, damage_step=damage_step)
 
 
 def _place(episode: Episode) -> tuple[object, ...]:
@@ -100,7 +127,7 @@ def _place(episode: Episode) -> tuple[object, ...]:
 
 def _precedence(episode: Episode) -> tuple[object, ...]:
     device = episode.stream.device_label(episode.spell.tensor.device)
-    return episode.moment, len(device), device, episode.spell.tensor.name
+    return episode.moment[:2], episode.spell.received, episode.moment, len(device), device, episode.spell.tensor.name
 
 
 def _lasts_until(episode: Episode) -> float:
@@ -116,11 +143,20 @@ def _lasts_until(episode: Episode) -> float:
 
 
 def _explains(cause: Episode, effect: Episode) -> bool:
-    """Whether `effect`, which began while `cause` lasted, is only its spread."""
+    """Whether `effect` is only the spread of `cause`, or goes on from it with no healthy step between."""
+    of_metrics = [episode.course.reached == ("metric",) for episode in (cause, effect)]
+    is_alike = cause.is_logged == effect.is_logged and cause.split == effect.split and not any(of_metrics)
+    has_ended = cause.course.healthy_at is not None and cause.course.since == cause.spell.step
+    if is_alike and has_ended and "state" not in cause.course.reached:  # Bad statistics leave the steps healthy.
+        is_next = cause.split == "train" and effect.spell.step == cause.course.last_step + 1
+        if is_next or (effect.spell.step <= cause.course.last_step and cause.stream is not effect.stream):
+            return True
+    if effect.spell.step > _lasts_until(cause):
+        return False
     if effect.is_logged:
-        return cause.course.reached != ("metric",)
+        return not of_metrics[0]
     if cause.is_logged or cause.stream is effect.stream:  # A watcher has already told its own spells apart.
         return False
     if cause.moment[:2] == effect.moment[:2]:
-        return cause.course.reached != ("metric",) or effect.course.reached == ("metric",)
+        return of_metrics[1] or not of_metrics[0]
     return "weight" in cause.course.reached or _place(cause) == _place(effect)

@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator
+
+import numpy as np
 
 from tb_nanplugin._diagnosis.growth import growth_phrase, steady_factor
 from tb_nanplugin._diagnosis.live.harm import SCALER_SKIP_LIMIT
 from tb_nanplugin._diagnosis.results import Origin, to_json
 from tb_nanplugin._diagnosis.verdict.episodes import Outbreak
-from tb_nanplugin._diagnosis.verdict.origin import bad_indices, blamed_measurement
+from tb_nanplugin._diagnosis.verdict.origin import blamed_measurement, notes_of
+from tb_nanplugin._diagnosis.verdict.rows import blamed_cells, find_samples, sample_facts
 from tb_nanplugin._diagnosis.wording import KIND_LABELS, counted, listing, tensor_label
 from tb_nanplugin._records.kinds import kind_names
 from tb_nanplugin._records.model import Scalar, Trend
 
 _ROLE_NOUNS = {"weight": "the weights", "slot": "the optimizer's slots", "state": "the layers' state"}
+_GROUP = 3
+_NAMES_VARIABLE = re.compile(r"kernel|weight|bias|gamma|beta|embedding|grad|param", re.IGNORECASE)
 
 
 def incident_facts(outbreak: Outbreak, origin: Origin, setting: dict[str, Scalar]) -> list[str]:
     return [
         *_the_op(outbreak, origin),
         *_the_values(outbreak, origin),
-        *_the_batch(origin, outbreak.first.spell.batch_size),
+        *sample_facts(find_samples(outbreak.first), origin, notes_of(outbreak.first)),
+        *[f"the batch and the weights from before the step are in {origin.capsule}"] * bool(origin.capsule),
         *_the_lead_up(outbreak, setting),
         *_the_spread(outbreak, origin),
         *_the_outcome(outbreak, origin),
@@ -61,39 +68,17 @@ def _the_values(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
         yield f"all of {tensor} is bad: {kinds}"
         return
     yield f"{kinds} among the {size:,} values of {tensor}, the first at {origin.first_index}"
-    axes = bad_indices(blamed_measurement(outbreak.first))
-    for axis, (length, indices) in enumerate(zip(origin.shape, axes, strict=False)):
-        named_as_rows = axis == 0 and origin.rows
-        if indices and len(indices) == 1 and length > 1 and origin.counts.total > 1 and not named_as_rows:
+    measurement = blamed_measurement(outbreak.first)
+    if (cells := blamed_cells(measurement)) is None or origin.counts.total == 1:
+        return
+    named_axes = len(find_samples(outbreak.first).part.leading_axes) + bool(origin.rows)
+    for axis, (length, hits) in enumerate(zip(origin.shape, np.nonzero(cells), strict=False)):
+        indices = np.unique(hits).tolist()
+        if len(indices) == 1 and 1 < length == cells.shape[axis] and axis >= named_axes:
             subject = "the NaN" if origin.counts.nan and origin.counts.neginf else "they"
-            part = "row" if axis == 0 else "channel" if axis == len(origin.shape) - 1 else None
+            part = "channel" if 0 < axis == len(origin.shape) - 1 else None
             where = f"in one {part} ({indices[0]})" if part else f"at index {indices[0]} of axis {axis}"
             yield f"{subject} all lie {where}"
-
-
-def _the_batch(origin: Origin, batch_size: int | None) -> Iterator[str]:
-    batch = f"batch {origin.batch:,}" if origin.batch is not None else "the batch"
-    batch += f" of epoch {origin.epoch:,}" if origin.epoch is not None else ""
-    if origin.rows and 1 < len(origin.rows) == batch_size:
-        yield f"every row of {batch} is affected"
-    elif origin.rows:
-        yield f"at fault: {'row' if len(origin.rows) == 1 else 'rows'} {listing(origin.rows, 8)} of {batch}"
-    elif origin.batch is not None:
-        yield f"in {batch}"
-    if origin.notes:
-        yield "noted: " + ", ".join(
-            f"{key}={_note(value, origin.rows, batch_size)}" for key, value in origin.notes.items()
-        )
-    if origin.capsule:
-        yield f"the batch and the weights from before the step are in {origin.capsule}"
-
-
-def _note(value: object, rows: list[int] | None, batch_size: int | None) -> str:
-    if not isinstance(value, list):
-        return str(value)
-    if rows and max(rows) < len(value) == batch_size:
-        return f"{listing([value[row] for row in rows], 8)} (at fault)"
-    return f"[{listing(value, 8)}]"
 
 
 def _the_lead_up(outbreak: Outbreak, setting: dict[str, Scalar]) -> Iterator[str]:
@@ -122,11 +107,31 @@ def _movement(trend: Trend, label: str) -> str:
     )
 
 
+def fallen_together(outbreak: Outbreak) -> list[str]:
+    """Logged tensors that went bad in one step, where the order of logging cannot tell which came first.
+
+    It can for a pass whose earlier tensors were finite. It cannot for weights or gradients, which change together.
+    """
+    first = outbreak.first
+    tensors = [
+        each.spell.tensor for each in outbreak.episodes if each.is_logged and each.moment[:2] == first.moment[:2]
+    ]
+    names = list(dict.fromkeys(tensor.name for tensor in tensors))
+    are_variables = (
+        _NAMES_VARIABLE.search(first.spell.tensor.name) and sum(map(bool, map(_NAMES_VARIABLE.search, names))) > 1
+    )
+    is_everything = first.stream.progress is not None and _GROUP <= first.stream.progress.tensors <= len(names)
+    return names if first.is_logged and (are_variables or is_everything) else []
+
+
 def _the_spread(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
     first, spell = outbreak.first, outbreak.first.spell
     if first.is_logged:
+        if group := fallen_together(outbreak):
+            yield f"{len(group):,} logged tensors went bad in the same step: {listing(group)}"
+        named = {origin.tensor, *group}
         later = dict.fromkeys(episode.spell.tensor.name for episode in outbreak.episodes)
-        if followers := [name for name in later if name != origin.tensor]:
+        if followers := [name for name in later if name not in named]:
             yield f"then {listing(followers)} went bad"
         return
     moved = (origin.tensor, origin.phase) != (origin.watched_tensor, origin.watched_phase)
@@ -136,19 +141,25 @@ def _the_spread(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
     loss_steps = [episode.course.loss_step for episode in outbreak.episodes if episode.course.loss_step is not None]
     if loss_steps and origin.phase != "loss":
         yield "the loss showed it " + ("at once" if min(loss_steps) == origin.step else f"at step {min(loss_steps):,}")
-    elif not loss_steps and outbreak.reached != ["metric"] and outbreak.last_step > origin.step:
+    elif not loss_steps and spell.has_loss and outbreak.reached != ["metric"] and outbreak.last_step > origin.step:
         yield f"the loss did not show it: it was still finite at step {outbreak.last_step:,}"
 
 
 def _the_outcome(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
     spell = outbreak.first.spell
     damaged = [noun for role, noun in _ROLE_NOUNS.items() if role in outbreak.reached]
+    if spell.raised:
+        yield f"the step ended in an exception: {spell.raised}"
     if was_kept_out(outbreak):
         yield "the step was dropped, so it did not reach the weights, the optimizer's slots or the layers' state"
-    elif damaged and not spell.inherited:
-        guarded = outbreak.first.stream.start is not None and outbreak.first.stream.start.on_nan != "continue"
-        born_there = guarded and origin.phase == "update"
-        yield f"it reached {listing(damaged)}" + born_there * ": it was born in the update, so it could not be kept out"
+    elif damaged and (step := outbreak.damage_step) is not None and not spell.inherited:
+        start, why = outbreak.first.stream.start, ""
+        if start and start.on_nan != "continue":
+            is_late = origin.phase == "update" and not spell.received
+            why = (
+                ": it was born in the update, so it could not be kept out" if is_late else ": it could not be kept out"
+            )
+        yield f"it reached {listing(damaged)}{f', from step {step:,} on' * (step != origin.step)}{why}"
     elif is_collapsed_scale(outbreak):
         yield f"the loss scaler skipped {SCALER_SKIP_LIMIT} or more steps in a row from here on: no scale avoids it"
     elif spell.update == "scaler_skipped":
@@ -160,7 +171,7 @@ def _the_outcome(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
 
 
 def was_kept_out(outbreak: Outbreak) -> bool:
-    return outbreak.first.spell.update == "dropped" and not outbreak.holds
+    return outbreak.first.spell.update == "dropped" and outbreak.damage_step is None
 
 
 def is_collapsed_scale(outbreak: Outbreak) -> bool:
@@ -172,6 +183,8 @@ def _the_limits(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
     """What the records cannot settle."""
     if origin.replay == "unavailable":
         yield f"this is the first among the watched tensors, and no replay could look closer: {origin.replay_reason}"
+    if outbreak.first.spell.received:
+        yield "this worker's own pass was finite, and the value arrived with the other workers' gradients"
     if not outbreak.first.is_logged:
         return
     rivals = [

@@ -8,12 +8,11 @@ import numpy as np
 
 from tb_nanplugin._diagnosis.results import Origin, to_json
 from tb_nanplugin._diagnosis.verdict.episodes import Episode, Outbreak
+from tb_nanplugin._diagnosis.verdict.rows import find_samples
 from tb_nanplugin._records.codec import DamagedRecordError
-from tb_nanplugin._records.kinds import INFINITE, NAN, POSINF, kind_names
+from tb_nanplugin._records.kinds import kind_names
 from tb_nanplugin._records.masks import mask_cells
-from tb_nanplugin._records.model import Measurement, Replay
-
-_BATCHED_ROLES = ("input", "target", "output")
+from tb_nanplugin._records.model import Measurement, Notes, Replay
 
 
 def describe_origin(outbreak: Outbreak, attempt: int) -> Origin:
@@ -23,7 +22,7 @@ def describe_origin(outbreak: Outbreak, attempt: int) -> Origin:
     measurement = blamed_measurement(episode)
     kinds = replay.measurement.counts.kinds if replay.measurement else spell.kinds
     first_index = _first_index(measurement, 0 if replay.measurement else tensor.expected)
-    notes = episode.stream.notes.get(spell.step) if spell.split == "train" else None
+    notes, samples = notes_of(episode), find_samples(episode)
     devices = [episode.stream.device_label(device) for device in replay.devices] or outbreak.devices
     return Origin(
         attempt=attempt,
@@ -50,11 +49,17 @@ def describe_origin(outbreak: Outbreak, attempt: int) -> Origin:
         layer_type=tensor.layer_type,
         epoch=spell.epoch,
         batch=spell.batch,
-        rows=_rows_at_fault(episode),
+        rows=samples.rows,
         notes=to_json(notes.values) if notes else {},
         host=start.host if start else None,
         rank=start.rank if start else None,
         capsule=replay.capsule,
+        batch_rows=samples.batch_rows,
+        examples=samples.examples,
+        micro_batch=samples.part.micro_batch,
+        member=samples.member,
+        turn=samples.turn,
+        watched_role=tensor.role,
     )
 
 
@@ -63,19 +68,11 @@ def blamed_measurement(episode: Episode) -> Measurement | None:
     return (episode.replay and episode.replay.measurement) or episode.spell.measurement
 
 
-def bad_indices(measurement: Measurement | None) -> list[list[int] | None]:
-    """For each axis the indices that hold a bad element, or None where pooling hides them. Empty without a mask."""
-    if measurement is None or measurement.mask is None:
-        return []
-    # Beside a NaN, -Inf is most often a mask that lies in every row.
-    blamed = NAN | POSINF if measurement.counts.nan else NAN | INFINITE
-    try:
-        hits = np.nonzero(np.atleast_1d(mask_cells(measurement.mask) & blamed))
-    except DamagedRecordError:
-        return []
-    return [
-        np.unique(hit).tolist() if pool == 1 else None for hit, pool in zip(hits, measurement.mask.pool, strict=False)
-    ]
+def notes_of(episode: Episode) -> Notes | None:
+    """Those of its step, unless they were chosen for another micro-batch."""
+    spell = episode.spell
+    notes = episode.stream.notes.get(spell.step) if spell.split == "train" else None
+    return notes if notes and notes.micro_batch == (spell.part and spell.part.micro_batch) else None
 
 
 def _first_index(measurement: Measurement | None, expected: int) -> tuple[int, ...] | None:
@@ -84,14 +81,3 @@ def _first_index(measurement: Measurement | None, expected: int) -> tuple[int, .
         with contextlib.suppress(DamagedRecordError, IndexError):
             return tuple(np.argwhere(mask_cells(mask) & np.uint8(~expected & 0xFF))[0].tolist())
     return measurement.first_index if measurement else None
-
-
-def _rows_at_fault(episode: Episode) -> list[int] | None:
-    spell, replay = episode.spell, episode.replay
-    candidates = [replay.measurement if replay else None]
-    if spell.tensor.role in _BATCHED_ROLES:
-        candidates += [spell.measurement, replay.watched_measurement if replay else None]
-    for measurement in candidates:
-        if measurement and measurement.shape[:1] == (spell.batch_size,) and (axes := bad_indices(measurement)):
-            return axes[0]
-    return None

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 
 from tb_nanplugin._diagnosis.growth import forecast_message
 from tb_nanplugin._diagnosis.results import Attempt, HarmlessValue, Incident, OverflowForecast, Run, Status
-from tb_nanplugin._diagnosis.verdict.advice import advise
-from tb_nanplugin._diagnosis.verdict.attempts import group_attempts
-from tb_nanplugin._diagnosis.verdict.episodes import Outbreak, find_outbreaks
-from tb_nanplugin._diagnosis.verdict.facts import incident_facts
-from tb_nanplugin._diagnosis.verdict.origin import describe_origin
-from tb_nanplugin._diagnosis.wording import KIND_LABELS, counted, headline, listing
+from tb_nanplugin._diagnosis.verdict.absolution import Charge, bring_charges
+from tb_nanplugin._diagnosis.verdict.attempts import AttemptLog, group_attempts
+from tb_nanplugin._diagnosis.verdict.coverage import Limit, limits_of, missed_ranges
+from tb_nanplugin._diagnosis.verdict.incidents import describe_incident
+from tb_nanplugin._diagnosis.wording import KIND_LABELS, counted, headline, label, listing, step_span
 from tb_nanplugin._records.kinds import kind_names
-from tb_nanplugin._records.model import Progress, Scalar
-from tb_nanplugin._records.read.logs import RunLog, StreamLog
+from tb_nanplugin._records.read.logs import RunLog
 
 _STATUS_ORDER = ("failed", "recovered", "unknown", "benign", "finite")
 _HARMLESS_REASONS = {
@@ -25,29 +22,6 @@ _HARMLESS_REASONS = {
     "absorbed": "never reached the loss, a metric or a variable",
 }
 _EARLIER_INCIDENTS_NAMED = 3
-
-
-@dataclass
-class _Start:
-    """One attempt, while the run is being judged."""
-
-    number: int
-    streams: list[StreamLog]
-    outbreaks: list[Outbreak]
-
-    @property
-    def failure(self) -> Outbreak | None:
-        """The first whose damage lasts. A metric that stays broken must not hide harm to the model."""
-        lasting = (outbreak for outbreak in self.outbreaks if outbreak.lasting)
-        return min(lasting, key=lambda outbreak: outbreak.reached == ["metric"], default=None)
-
-    @property
-    def progress(self) -> list[Progress]:
-        return [stream.progress for stream in self.streams if stream.progress]
-
-    @property
-    def setting(self) -> dict[str, Scalar]:
-        return {key: value for stream in self.streams for key, value in stream.setting.values.items()}
 
 
 def diagnose_runs(logs: Iterable[RunLog]) -> list[Run]:
@@ -70,31 +44,43 @@ def sort_runs(runs: Iterable[Run]) -> list[Run]:
 
 
 def diagnose(log: RunLog) -> Run:
-    starts = [_Start(n, streams, find_outbreaks(streams)) for n, streams in enumerate(group_attempts(log.streams), 1)]
-    attempts = [_describe_attempt(start) for start in starts]
-    deciding = _deciding_attempt(starts)
-    described = [
-        (outbreak, describe_incident(outbreak, start.number, start.setting, start.number < deciding.number))
-        for start in starts
-        for outbreak in start.outbreaks
-    ]
-    incidents = [incident for _, incident in described]
-    blamed = deciding.failure or next(iter(deciding.outbreaks), None)
-    main = next((incident for outbreak, incident in described if outbreak is blamed), None)
+    logs = group_attempts(log.streams)
+    attempts = [_describe_attempt(each) for each in logs]
+    charges = bring_charges(logs)
+    incidents = [describe_incident(c.outbreak, c.attempt.number, c.attempt.setting, c.is_absolved) for c in charges]
+    leading = _leading_charge(charges)
+    main = incidents[charges.index(leading)] if leading else None
+    deciding = leading.attempt if leading else _latest_training(logs)
+    limits = _limits(deciding, logs, attempts)
     harmless = _harmless_values(deciding)
-    status: Status = attempts[deciding.number - 1].status if attempts else "unknown"
-    if main is None and log.damage:
-        status = "unknown"
 
-    verdict = main.verdict if main else _verdict_without_harm(status, attempts, deciding, harmless, log.damage)
-    if main and deciding is not starts[-1]:
-        verdict += f"; this failure of attempt {deciding.number} stands, {_why_it_stands(blamed, starts[-1])}"
+    status: Status
+    if main and leading:
+        status, clauses = "failed" if main.lasting else "recovered", [main.verdict]
+        if leading.why_it_stands:
+            harm = "failure" if main.lasting else "incident"
+            clauses.append(f"this {harm} of attempt {deciding.number} stands, since {leading.why_it_stands}")
+    elif log.damage or not deciding.has_steps:
+        status = "unknown"
+        clauses = [
+            "some records are damaged, and the rest show nothing harmful" if log.damage else "no step is recorded yet"
+        ]
+    else:
+        status = "unknown" if any(limit.is_hole for limit in limits) else "benign" if harmless else "finite"
+        clauses = [_all_clear(status, attempts[deciding.number - 1], harmless)]
+        if not all(limit.in_verdict for limit in limits):
+            clauses.append("the notes say what was not watched")
+    clauses += [limit.text for limit in limits if limit.in_verdict]
+    if incidents and not main:
+        earlier = min(reversed(incidents), key=lambda incident: not incident.lasting).origin
+        clauses.append(f"attempt {earlier.attempt} had its {headline(earlier)}")
+    notes = [limit.text for limit in limits if not limit.in_verdict]
     return Run(
         run=log.name,
         status=status,
-        verdict=verdict,
+        verdict="; ".join(clauses),
         origin=main.origin if main else None,
-        facts=[*(main.facts if main else []), *_run_facts(main, incidents, attempts, log.damage)],
+        facts=[*(main.facts if main else []), *notes, *_run_facts(main, incidents, attempts, log.damage)],
         advice=main.advice if main else [],
         incidents=incidents,
         attempts=attempts,
@@ -103,135 +89,115 @@ def diagnose(log: RunLog) -> Run:
         setting=deciding.setting,
         hparams={key: value for stream in deciding.streams for key, value in stream.setting.hparams.items()},
         damage=log.damage,
+        limits=[limit.text for limit in limits],
     )
 
 
-def describe_incident(
-    outbreak: Outbreak, attempt: int, setting: dict[str, Scalar], abandoned: bool = False
-) -> Incident:
-    origin = describe_origin(outbreak, attempt)
-    verdict = headline(origin)
-    if outbreak.reached == ["metric"]:
-        verdict += "; only a metric is broken, and the model is healthy"
-    if not outbreak.lasting:
-        verdict += f"; healthy again after step {outbreak.last_step:,}"
-    return Incident(
-        origin=origin,
-        last_step=outbreak.last_step,
-        lasting=outbreak.lasting,
-        abandoned=abandoned,
-        recurrences=outbreak.recurrences,
-        reached=list(outbreak.reached),
-        verdict=verdict,
-        facts=incident_facts(outbreak, origin, setting),
-        advice=advise(outbreak, origin, setting),
-    )
+def _leading_charge(charges: Sequence[Charge]) -> Charge | None:
+    """The first whose damage lasts, or else the first. A metric that stays broken must not hide harm to the model."""
+
+    def weakness(charge: Charge) -> tuple[bool, bool]:
+        return not charge.outbreak.lasting, charge.outbreak.lasting and charge.outbreak.reached == ["metric"]
+
+    return min((charge for charge in charges if not charge.is_absolved), key=weakness, default=None)
 
 
-def _deciding_attempt(starts: Sequence[_Start]) -> _Start:
-    """The latest, unless an earlier one's failure still stands. Damage that was carried over is no new incident."""
-    deciding = starts[0] if starts else _Start(1, [], [])
-    for start in starts[1:]:
-        failure = deciding.failure
-        if failure and _carries_on(failure, start):
-            start.outbreaks = [outbreak for outbreak in start.outbreaks if not outbreak.first.spell.inherited]
-        elif start.failure or (_has_passed(failure, start) if failure else _has_steps(start)):
-            deciding = start
-    return deciding
+def _latest_training(logs: Sequence[AttemptLog]) -> AttemptLog:
+    """An evaluation or a recorded score that comes after the training does not speak for it."""
+
+    def weight(log: AttemptLog) -> tuple[bool, bool]:
+        return any(each.last_trained_step is not None or each.missed for each in log.progress), log.has_steps
+
+    return max(reversed(logs), key=weight, default=AttemptLog(1))
 
 
-def _carries_on(failure: Outbreak, start: _Start) -> bool:
-    if failure.reached == ["metric"] or not failure.holds:
-        return False
-    initial = {sight.tensor.name for stream in start.streams for sight in stream.harmless if sight.reason == "initial"}
-    inherited = any(stream.spells[0].inherited for stream in start.streams if 0 in stream.spells)
-    healed = any(outbreak.first.spell.inherited and not outbreak.lasting for outbreak in start.outbreaks)
-    return (inherited and not healed) or not initial.isdisjoint(failure.holds)
+def _limits(deciding: AttemptLog, logs: Sequence[AttemptLog], attempts: Sequence[Attempt]) -> list[Limit]:
+    """Its own, and the holes of each other attempt that it has not run past."""
+    limits = limits_of(deciding)
+    reach = attempts[deciding.number - 1].last_step if attempts else None
+    for log, attempt in zip(logs, attempts, strict=True):
+        needed = attempt.missed[-1][1] if attempt.missed else 0
+        if log.number > deciding.number or (log is not deciding and (reach or 0) < needed):
+            holes = (limit for limit in limits_of(log) if limit.is_hole)
+            limits += [Limit(f"in attempt {log.number}, {hole.text}", is_hole=True) for hole in holes]
+    return limits
 
 
-def _has_passed(failure: Outbreak, start: _Start) -> bool:
-    reached = [progress.last_step for progress in start.progress]
-    if failure.first.split == "validation":
-        reached += [progress.last_validation_step for progress in start.progress]
-    return any(step is not None and step >= failure.latest_start for step in reached)
-
-
-def _has_steps(start: _Start) -> bool:
-    return bool(start.outbreaks) or any(progress.first_step is not None for progress in start.progress)
-
-
-def _why_it_stands(failure: Outbreak | None, latest: _Start) -> str:
-    if failure and _carries_on(failure, latest):
-        return f"since attempt {latest.number} went on from the damaged variables"
-    return f"since attempt {latest.number} has not passed that step yet"
-
-
-def _describe_attempt(start: _Start) -> Attempt:
-    progress = start.progress
+def _describe_attempt(log: AttemptLog) -> Attempt:
+    progress = log.progress
     status: Status
-    if start.outbreaks:
-        status = "failed" if start.failure else "recovered"
-    elif not _has_steps(start):
+    if log.outbreaks:
+        status = "failed" if any(outbreak.lasting for outbreak in log.outbreaks) else "recovered"
+    elif not log.has_steps or any(limit.is_hole for limit in limits_of(log)):
         status = "unknown"
     else:
-        status = "benign" if any(stream.harmless for stream in start.streams) else "finite"
+        status = "benign" if any(stream.harmless for stream in log.streams) else "finite"
     last_steps = [p.last_validation_step if p.last_step is None else p.last_step for p in progress]
-    opened = [stream.start for stream in start.streams if stream.start]
+    opened = [stream.start for stream in log.streams if stream.start]
     return Attempt(
-        attempt=start.number,
+        attempt=log.number,
         status=status,
         first_step=min((p.first_step for p in progress if p.first_step is not None), default=None),
         last_step=max((step for step in last_steps if step is not None), default=None),
         started=min((record.time for record in opened), default=None),
         ended=next((p.ended for p in progress if p.ended), None),
         hosts=sorted({record.host for record in opened}),
-        writers=[stream.id for stream in start.streams],
+        writers=[stream.id for stream in log.streams],
         tensors=max((p.tensors for p in progress), default=0),
         gaps=[list(gap) for p in progress for gap in p.gaps],
+        missed=missed_ranges(log),
+        revision=min((stream.revision for stream in log.streams), default=0),
     )
 
 
-def _harmless_values(start: _Start) -> list[HarmlessValue]:
-    values: dict[tuple[str, str], HarmlessValue] = {}
-    sights = [(sight, stream) for stream in start.streams for sight in stream.harmless]
+def _harmless_values(log: AttemptLog) -> list[HarmlessValue]:
+    """One for each row of the heat map."""
+    values: dict[tuple[object, ...], HarmlessValue] = {}
+    sights = [(sight, stream) for stream in log.streams for sight in stream.harmless]
     for sight, stream in sorted(sights, key=lambda pair: (pair[0].step, pair[0].tensor.order)):
-        tensor, device = sight.tensor, stream.device_label(sight.tensor.device)
-        value = HarmlessValue(tensor.name, tensor.phase, device, kind_names(sight.kinds), sight.step, sight.reason)
-        values.setdefault((tensor.name, sight.reason), value)
+        tensor, kinds = sight.tensor, kind_names(sight.kinds)
+        if (known := values.get(place := (tensor.name, tensor.role, tensor.occurrence))) is None:
+            device = stream.device_label(tensor.device)
+            values[place] = HarmlessValue(
+                tensor.name, tensor.phase, device, kinds, sight.step, sight.reason, tensor.role
+            )
+        else:
+            known.kinds.extend(kind for kind in kinds if kind not in known.kinds)
     return list(values.values())
 
 
-def _forecasts(start: _Start) -> list[OverflowForecast]:
+def _forecasts(log: AttemptLog) -> list[OverflowForecast]:
     forecasts: dict[str, OverflowForecast] = {}
-    for stream in start.streams:
+    for stream in log.streams:
         for record in stream.forecasts:
             name, device = record.tensor.name, stream.device_label(record.tensor.device)
-            message = forecast_message(record, start.setting)
+            message = forecast_message(record, log.setting)
             forecast = OverflowForecast(name, device, record.step, record.overflow_step, record.factor, message)
             forecasts.setdefault(name, forecast)
     return list(forecasts.values())
 
 
-def _verdict_without_harm(
-    status: Status, attempts: list[Attempt], deciding: _Start, harmless: list[HarmlessValue], damage: list[str]
-) -> str:
+def _all_clear(status: Status, attempt: Attempt, harmless: list[HarmlessValue]) -> str:
+    if attempt.first_step is None:
+        return "nothing is known"
+    steps = step_span(attempt.first_step, attempt.last_step or 0)
     if status == "unknown":
-        return "some records are damaged, and the rest show nothing harmful" if damage else "no step is recorded yet"
-    attempt = attempts[deciding.number - 1]
-    first, last = attempt.first_step or 0, attempt.last_step or 0
-    steps = f"step {first:,}" if first >= last else f"steps {first:,} to {last:,}"
+        return f"nothing harmful in what was read of {steps}"
     if status == "finite":
         return f"no NaN or Inf in {counted(attempt.tensors, 'tensor')} over {steps}"
     example = harmless[0]
-    kinds = listing([KIND_LABELS[kind] for kind in example.kinds])
+    where = f"{listing([KIND_LABELS[kind] for kind in example.kinds])} in {label(example.tensor, example.role)}"
     others = f", and harmless values in {counted(len(harmless) - 1, 'other tensor')}" if len(harmless) > 1 else ""
-    return f"nothing harmful over {steps}: {kinds} in {example.tensor} ({_HARMLESS_REASONS[example.reason]}){others}"
+    return f"nothing harmful over {steps}: {where} ({_HARMLESS_REASONS[example.reason]}){others}"
 
 
 def _run_facts(
     main: Incident | None, incidents: list[Incident], attempts: list[Attempt], damage: list[str]
 ) -> Iterator[str]:
-    others = [incident for incident in incidents if incident is not main]
+    # A failure that still stands must not be lost behind the count.
+    others = sorted(
+        (each for each in incidents if each is not main), key=lambda each: each.abandoned or not each.lasting
+    )
     for incident in others[:_EARLIER_INCIDENTS_NAMED]:
         abandoned = "abandoned " * incident.abandoned
         attempt = f"in {abandoned}attempt {incident.origin.attempt}, " if len(attempts) > 1 else ""

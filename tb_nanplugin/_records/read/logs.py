@@ -5,12 +5,13 @@ from __future__ import annotations
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tb_nanplugin._records import model
 from tb_nanplugin._records.codec import DamagedRecordError, decode
 from tb_nanplugin._records.file_names import is_writer_directory
 from tb_nanplugin._records.series import Entry, stream_of
+from tb_nanplugin._records.settings import without_secrets
 
 _SPLIT_DIRECTORIES = ("train", "validation")
 
@@ -37,7 +38,9 @@ class StreamLog:
         if isinstance(head, model.Start):
             self.start = head
         elif isinstance(head, model.Setting):
-            self.setting = model.Setting(self.setting.values | head.values, self.setting.hparams | head.hparams)
+            self.setting = model.Setting(
+                self.setting.values | head.values, self.setting.hparams | without_secrets(head.hparams)
+            )
         elif isinstance(head, model.Spell):
             self.spells[head.id] = head
         elif isinstance(head, model.Replay):
@@ -45,7 +48,10 @@ class StreamLog:
         elif isinstance(head, model.Notes):
             self.notes[head.step] = head
         elif isinstance(head, model.Harmless):
-            self.harmless.append(head)
+            self.harmless += [
+                replace(head, others=()),
+                *(replace(head, tensor=t, kinds=k, others=()) for t, k in head.others),
+            ]
         elif isinstance(head, model.Forecast):
             self.forecasts.append(head)
 
@@ -59,8 +65,15 @@ class StreamLog:
 
     def device_label(self, device: str) -> str:
         """A device's name within the whole run."""
-        rank = self.start.rank if self.start else None
-        return device if rank is None else f"worker{rank}/{device}"
+        return device if self.rank is None else f"worker{self.rank}/{device}"
+
+    @property
+    def rank(self) -> int | None:
+        return self.start.rank if self.start else None
+
+    @property
+    def revision(self) -> int:
+        return self.start.revision if self.start else 0
 
     @property
     def user_directory(self) -> str:
@@ -76,6 +89,8 @@ class StreamLog:
 
 @dataclass
 class RunLog:
+    """All the streams of one run."""
+
     name: str
     streams: list[StreamLog] = field(default_factory=list)
     damage: list[str] = field(default_factory=list)
@@ -98,7 +113,7 @@ def assemble(directories: Iterable[DirectoryLog]) -> list[RunLog]:
     hparams: dict[str, dict[str, model.Scalar]] = {}
     for directory in directories:
         if directory.hparams:
-            hparams.setdefault(run_name(directory.name), {}).update(directory.hparams)
+            hparams.setdefault(run_name(directory.name), {}).update(without_secrets(directory.hparams))
         streams, damage = _decode_streams(directory)
         if not streams and not damage:
             continue

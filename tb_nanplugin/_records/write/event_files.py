@@ -16,7 +16,7 @@ from typing import IO
 
 from tensorboard.compat.proto import event_pb2
 
-from tb_nanplugin._records.file_names import directory_name, new_stem, part_name, parts_by_stem
+from tb_nanplugin._records.file_names import directory_name, new_stem, part_name, parts_by_stem, stamp_of
 from tb_nanplugin._records.framing import frame
 from tb_nanplugin._records.paths import is_remote, remote_store
 
@@ -34,6 +34,8 @@ class EventFiles(abc.ABC):
         self.users = 0
         self.predecessors = 0
         """How many writers came before the latest."""
+        self.stamp: int | None = None
+        """In the names of the latest writer's files."""
         self.losses = 0
         """How often what had been written has disappeared."""
         self._stem: str | None = None
@@ -54,6 +56,7 @@ class EventFiles(abc.ABC):
         if self._stem is None:
             earlier = self._enter_directory()
             self._stem, self.predecessors = new_stem(earlier), len(parts_by_stem(earlier))
+            self.stamp = stamp_of(self._stem)
         if not self._extend_part(frame(event), durable):
             version = event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString()
             self._create_part(part_name(self._stem, self._parts), frame(version) + frame(event), durable)

@@ -30,8 +30,10 @@ class EventWriter:
     """Hands entries to a thread that does all the I/O, and waits for it as long as patience lasts."""
 
     def __init__(self, logdir: str, rank: int | None, warn: Callable[[str], None] = lambda message: None) -> None:
-        self.predecessors: int | None = None
+        self.predecessors = 0
         """The earlier attempts in the directory. Known once something has been written."""
+        self.stamp: int | None = None
+        """In the name of its first file. Known then too."""
         self._files = share_files(logdir, rank)
         self._remote = is_remote(logdir)
         self._warn, self._warned = warn, False
@@ -122,8 +124,8 @@ class EventWriter:
                         entries = self._backlog.take()
                 event = event_pb2.Event(wall_time=time.time(), step=self._step, summary=to_summary(entries))
                 self._files.append(event.SerializeToString(), durable)
-                if self.predecessors is None:
-                    self.predecessors = self._files.predecessors
+                if self.stamp is None:
+                    self.predecessors, self.stamp = self._files.predecessors, self._files.stamp
             failed = False
         except Exception as error:  # Each store's driver has exceptions of its own.
             failed = True

@@ -152,7 +152,7 @@ def _incident_json(incident: Incident, firsts: list[Episode]) -> dict[str, Any]:
     measurement = blamed_measurement(episode)
     return {
         # The facts give the notes and the rows in short; in full they can be very long.
-        "origin": to_json(replace(origin, notes={}, rows=None)),
+        "origin": to_json(replace(origin, notes={}, rows=None, batch_rows=None, examples=None)),
         "key": row_key(episode.spell.tensor),
         "measurement": measurement and measurement_json(measurement),
         "of_op": measurement is not episode.spell.measurement,

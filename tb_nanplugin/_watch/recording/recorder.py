@@ -32,7 +32,7 @@ from tb_nanplugin._watch.recording.sampler import FindingSampler
 from tb_nanplugin._watch.recording.trends import TrendKeeper
 
 _MASK_BYTES_IN_SPELL = 4096
-_HARMLESS_RECORDS = 1024
+_HARMLESS_RECORDS = 256
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Recorder:
         own_directory: False for a sink that is the user's own writer. That may be closed at any moment, so nothing
             that the verdict needs is left for later.
         gaps: the steps whose history the sink has given up.
-        predecessors: how many writers the sink has found before it.
+        file_stamp: the time in the name of the sink's first file.
     """
 
     def __init__(
@@ -63,17 +63,18 @@ class Recorder:
         on_nan: str = "continue",
         session: str | None = None,
         gaps: Callable[[], tuple[Steps, ...]] = tuple,
-        predecessors: Callable[[], int | None] = lambda: None,
+        file_stamp: Callable[[], int | None] = lambda: None,
         voice: Voice | None = None,
     ) -> None:
-        host, (rank, ranks, local_rank) = socket.gethostname(), worker
-        start = model.Start(time.time(), host, rank, own_directory, on_nan, session, ranks, local_rank, model.REVISION)
+        host, (rank, ranks, local_ranks) = socket.gethostname(), worker
+        start = model.Start(time.time(), host, rank, own_directory, on_nan, session, ranks, local_ranks, model.REVISION)
         self.writer = StreamWriter(sink, start)
         self._own_directory = own_directory
-        self._gaps, self._predecessors = gaps, predecessors
+        self._gaps, self._file_stamp = gaps, file_stamp
         self._voice = voice or Voice()
         self.coverage = Coverage()
         self._roster = b""
+        self._harmless_records = 0
         self._pace = Pace()
         self._registry = TensorRegistry()
         self._book = SpellBook()
@@ -226,7 +227,8 @@ class Recorder:
         opened = [self._with_evidence(draft, step, judgement.births.get(draft.id)) for draft in drafts]
         for spell in opened:
             self.writer.add(spell)
-        harmless = judgement.harmless[: _HARMLESS_RECORDS - len(self.writer.log.harmless)]
+        harmless = _packed(judgement.harmless)[: _HARMLESS_RECORDS - self._harmless_records]
+        self._harmless_records += len(harmless)
         for sight in harmless:
             self.writer.add(sight)
         if opened or (self._book.turned and not (self._own_directory and self._pace.flapping)):
@@ -273,7 +275,7 @@ class Recorder:
         """A spell lies in metadata, which TensorBoard sends whole with every listing, so it must stay small."""
         if position is not None:
             part = step.part(position)
-            rows = part.rows if part and part.rows else spell.batch_size
+            rows = part.rows if part else spell.batch_size
             spell = replace(spell, measurement=step.measure(position), part=part, batch_size=rows)
         early, measurement = self._pace.wants_mask(spell), spell.measurement
         if measurement and measurement.mask and not (early and len(measurement.mask.cells) <= _MASK_BYTES_IN_SPELL):
@@ -326,10 +328,20 @@ class Recorder:
                 limits=self.coverage.limits,
                 pending_validation=self.coverage.pending_validation,
                 last_trained_step=self.coverage.last_trained_step,
-                predecessors=self._predecessors(),
+                file_stamp=self._file_stamp(),
             )
         )
 
     def _commit(self, durable: bool = False, ended: model.Ending | None = None) -> None:
         self._queue_progress(ended)
         self.writer.commit(max(self._last_steps.values(), default=0), durable)
+
+
+def _packed(sights: list[model.Harmless]) -> list[model.Harmless]:
+    """One record for each reason, since one overflow reaches hundreds of gradients and each record opens a series."""
+    by_reason: dict[str, list[model.Harmless]] = {}
+    for sight in sights:
+        by_reason.setdefault(sight.reason, []).append(sight)
+    return [
+        replace(first, others=tuple((each.tensor, each.kinds) for each in rest)) for first, *rest in by_reason.values()
+    ]

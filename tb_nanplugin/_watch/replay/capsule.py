@@ -12,7 +12,14 @@ import numpy as np
 from tb_nanplugin._records.paths import is_remote, remote_store
 from tb_nanplugin._watch.protocol import Array, StepContents
 
-_FOLDERS = {"weight": "weights", "state": "weights", "slot": "slots", "metric": "metrics", "seed": "seeds"}
+_FOLDERS = {
+    "weight": "weights",
+    "state": "weights",
+    "slot": "slots",
+    "metric": "metrics",
+    "seed": "seeds",
+    "carried": "carried",
+}
 
 
 def save_capsule(logdir: str, step: int, contents: StepContents) -> str:

@@ -1,0 +1,41 @@
+"""An outbreak, put into words."""
+
+from __future__ import annotations
+
+from tb_nanplugin._diagnosis.results import Incident
+from tb_nanplugin._diagnosis.verdict.advice import advise
+from tb_nanplugin._diagnosis.verdict.episodes import Outbreak
+from tb_nanplugin._diagnosis.verdict.facts import fallen_together, incident_facts
+from tb_nanplugin._diagnosis.verdict.origin import describe_origin
+from tb_nanplugin._diagnosis.wording import counted, headline
+from tb_nanplugin._records.model import Scalar
+
+
+def describe_incident(
+    outbreak: Outbreak, attempt: int, setting: dict[str, Scalar], abandoned: bool = False
+) -> Incident:
+    origin = describe_origin(outbreak, attempt)
+    verdict = headline(origin)
+    if group := fallen_together(outbreak):
+        verdict += f", and in {counted(len(group) - 1, 'other logged tensor')} at once; which came first is not known"
+    if outbreak.first.spell.received:
+        verdict += "; it came from another worker"
+    if outbreak.reached == ["metric"]:
+        verdict += "; only a metric is broken"
+    if not outbreak.lasting:
+        last = f"step {outbreak.last_step:,}"
+        is_untested = any(episode.course.untested for episode in outbreak.episodes)
+        verdict += (
+            f"; {last} was dropped, and no step has run since" if is_untested else f"; healthy again after {last}"
+        )
+    return Incident(
+        origin=origin,
+        last_step=outbreak.last_step,
+        lasting=outbreak.lasting,
+        abandoned=abandoned,
+        recurrences=outbreak.recurrences,
+        reached=list(outbreak.reached),
+        verdict=verdict,
+        facts=incident_facts(outbreak, origin, setting),
+        advice=advise(outbreak, origin, setting),
+    )

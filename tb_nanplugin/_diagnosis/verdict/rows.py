@@ -1,0 +1,145 @@
+"""Which samples are at fault. One that cannot be identified is not named."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tb_nanplugin._diagnosis.results import Origin
+from tb_nanplugin._diagnosis.verdict.episodes import Episode
+from tb_nanplugin._diagnosis.wording import listing
+from tb_nanplugin._records.codec import DamagedRecordError
+from tb_nanplugin._records.kinds import ANY, NAN, POSINF
+from tb_nanplugin._records.masks import mask_cells
+from tb_nanplugin._records.model import BatchPart, Measurement, Notes
+
+_BATCHED_ROLES = ("input", "target", "output")
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Where in the user's data an episode began."""
+
+    part: BatchPart
+    rows: list[int] | None = None
+    member: int | None = None
+    turn: int | None = None
+
+    @property
+    def batch_rows(self) -> list[int] | None:
+        first = self.part.first_row
+        return None if self.rows is None or first is None else [first + row for row in self.rows]
+
+    @property
+    def examples(self) -> list[int] | None:
+        if not (self.rows and self.part.examples and len(self.part.examples) == self.part.rows):
+            return None
+        known = [example for row in self.rows if (example := self.part.examples[row]) is not None]
+        return known if len(known) == len(self.rows) else None
+
+
+def find_samples(episode: Episode) -> Samples:
+    spell, replay = episode.spell, episode.replay
+    part = spell.part or BatchPart(spell.batch_size)
+    watched = Samples(part, turn=part.turn)
+    if spell.tensor.role in _BATCHED_ROLES:
+        watched = _locate(spell.measurement or (replay.watched_measurement if replay else None), part)
+    if replay is None or replay.measurement is None:
+        return watched
+    found = _locate(replay.measurement, replay.part or part)
+    if found.rows is None or replay.phase == "update":
+        is_same_place = replay.part is None or (found.member, found.turn, found.part.first_row) == (
+            watched.member,
+            watched.turn,
+            part.first_row,
+        )
+        return watched if is_same_place else Samples(found.part, None, found.member, found.turn)
+    # An op on a weight may have as many rows as the batch by chance. Its layer's output then tells another story.
+    is_own_layer = spell.tensor.role == "output" and replay.name == spell.tensor.name and replay.part is None
+    if is_own_layer and watched.rows and (len(watched.rows) == part.rows or not set(found.rows) <= set(watched.rows)):
+        return watched
+    return found
+
+
+def blamed_cells(measurement: Measurement | None) -> np.ndarray | None:
+    """Which cells of its mask are at fault."""
+    if measurement is None or measurement.mask is None:
+        return None
+    try:
+        # Beside a NaN, -Inf is most often a mask that lies in every row.
+        return np.atleast_1d(mask_cells(measurement.mask) & (NAN | POSINF if measurement.counts.nan else ANY)) != 0
+    except DamagedRecordError:
+        return None
+
+
+def _locate(measurement: Measurement | None, part: BatchPart) -> Samples:
+    """The first member and turn that are bad, and the bad rows within them."""
+    cells, leading = blamed_cells(measurement), {"turn": part.turn}
+    if cells is None or measurement is None or measurement.mask is None:
+        return Samples(part, turn=part.turn)
+    is_exact = [pool == 1 for pool in measurement.mask.pool]
+    for axis, name in enumerate(part.leading_axes):
+        if not (is_exact[axis : axis + 1] == [True] and cells.any()):
+            return Samples(part, None, leading.get("member"), leading["turn"])
+        index = int(np.nonzero(np.atleast_1d(cells))[0].min())
+        leading[name], cells = index if leading.get(name) is None else leading[name], cells[index]
+    axis, rows = len(part.leading_axes), None
+    if measurement.shape[axis : axis + 1] == (part.rows,) and is_exact[axis]:
+        rows = np.unique(np.nonzero(cells)[0]).tolist()
+    return Samples(part, rows, leading.get("member"), leading["turn"])
+
+
+def sample_facts(samples: Samples, origin: Origin, notes: Notes | None) -> Iterator[str]:
+    part, rows = samples.part, samples.rows
+    batch = f"batch {origin.batch:,}" if origin.batch is not None else "the batch"
+    batch += f" of epoch {origin.epoch:,}" if origin.epoch is not None else ""
+    within = [
+        f"{text} {number:,}{rest}"
+        for text, number, rest in (
+            ("micro-batch", part.micro_batch, ""),
+            ("member", samples.member, " of the vmap"),
+            ("turn", samples.turn, " of the scan"),
+        )
+        if number is not None
+    ]
+    is_share = part.micro_batch is None and part.whole_rows not in (None, part.rows)
+    place = ", ".join(within) or (f"the part of {batch} on {origin.device}" if is_share else batch)
+    if rows and 1 < len(rows) == part.rows:
+        yield f"every row of {place} is affected"
+    elif rows:
+        where = f"{_numbered('row', rows)} of {place}"
+        if samples.batch_rows and is_share:
+            where = f"{_numbered('row', samples.batch_rows)} of {batch} ({_numbered('row', rows)} on {origin.device})"
+        elif samples.batch_rows and part.micro_batch is not None:
+            where += f" ({_numbered('row', samples.batch_rows)} of the whole batch)"
+        if samples.examples:
+            where += f", which is {_numbered('example', samples.examples)} of your data"
+        elif part.shuffled:
+            where += ". The batch was shuffled, so it is not known which example of your data that is"
+        yield f"at fault: {where}"
+    elif within or origin.batch is not None:
+        yield f"in {place}"
+    if notes and notes.values:
+        yield "noted: " + ", ".join(f"{key}={_note(samples, notes, key)}" for key in notes.values)
+
+
+def _note(samples: Samples, notes: Notes, key: str) -> str:
+    value, part = notes.values[key], samples.part
+    if not isinstance(value, tuple):
+        return str(value)
+    rows = None
+    if samples.member is None and samples.turn is None:
+        is_own = part.micro_batch is not None and key not in notes.of_whole_step
+        if len(value) == part.rows and (is_own or (part.micro_batch is None and part.whole_rows in (None, part.rows))):
+            rows = samples.rows
+        elif len(value) == part.whole_rows:
+            rows = samples.batch_rows
+    if rows and max(rows) < len(value):
+        return f"{listing([value[row] for row in rows], 8)} (at fault)"
+    return f"[{listing(value, 8)}]"
+
+
+def _numbered(noun: str, numbers: list[int]) -> str:
+    return f"{noun}{'s' * (len(numbers) > 1)} {listing(numbers, 8)}"

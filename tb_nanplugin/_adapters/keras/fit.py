@@ -78,12 +78,16 @@ class FitHooks:
         held = (value for model in self._models for value in vars(model).values() if hasattr(value, "apply_gradients"))
         return list({id(optimizer): optimizer for optimizer in self._given_optimizers or held}.values())
 
+    @property
+    def _counting_optimizers(self) -> list[Optimizer]:
+        return [optimizer for optimizer in self.optimizers if hasattr(optimizer, "iterations")]  # Not PyTorch's.
+
     def start_counting(self) -> None:
         """Sets the step's number. Call it at the first step: a backup is restored only after we are attached."""
         if self._counting:
             return
         self._counting = True
-        if optimizers := self.optimizers:
+        if optimizers := self._counting_optimizers:
             step = min(_updates(optimizer) + _steps_ahead_of_counter.get(optimizer, 0) for optimizer in optimizers)
             if self.progress and self.progress.epoch and self.progress.steps_per_epoch:
                 step = max(step, self.progress.epoch * self.progress.steps_per_epoch)
@@ -140,7 +144,7 @@ class FitHooks:
         if self._counting:
             self._counting = False
             with self._core.contained("the optimizer's step count could not be read"):  # The device may be lost.
-                for optimizer in self.optimizers:
+                for optimizer in self._counting_optimizers:
                     _steps_ahead_of_counter[optimizer] = max(0, self._core.steps.current - _updates(optimizer))
 
     def _hook(self, model: Any, split: Split) -> None:

@@ -95,6 +95,13 @@ def own_attributes(layer: Layer) -> list[tuple[str, Any]]:
     ]
 
 
+def was_made_untrainable(layer: Layer, variable: Variable) -> bool:
+    """Freezing a layer of Keras 3 clears the public flag of its weights too, so only this list tells state apart."""
+    if (made_so := getattr(layer, "_non_trainable_variables", None)) is None:
+        return not variable.trainable
+    return any(variable is other for other in made_so)
+
+
 def batch_counter(optimizer: Optimizer) -> Variable:
     """The public counter is divided by `gradient_accumulation_steps`."""
     counter = getattr(optimizer, "_iterations", None)

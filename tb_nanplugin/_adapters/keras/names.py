@@ -59,7 +59,7 @@ class Inventory:
             excluded = {id(variable) for owner in foreign for variable in owner.variables}
             for variable in layer.variables:
                 if id(variable) not in excluded and id(variable) not in named:
-                    frozen = is_float(variable) and not getattr(layer, "trainable", True)
+                    frozen = _is_frozen(layer, variable)
                     role: Role = "weight" if variable.trainable or frozen else "state"
                     named[id(variable)] = NamedVariable(prefix + _leaf_name(variable), role, variable, frozen)
         tracked = {id(variable) for layer, _, _ in self._layers.values() for variable in layer.variables}
@@ -69,6 +69,10 @@ class Inventory:
                     if id(variable) not in tracked:
                         named.setdefault(id(variable), NamedVariable(prefix + path, "state", variable))
         return _with_unique_names(list(named.values()))
+
+    def prefixes(self) -> list[tuple[Layer, str]]:
+        """Each layer, with what the names of its variables begin with."""
+        return [(layer, prefix) for layer, _, prefix in self._layers.values()]
 
     def _refresh(self) -> None:
         self._layers.clear()
@@ -144,6 +148,18 @@ def dtype_name(value: Any) -> str:
 
 def is_float(value: Any) -> bool:
     return dtype_name(value).startswith(("float", "bfloat", "complex"))
+
+
+def is_seed(variable: Variable) -> bool:
+    return _leaf_name(variable).startswith("seed_generator_state")
+
+
+def _is_frozen(layer: Layer, variable: Variable) -> bool:
+    """`trainable=False` stops the optimizer, and a batch norm's statistics. Another layer may still write its state."""
+    if getattr(layer, "trainable", True) or not is_float(variable):
+        return False
+    is_batch_norm = any(cls.__name__.startswith("BatchNormalization") for cls in type(layer).__mro__)
+    return is_batch_norm or not internals.was_made_untrainable(layer, variable)
 
 
 def _sublayers(layer: Layer) -> list[Any]:

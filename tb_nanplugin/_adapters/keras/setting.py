@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Sequence
+from typing import Any
 
 from tb_nanplugin._adapters.keras import internals
 from tb_nanplugin._adapters.keras.internals import Model, Optimizer
@@ -16,17 +17,19 @@ def describe_keras(models: Sequence[Model], optimizers: Sequence[Optimizer]) -> 
     if not optimizers:
         return TrainingSetting(dtype_policy=policy)
     optimizer = getattr(optimizers[0], "inner_optimizer", optimizers[0])
-    epsilon = getattr(optimizer, "epsilon", None)
+    if groups := getattr(optimizer, "param_groups", None):  # PyTorch's, in a custom step.
+        rate, epsilon = groups[0].get("initial_lr", groups[0].get("lr")), groups[0].get("eps")
+    else:
+        rate, epsilon = internals.learning_rate_as_given(optimizer), getattr(optimizer, "epsilon", None)
     return TrainingSetting(
         dtype_policy=policy,
         optimizer=type(optimizer).__name__,
-        learning_rate=_learning_rate(optimizer),
+        learning_rate=None if rate is None else _plain_rate(rate),
         epsilon=float(epsilon) if isinstance(epsilon, numbers.Real) else None,
     )
 
 
-def _learning_rate(optimizer: Optimizer) -> float | str:
-    rate = internals.learning_rate_as_given(optimizer)
+def _plain_rate(rate: Any) -> float | str:
     if callable(rate):
         return getattr(rate, "__name__", type(rate).__name__)
     return float(rate.numpy() if hasattr(rate, "numpy") else rate)

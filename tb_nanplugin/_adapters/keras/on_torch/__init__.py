@@ -1,13 +1,16 @@
-"""Keras on the torch backend: Keras says where a step begins and ends, and the PyTorch adapter's parts look into it."""
+"""Keras on the torch backend: Keras says where a step begins and ends, and the PyTorch adapter's parts look into it.
+
+Each step runs between a copy of the variables and a reading of them. The copy serves the replay, and undoes the step.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
+from tb_nanplugin._adapters.keras.internals import Model, Optimizer
 from tb_nanplugin._adapters.keras.on_torch.adapter import KerasTorchAdapter
-from tb_nanplugin._watch.session import Session
+from tb_nanplugin._watch.protocol import Core
 
 
-def attach(session: Session, models: Sequence[Any], optimizers: Sequence[Any]) -> KerasTorchAdapter:
-    return KerasTorchAdapter(session, models, optimizers)
+def attach(core: Core, models: Sequence[Model], optimizers: Sequence[Optimizer]) -> KerasTorchAdapter:
+    return KerasTorchAdapter(core, models, optimizers)

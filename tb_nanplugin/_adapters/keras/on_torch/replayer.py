@@ -4,115 +4,145 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import keras
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from tb_nanplugin._adapters.keras.internals import frames_outward
-from tb_nanplugin._adapters.keras.names import PHASE_OF_VARIABLE, Inventory
-from tb_nanplugin._adapters.keras.on_torch.batch import LossWatch, named_parts
-from tb_nanplugin._adapters.keras.on_torch.variables import Copies, Variables
+from tb_nanplugin._adapters.keras import internals
+from tb_nanplugin._adapters.keras.internals import Model, Optimizer, Variable
+from tb_nanplugin._adapters.keras.names import Inventory, saved_variables
+from tb_nanplugin._adapters.keras.on_torch.calls import StepCode, result_parts
+from tb_nanplugin._adapters.keras.on_torch.guard import VariableCopies
+from tb_nanplugin._adapters.keras.on_torch.interception import LossInterceptor, before_updates
+from tb_nanplugin._adapters.keras.on_torch.variables import StepVariables
 from tb_nanplugin._adapters.torch.replay import sandbox
 from tb_nanplugin._adapters.torch.replay.ambient import Ambient
-from tb_nanplugin._adapters.torch.replay.replayer import BORN_IN_UPDATE, differing, harmed_gradients, keep_variable_name
 from tb_nanplugin._adapters.torch.replay.tracer import PLUMBING, HarmFoundError, OpTracer
-from tb_nanplugin._adapters.torch.tensors import map_leaves, tensors_in
+from tb_nanplugin._adapters.torch.tensors import map_leaves, to_numpy
 from tb_nanplugin._records.model import Phase, Replay, Spell
-from tb_nanplugin._watch.replay.lineage import Site
+from tb_nanplugin._watch.protocol import Array, CannotReplayError, Inquiry, Rerun, StepContents
 
 _PLUMBING = (*PLUMBING, "keras/src/backend/", "keras/src/ops/", "keras/src/utils/traceback_utils.py")
 
 
+class _UpdateReachedError(Exception):
+    """This ends a rerun at an update that cannot be made as it was."""
+
+
+@dataclass
+class ReplayStage:
+    """The stage is what all of an adapter's replays share."""
+
+    models: Sequence[Model]
+    inventory: Inventory
+    variables: StepVariables
+    layers: Collection[nn.Module]
+    accelerators: Sequence[torch.device] = ()
+    refusal: str | None = None
+
+
 @dataclass
 class StepReplayer:
-    """A step as it was about to run."""
+    """The replayer holds a step as it was about to run, and implements `Replayer`."""
 
-    model: Any
-    run: Callable[[Any], Any]
+    stage: ReplayStage
+    code: StepCode
     data: Any
     ambient: Ambient
-    before: Copies
-    compiled: bool
-    crashed: bool = False
+    before: VariableCopies
+    is_compiled: bool = False
+    has_loss: bool = True
+    """False if only the step's result showed it."""
 
-    def find(
-        self,
-        spell: Spell,
-        inventory: Inventory,
-        variables: Variables,
-        layers: Iterable[nn.Module],
-        accelerators: Sequence[torch.device],
-    ) -> Replay:
-        if spell.tensor.phase == "update" and not self.compiled:
-            return Replay("unavailable", BORN_IN_UPDATE)
-
-        def owner(modules: Sequence[nn.Module], op: str) -> tuple[str, Phase] | None:
-            # A layer casts its input before it runs as a module.
-            inner = _layers_being_called() if op == "_to_copy" else reversed(modules)
-            name = next(filter(None, map(inventory.name_of, inner)), None)
-            return None if name is None else (name, "forward")
-
-        tracer = OpTracer(spell, owner, _PLUMBING)
-        copies = variables.copy_for_replay(weights=False) | variables.copy_optimizers()
-        copies |= {key: (tensor, old.clone()) for key, (tensor, old) in self.before.items()}
+    def rerun(self, inquiry: Inquiry) -> Rerun:
+        stage = self._allowed_stage()
+        tracer = OpTracer(inquiry, self._owner, _PLUMBING)
         data = map_leaves(self.data, lambda leaf: leaf.clone() if isinstance(leaf, torch.Tensor) else leaf)
-        with sandbox.undisturbed({self.model, *layers}, accelerators), _swapped(copies), self.ambient.restored():
+        updates: list[Optimizer] = []
+        with (
+            sandbox.undisturbed({*stage.models, *stage.layers}, stage.accelerators),
+            self.before.standing_in(stage.variables.all),
+            self.ambient.restored(),
+        ):
             try:
-                replay = self._run(tracer, spell, variables, data)
+                birth = self._run(tracer, inquiry, data, updates)
             except HarmFoundError as found:
-                replay = found.replay
-            except Exception:
-                if not self.crashed:
+                birth = found.replay
+            except _UpdateReachedError:
+                birth = self._blame_state(tracer, inquiry)
+                if not (birth or inquiry.is_in_update):
+                    raise CannotReplayError("the harm came after an update that cannot be made again") from None
+            except Exception as error:
+                if isinstance(error, CannotReplayError) or not inquiry.spell.raised:
                     raise
-                replay = tracer.blame(tracer.latest_bad)
-        if replay:
-            return keep_variable_name(replay, spell)
-        return Replay("unavailable", BORN_IN_UPDATE) if spell.tensor.phase == "update" else differing(self.compiled)
+                birth = self._blame_state(tracer, inquiry) or tracer.blame(tracer.latest_bad)
+        has_drifted = len(updates) > 1 and not self._has_slots
+        doubt = "it makes several updates, and the slots from before them are not kept" if has_drifted else None
+        return Rerun(birth, doubt, self.is_compiled)
 
-    def _run(self, tracer: OpTracer, spell: Spell, variables: Variables, data: Any) -> Replay | None:
+    def contents(self, spell: Spell) -> StepContents:
+        stage = self._allowed_stage()
+
+        def value_of(variable: Variable) -> Array | None:
+            if (tracked := stage.variables.of(variable)) in self.before.values:
+                return to_numpy(self.before.values[tracked])
+            return None if tracked and tracked.role in ("slot", "metric") else to_numpy(variable.value)
+
+        optimizers = [o for o in stage.variables.optimizers.values() if not isinstance(o, torch.optim.Optimizer)]
+        batch = {part.name: to_numpy(part.tensor) for part in self.code.parts_of(self.data)}
+        return StepContents(batch, saved_variables(stage.models, optimizers, value_of))
+
+    @property
+    def _has_slots(self) -> bool:
+        return all(slot in self.before.values for slot in self.stage.variables.with_role("slot"))
+
+    def _allowed_stage(self) -> ReplayStage:
+        if self.stage.refusal:
+            raise CannotReplayError(self.stage.refusal)
+        return self.stage
+
+    def _run(self, tracer: OpTracer, inquiry: Inquiry, data: Any, updates: list[Optimizer]) -> Replay | None:
+        variables = self.stage.variables
+        slots = [slot.get() for slot in variables.with_role("slot") if slot not in self.before.values]
+        are_slots_spoiled = not all(slot.isfinite().all() for slot in slots)
+
+        def before_update(optimizer: Optimizer, trained: Sequence[Variable]) -> None:
+            # A torch optimizer's schedule is a Python object, which a replay would move on.
+            if are_slots_spoiled or isinstance(optimizer, torch.optim.Optimizer):
+                raise _UpdateReachedError
+            updates.append(optimizer)
+
         with contextlib.ExitStack() as stack:
-            stack.enter_context(register_optimizer_step_pre_hook(_refuse))
-            if "loss" in spell.reached:
-                stack.enter_context(LossWatch(self.model, tracer.stop_if_bad, custom=True).active())
-            if harmed_gradients(spell):
+            stack.enter_context(before_updates(before_update))
+            if inquiry.traces("loss"):
+                stack.enter_context(LossInterceptor(self.code.models, tracer.stop_if_bad, lambda roots: None).active())
+            if inquiry.traces("gradient"):
                 for _, weight in variables.trained:
                     if weight.requires_grad:
                         stack.enter_context(weight.register_hook(tracer.stop_if_bad))
             stack.enter_context(tracer.tracing())
             tracer.base = sys._getframe()
-            for name, tensor in named_parts(data):
-                tracer.enter(tensor, Site(name, "input"))
-            for named in variables.of_layers:
-                tracer.enter(named.variable.value, Site(named.name, PHASE_OF_VARIABLE[named.role]))
-            logs = self.run(data)
-            if "state" in spell.reached:
-                return tracer.blame([named.variable.value for named in variables.of_layers if named.role == "state"])
-            metrics = [variable.value for variable in self.model.metrics_variables]
-            return tracer.blame([*metrics, *tensors_in(logs)]) if spell.reached == ("metric",) else None
+            for name, role, tensor in self.code.parts_of(data):
+                tracer.give(tensor, name, role)
+            for tracked in variables.with_role("weight", "state", "metric"):
+                tracer.give(tracked.get(), tracked.place.name, tracked.role)
+            parts = result_parts(self.code.run(data), needs_loss=not self.has_loss)
+            harmed = [part.tensor for part in parts if inquiry.traces(part.role)]
+            harmed += [tracked.get() for tracked in variables.with_role("metric") if inquiry.traces("metric")]
+            return self._blame_state(tracer, inquiry) or tracer.blame(harmed)
 
+    def _blame_state(self, tracer: OpTracer, inquiry: Inquiry) -> Replay | None:
+        if not inquiry.traces("state"):
+            return None
+        state = self.stage.variables.with_role("state")
+        first = [tracked for tracked in state if tracked.name == inquiry.spell.tensor.name]
+        return tracer.blame([tracked.get() for tracked in first or state])
 
-@contextlib.contextmanager
-def _swapped(copies: Copies) -> Iterator[None]:
-    real = [(tensor, tensor.data, tensor.grad) for tensor, _ in copies.values()]
-    try:
-        for tensor, copy in copies.values():
-            tensor.data, tensor.grad = copy, None
-        yield
-    finally:
-        for tensor, data, gradient in real:
-            tensor.data, tensor.grad = data, gradient
-
-
-def _layers_being_called() -> Iterator[Any]:
-    for frame in frames_outward(sys._getframe()):
-        if frame.f_code.co_name == "__call__" and isinstance(frame.f_locals.get("self"), keras.Layer):
-            yield frame.f_locals["self"]
-
-
-def _refuse(optimizer: Any, args: Any, kwargs: Any) -> None:
-    raise RuntimeError("the step uses a torch optimizer, whose slots a replay would change")
+    def _owner(self, modules: Sequence[nn.Module], op: str) -> tuple[str, Phase] | None:
+        # A layer casts its input before it runs as a module.
+        inner = internals.layers_being_called() if op == "_to_copy" else reversed(modules)
+        name = next(filter(None, map(self.stage.inventory.name_of, inner)), None)
+        return None if name is None else (name, "forward")

@@ -1,94 +1,192 @@
-"""The variables that a Keras step may change."""
+"""The variables that a step may change: Keras's own, and whatever else turns out to be trained or written."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+import functools
+import operator
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
+import keras
 import torch
-from keras.src.backend.common.global_state import get_global_attribute  # Unseeded `keras.random` keeps its state here.
 
-from tb_nanplugin._adapters.keras.names import (
-    PHASE_OF_VARIABLE,
-    Inventory,
-    NamedVariable,
-    is_float,
-    slots_of,
-    variables_of_metric,
-)
+from tb_nanplugin._adapters.keras import internals
+from tb_nanplugin._adapters.keras.internals import Model, Optimizer, Variable
+from tb_nanplugin._adapters.keras.names import Inventory, NamedVariable, is_seed, metric_variables, slots_of
 from tb_nanplugin._adapters.torch.names import Named, place
-from tb_nanplugin._adapters.torch.screen.ledger import Ledger
-from tb_nanplugin._adapters.torch.screen.reduction import Screen
+from tb_nanplugin._adapters.torch.screen.reduction import Place
+from tb_nanplugin._records.model import PHASE_OF_ROLE, Role
 
-Copies = dict[int, tuple[torch.Tensor, torch.Tensor]]
-"""By id, a variable's tensor and a copy of it."""
+_ORDER: tuple[Role, ...] = ("weight", "slot", "state", "metric")
 
 
-class Variables:
-    def __init__(self, inventory: Inventory, models: Sequence[Any], optimizers: Sequence[Any]) -> None:
-        self._models, self._optimizers = models, optimizers
-        self.of_layers = inventory.variables()
-        self._slots = [slot for optimizer in optimizers for slot in slots_of(optimizer, self.of_layers)]
-        self._metrics = [named for metric in _metrics_in(models) for named in variables_of_metric(metric)]
-        self._census = self._count()
+@dataclass(frozen=True, eq=False)
+class TrackedTensor:
+    """A tracked tensor is one variable, whose tensor is looked up anew since a step may replace it."""
 
-    @property
-    def outdated(self) -> bool:
-        """Optimizers, metrics and some layers are built in the first step."""
-        return self._census != self._count()
+    role: Role
+    name: str | None
+    """None for one that is only copied and never read, such as an optimizer's counter."""
+    get: Callable[[], torch.Tensor]
+    frozen: bool = False
+    goes_on: bool = False
+    """A dropped step does not put it back: with the same seed or loss scale, the same fault would come again."""
+    forget: Callable[[], object] | None = None
+    """Takes back one that the step has made."""
+
+    @functools.cached_property
+    def place(self) -> Place:
+        return place(self.name or "", self.role, PHASE_OF_ROLE[self.role])
+
+
+class StepVariables:
+    """The variables of the watched models and optimizers, and those adopted from their steps."""
+
+    def __init__(self, inventory: Inventory, models: Sequence[Model], known: Callable[[], Sequence[Optimizer]]) -> None:
+        self.all: list[TrackedTensor] = []
+        """In the order in which they are read."""
+        self.optimizers: dict[int, Optimizer] = {}
+        """Those that were seen to update come first: `compile` gives a model one even if its step uses another."""
+        self._inventory, self._models, self._known_optimizers = inventory, models, known
+        self._stepped: dict[int, Optimizer] = {}
+        self._by_key: dict[object, TrackedTensor] = {}
+        self._stray_variables: dict[int, Variable] = {}
+        self._stray_tensors: dict[int, torch.Tensor] = {}
+        self._candidates: list[weakref.ref[torch.Tensor]] = []
+        self._census: list[object] = []
+
+    def refresh(self) -> None:
+        """Cheap unless something was built: optimizers, metrics and some layers are, in the first step."""
+        self.optimizers = self._stepped | {id(optimizer): optimizer for optimizer in self._known_optimizers()}
+        if self._census != (census := self._count()):
+            found = _with_unique_names(dict(self._discover()))
+            self._by_key = {key: _either(self._by_key.get(key), tracked) for key, tracked in found.items()}
+            self.all = sorted(self._by_key.values(), key=lambda tracked: _ORDER.index(tracked.role))
+            self._census = census
+
+    def with_role(self, *roles: Role) -> list[TrackedTensor]:
+        """Those that are read."""
+        return [tracked for tracked in self.all if tracked.role in roles and tracked.name]
+
+    def of(self, variable: Variable) -> TrackedTensor | None:
+        return self._by_key.get(id(variable))
 
     @property
     def trained(self) -> list[Named]:
-        return [(named.name, named.variable.value) for named in self.of_layers if named.variable.trainable]
+        return [(tracked.place.name, tracked.get()) for tracked in self.with_role("weight") if not tracked.frozen]
 
     @property
-    def scalers(self) -> list[torch.Tensor]:
-        return [o.dynamic_scale.value for o in self._optimizers if getattr(o, "dynamic_scale", None) is not None]
+    def loss_scales(self) -> list[torch.Tensor]:
+        scales = (getattr(optimizer, "dynamic_scale", None) for optimizer in self.optimizers.values())
+        return [scale.value for scale in scales if scale is not None]
 
-    def read(self, screen: Screen, ledger: Ledger, roles: Iterable[str], frozen: bool = False) -> None:
-        everything = [*self.of_layers, *self._slots, *self._metrics]
-        for role in roles:
-            for named in everything:
-                if named.role == role and (frozen or not named.frozen):
-                    where = place(named.name, named.role, PHASE_OF_VARIABLE[named.role])
-                    ledger.add(screen.read(where, named.variable.value, stays=True))
+    def adopt(self, optimizer: Optimizer, variables: Iterable[Variable]) -> None:
+        """An optimizer that is about to update, and what it trains outside the models."""
+        self._stepped[id(optimizer)] = optimizer
+        self.refresh()
+        self._stray_variables |= {id(variable): variable for variable in variables if not self.of(variable)}
+        weights = [weight for group in getattr(optimizer, "param_groups", ()) for weight in group["params"]]
+        self._stray_tensors |= {id(weight): weight for weight in self.strangers_among(weights)}
+        self.refresh()
 
-    def copy_for_replay(self, weights: bool) -> Copies:
-        seeds = get_global_attribute("global_seed_generator")
-        changing = [
-            named.variable
-            for named in [*self.of_layers, *self._metrics]
-            if not named.frozen and (weights or named.role != "weight")
+    def strangers_among(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        known = {id(tracked.get()) for tracked in self.all if tracked.role != "slot"} if tensors else set()
+        return [tensor for tensor in tensors if id(tensor) not in known]
+
+    def consider(self, leaves: Iterable[torch.Tensor]) -> None:
+        """These get a gradient. One that outlives its step is a weight, which the step may update by hand."""
+        self._candidates += map(weakref.ref, leaves)
+
+    def adopt_survivors(self) -> None:
+        if self._candidates:
+            alive = [tensor for candidate in self._candidates if (tensor := candidate()) is not None]
+            self._stray_tensors |= {id(tensor): tensor for tensor in self.strangers_among(alive)}
+            self._candidates = []
+
+    def _count(self) -> list[object]:
+        census: list[object] = [model.built for model in self._models]
+        for owner in [*self.optimizers.values(), *(metric for model in self._models for metric in model.metrics)]:
+            is_torch = isinstance(owner, torch.optim.Optimizer)
+            census.append((id(owner.state), len(owner.state)) if is_torch else (id(owner), len(owner.variables)))
+        return [*census, internals.global_seed_state() is None, len(self._stray_variables), len(self._stray_tensors)]
+
+    def _discover(self) -> Iterator[tuple[object, TrackedTensor]]:
+        """Each with a key that stays the same."""
+        of_layers = self._inventory.variables()
+        listed = {id(named.variable) for named in of_layers}
+        of_layers += [
+            NamedVariable(v.path, "weight", v) for key, v in self._stray_variables.items() if key not in listed
         ]
-        return _copies([*(v.value for v in [*changing, *([seeds.state] if seeds else ())]), *self.scalers])
+        names = {id(named.variable.value): named.name for named in of_layers}
+        for named in [*of_layers, *metric_variables(self._models)]:
+            yield _tracked(named.variable, named.role, named.name, named.frozen, is_seed(named.variable))
+        if (seed := internals.global_seed_state()) is not None:
+            yield _tracked(seed, "state", None, goes_on=True)
+        for key, tracked in self._of_torch():
+            if id(tracked.get()) not in names:
+                names[id(tracked.get())] = tracked.place.name
+                yield key, tracked
+        for optimizer in self.optimizers.values():
+            if isinstance(optimizer, torch.optim.Optimizer):
+                yield from _torch_slots(optimizer, names)
+                continue
+            slots = {id(slot.variable): slot.name for slot in slots_of(optimizer, of_layers)}
+            learning = set(map(id, getattr(optimizer, "inner_optimizer", optimizer).variables))
+            for variable in optimizer.variables:
+                yield _tracked(variable, "slot", slots.get(id(variable)), goes_on=id(variable) not in learning)
 
-    def copy_optimizers(self) -> Copies:
-        return _copies(variable.value for optimizer in self._optimizers for variable in optimizer.variables)
-
-    def restore(self, copies: Copies) -> None:
-        """All that learns. The seeds go on, and so does the loss scale, or the same overflow would come again."""
-        learning = [named.variable for named in [*self.of_layers, *self._metrics] if is_float(named.variable)]
-        learning += [v for o in self._optimizers for v in getattr(o, "inner_optimizer", o).variables]
-        for variable in learning:
-            if held := copies.get(id(variable.value)):
-                held[0].data.copy_(held[1])
-            elif not any(variable is named.variable for named in self.of_layers):
-                variable.value.data.zero_()  # A slot or a metric that was built in this very step.
-
-    def _count(self) -> list[int]:
-        owners = [*self._optimizers, *(metric for model in self._models for metric in model.metrics)]
-        return [len(owner.variables) for owner in owners] + [model.built for model in self._models]
+    def _of_torch(self) -> Iterator[tuple[object, TrackedTensor]]:
+        """The parameters and buffers of layers and of the torch modules in them, and the tensors outside all."""
+        for layer, prefix in self._inventory.prefixes():
+            for path, module in _own_modules(layer, prefix):
+                members = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+                for name, tensor in members:
+                    role: Role = "weight" if isinstance(tensor, torch.nn.Parameter) else "state"
+                    yield (id(module), name), TrackedTensor(role, path + name, functools.partial(getattr, module, name))
+        for number, (key, tensor) in enumerate(self._stray_tensors.items(), 1):
+            yield key, lone_weight(tensor, f"parameter#{number}")
 
 
-def byte_count(variables: Iterable[NamedVariable]) -> int:
-    return sum(named.variable.value.nbytes for named in variables if not named.frozen)
+def lone_weight(tensor: torch.Tensor, name: str | None = None) -> TrackedTensor:
+    return TrackedTensor("weight", name, lambda: tensor)
 
 
-def _metrics_in(owners: Iterable[Any]) -> list[Any]:
-    """What `compile` was given lies inside one metric that stands for them all."""
-    held = [metric for owner in owners for metric in getattr(owner, "metrics", ())]
-    return list({id(metric): metric for metric in [*held, *(_metrics_in(held) if held else ())]}.values())
+def _tracked(
+    variable: Variable, role: Role, name: str | None, frozen: bool = False, goes_on: bool = False
+) -> tuple[int, TrackedTensor]:
+    forget = (lambda: variable.value.data.zero_()) if role in ("slot", "metric") else None
+    return id(variable), TrackedTensor(role, name, lambda: variable.value, frozen, goes_on, forget)
 
 
-def _copies(tensors: Iterable[torch.Tensor]) -> Copies:
-    return {id(tensor): (tensor, tensor.detach().clone()) for tensor in tensors}
+def _with_unique_names(found: dict[object, TrackedTensor]) -> dict[object, TrackedTensor]:
+    """Two optimizers may have like slots for one weight."""
+    counts: Counter[tuple[Role, str | None]] = Counter()
+    for key, tracked in found.items():
+        counts[tracked.role, tracked.name] += 1
+        if tracked.name and (count := counts[tracked.role, tracked.name]) > 1:
+            found[key] = replace(tracked, name=f"{tracked.name}#{count}")
+    return found
+
+
+def _either(old: TrackedTensor | None, new: TrackedTensor) -> TrackedTensor:
+    """Copies go by identity, so the old one stays while it is right."""
+    return old if old and (old.role, old.name, old.frozen) == (new.role, new.name, new.frozen) else new
+
+
+def _own_modules(module: torch.nn.Module, path: str) -> Iterator[tuple[str, torch.nn.Module]]:
+    yield path, module
+    for name, child in module.named_children():
+        if not isinstance(child, keras.Layer | torch.nn.ParameterDict):  # The dict lists Keras's variables.
+            yield from _own_modules(child, f"{path}{name}/")
+
+
+def _torch_slots(optimizer: torch.optim.Optimizer, names: dict[int, str]) -> Iterator[tuple[object, TrackedTensor]]:
+    for weight, state in optimizer.state.items():
+        for kind, value in state.items():
+            if isinstance(value, torch.Tensor):
+                name = f"{names[id(weight)]}/{kind}" if kind != "step" and id(weight) in names else None
+                get = functools.partial(operator.getitem, state, kind)
+                forget = functools.partial(optimizer.state.pop, weight, None)
+                yield (id(state), kind), TrackedTensor("slot", name, get, forget=forget)

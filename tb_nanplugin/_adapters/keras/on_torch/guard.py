@@ -1,0 +1,50 @@
+"""Keeps a step from the variables by undoing it, which works alike for compiled and custom steps."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from tb_nanplugin._adapters.keras.on_torch.variables import TrackedTensor
+
+
+class VariableCopies:
+    """These are copies of variables from before a step changed them."""
+
+    def __init__(self) -> None:
+        self.values: dict[TrackedTensor, torch.Tensor] = {}
+
+    def cover(self, variables: Iterable[TrackedTensor]) -> None:
+        """Copies those that have no copy yet."""
+        for tracked in variables:
+            if not tracked.frozen and tracked not in self.values:
+                self.values[tracked] = tracked.get().detach().clone()
+
+    def put_back(self, variables: Iterable[TrackedTensor]) -> None:
+        """`variables` are all that there are now: a slot or a metric may have been made in this very step."""
+        for tracked, value in self.values.items():
+            if not tracked.goes_on:
+                tensor = tracked.get()
+                if tensor.shape == value.shape:
+                    tensor.data.copy_(value)
+                else:
+                    tensor.data = value.clone()
+        for tracked in variables:
+            if tracked.forget and not tracked.goes_on and tracked not in self.values:
+                tracked.forget()
+
+    @contextlib.contextmanager
+    def standing_in(self, variables: Iterable[TrackedTensor]) -> Iterator[None]:
+        """In the block each variable has memory of its own, with its value from before the step if that is kept."""
+        changing = dict.fromkeys([*self.values, *(tracked for tracked in variables if not tracked.frozen)])
+        real = [(tracked, tensor := tracked.get(), tensor.data, tensor.grad) for tracked in changing]
+        try:
+            for tracked, tensor, data, _ in real:
+                tensor.data, tensor.grad = self.values.get(tracked, data).clone(), None
+            yield
+        finally:
+            for tracked, tensor, data, gradient in real:
+                tracked.get().data = data  # The step may have assigned another tensor.
+                tensor.data, tensor.grad = data, gradient

@@ -1,0 +1,65 @@
+"""Reads the variables: before any step has touched them, and after each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from tb_nanplugin._adapters.keras.on_torch.variables import StepVariables, TrackedTensor
+from tb_nanplugin._adapters.torch import internals
+from tb_nanplugin._adapters.torch.names import place
+from tb_nanplugin._adapters.torch.screen.ledger import Ledger
+from tb_nanplugin._adapters.torch.screen.reduction import Place, Screen, Screening
+from tb_nanplugin._records.model import Role
+from tb_nanplugin._watch.protocol import Core
+
+_LOSS_SCALE = place("loss scale", "state", "update")
+
+
+class VariableReader:
+    """The reader's readings are complete after the screen's next `fetch`."""
+
+    def __init__(self, core: Core, screen: Screen, variables: StepVariables) -> None:
+        self._core, self._screen, self._variables = core, screen, variables
+        self._seen: set[Place] = set()
+        self._began_bad: dict[Place, tuple[TrackedTensor, int]] = {}
+        """Each with the count of writes that its tensor had then."""
+
+    def observe_unseen(self, *roles: Role) -> None:
+        """Tells the core what variables held before any watched step touched them."""
+        unseen = {
+            tracked.place: tracked for tracked in self._variables.with_role(*roles) if tracked.place not in self._seen
+        }
+        if not unseen:
+            return
+        ledger = Ledger()
+        ledger.extend(self._read(unseen.values()))
+        self._screen.fetch()
+        for reading in ledger.bad():
+            self._began_bad[reading.place] = (unseen[reading.place], internals.version(unseen[reading.place].get()))
+        step = ledger.to_step(self._core.steps.current, is_constant=lambda where: unseen[where].frozen)
+        self._core.observe_initial(step)
+
+    def read(self, without_learning: bool = False) -> list[Screening]:
+        """All that a step may change. `without_learning`: not the weights and the slots."""
+        roles: tuple[Role, ...] = ("state", "metric") if without_learning else ("weight", "slot", "state", "metric")
+        return self._read(tracked for tracked in self._variables.with_role(*roles) if not tracked.frozen)
+
+    def read_loss_scales(self) -> list[Screening | None]:
+        return [self._screen.read(_LOSS_SCALE, scale) for scale in self._variables.loss_scales]
+
+    def with_forgotten(self, left: list[Screening], bad: Iterable[Screening]) -> list[Screening]:
+        """Adds an empty reading for each bad slot that an undo has removed."""
+        existing = {reading.place for reading in left}
+        gone = (reading for reading in bad if reading.place.role == "slot" and reading.place not in existing)
+        return [*left, *(Screening(reading.place, reading.dtype, reading.device) for reading in gone)]
+
+    def is_constant(self, where: Place) -> bool:
+        if where not in self._began_bad:
+            return False
+        tracked, version = self._began_bad[where]
+        return tracked.role == "state" and internals.version(tracked.get()) == version
+
+    def _read(self, variables: Iterable[TrackedTensor]) -> list[Screening]:
+        pairs = [(tracked.place, tracked.get()) for tracked in variables]
+        self._seen.update(where for where, _ in pairs)
+        return self._screen.read_variables(pairs)

@@ -41,6 +41,7 @@ _SPELLINGS = {
     "hidden/kernel": ("hidden/kernel", "hidden.kernel", "state/params/hidden/kernel"),
     "head/kernel": ("head/kernel", "head.kernel", "state/params/head/kernel"),
     "hidden/kernel/velocity": ("hidden/kernel/velocity", "hidden.kernel.exp_avg_sq", "state/slots/0/nu/hidden/kernel"),
+    "weighted_mean": ("weighted_mean/total", None, "weighted_mean"),
     "middle/memory": ("middle/memory", "middle.memory", "state/buffers/middle/memory"),
     "norm/moving_variance": ("norm/moving_variance", "norm.running_var", "state/buffers/norm/variance"),
 }

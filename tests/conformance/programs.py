@@ -2,7 +2,7 @@
 
     x -> [norm] -> hidden -> middle -> head -> loss
 
-`hidden` and `head` multiply by a kernel, and `middle` runs the scenario's function. Such functions take `ops`, which has
+`hidden` and `head` multiply by a kernel, and `middle` runs the scenario's function. Such functions take `ops`, with
 log, exp, sqrt, where, isnan, minimum, sum, mean, softmax, stop_gradient and require_finite in the driver's framework.
 """
 

@@ -24,7 +24,7 @@ class Birth:
     tensor: str
     phase: str
     kind: str | None
-    advice: list[str]
+    advice: list[str] | None
     rows: list[int] | None = None
     op: str | None = None
     code: str | None = None
@@ -49,8 +49,8 @@ BIRTHS = {
         "loss", "loss", "-inf", ["log_or_division_at_zero"], [ROW], op="log", code="ops.log(y)",
     ),
     "backward": Birth(
-        Program(programs.take_root), ZERO_ROW, "middle", "backward", "-inf", ["infinite_derivative"], [ROW],
-        op="derivative of sqrt", code="return ops.sqrt(h)",
+        Program(programs.take_root), ZERO_ROW.plant("y", (STEP, ROW), -1),
+        "middle", "backward", "+inf", ["infinite_derivative"], [ROW], op="derivative of sqrt", code="return ops.sqrt(h)",
     ),
     # TensorFlow makes 1/0 first and PyTorch 0/0 at once, so the kind and the op are the derivative's own affair.
     "where_trap": Birth(
@@ -60,9 +60,10 @@ BIRTHS = {
         Program(programs.guarded_log_in_two_lines), ZERO_ROW, "middle", "backward", None, ["where_trap"], [ROW],
         code="logarithm = ops.log(h)",
     ),
+    # The advice needs the op, which only a replay that includes the optimizer can give.
     "update_of_a_weight": Birth(
         Program(optimizer="Adam", epsilon=0.0), HEALTHY.plant("x", np.s_[0, :, 3], 0),
-        "hidden/kernel", "update", "nan", [], step=0,
+        "hidden/kernel", "update", "nan", None, step=0,
     ),
     "update_of_a_slot": Birth(
         Program(programs.steepen, optimizer="Adam"), LARGE_ROW, "hidden/kernel/velocity", "update", "+inf", []
@@ -101,8 +102,9 @@ def test_birth(driver, logdir, birth):
     assert place(run) == (birth.step, trainer.tensor(birth.tensor), birth.phase)
     assert (run.status, len(run.incidents)) == ("failed", 1)
     assert (origin.step_range, origin.split, origin.device) == ([birth.step] * 2, "train", "CPU:0")
-    assert causes(run) == birth.advice
-    assert says(run, "`where`") == ("where_trap" in birth.advice)
+    assert says(run, "`where`") == (birth.advice == ["where_trap"])
+    if birth.advice is not None:
+        assert causes(run) == birth.advice
     if birth.kind:
         assert origin.kind == birth.kind
     if birth.rows:
@@ -120,7 +122,7 @@ def test_birth(driver, logdir, birth):
 def test_birth_in_a_metric_stops_nothing(driver, logdir):
     trainer = driver(Program(metric=programs.weighted_mean))
     run = trainer.train(logdir, HEALTHY.plant("y", np.s_[STEP:], 0), on_nan="raise")
-    assert place(run) == (STEP, "weighted_mean", "metric")
+    assert place(run) == (STEP, trainer.tensor("weighted_mean"), "metric")
     assert (run.status, run.origin.kind, run.origin.op) == ("failed", "nan", op_name("divide"))
     assert "/ ops.sum(y)" in run.origin.source.code
     assert causes(run) == ["metric_zero_by_zero"]

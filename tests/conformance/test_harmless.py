@@ -70,7 +70,7 @@ def test_a_metric_that_is_expected_to_be_nan(driver, logdir):
     trainer = driver(Program(metric=programs.weighted_mean))
     run = trainer.train(logdir, HEALTHY.plant("y", STEP, 0), expected={"weighted_*": "nan"})
     assert (run.status, run.incidents) == ("benign", [])
-    assert ("weighted_mean", "expected") in [(value.tensor, value.reason) for value in run.harmless]
+    assert (trainer.tensor("weighted_mean"), "expected") in [(value.tensor, value.reason) for value in run.harmless]
 
 
 def test_state_that_is_expected_to_be_infinite_drops_no_step(driver, logdir):

@@ -82,9 +82,9 @@ class KerasVariables(Driver):
     """A driver whose `model` and `optimizer` are Keras's."""
 
     def weights(self):
-        layers = self.model.layers
-        named = {f"{layer.name}/{weight.name}": weight for layer in layers for weight in layer.weights}
-        named |= {"middle/memory": layer.states[0] for layer in layers if isinstance(layer, keras.layers.RNN)}
+        named = {f"{layer.name}/{weight.name}": weight for layer in self.model.layers for weight in layer.weights}
+        if isinstance(middle := self.model.get_layer("middle"), keras.layers.RNN):
+            named["middle/memory"] = middle.states[0]
         return {name: np.array(variable.numpy()) for name, variable in named.items()}
 
     def slots(self):

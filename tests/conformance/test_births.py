@@ -50,7 +50,8 @@ BIRTHS = {
     ),
     "backward": Birth(
         Program(programs.take_root), ZERO_ROW.plant("y", (STEP, ROW), -1),
-        "middle", "backward", "+inf", ["infinite_derivative"], [ROW], op="derivative of sqrt", code="return ops.sqrt(h)",
+        "middle", "backward", "+inf", ["infinite_derivative"], [ROW],
+        op="derivative of sqrt", code="return ops.sqrt(h)",
     ),
     # TensorFlow makes 1/0 first and PyTorch 0/0 at once, so the kind and the op are the derivative's own affair.
     "where_trap": Birth(

@@ -2,13 +2,19 @@
 
 import contextlib
 import os
+import tempfile
 from types import SimpleNamespace
 
 os.environ["KERAS_BACKEND"] = "jax"
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
-# Nearly all the time goes into compiling. This spares LLVM's share, and XLA still rewrites and fuses as ever.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# Nearly all the time goes into compiling. This spares most of the code generator's share, and XLA still rewrites and
+# fuses as ever.
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1",
+)
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +26,11 @@ import tb_nanplugin
 from tests.conformance.drivers import on_keras
 from tests.conformance.drivers.base import Driver
 from tests.conformance.programs import KERNELS, LEARNING_RATE, LOSS_SCALE, WIDTH
+
+# Many scenarios compile the same step.
+_compiled = tempfile.TemporaryDirectory()
+jax.config.update("jax_compilation_cache_dir", os.environ.get("JAX_COMPILATION_CACHE_DIR", _compiled.name))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 OPS = SimpleNamespace(
     **{name: getattr(jnp, name) for name in ("log", "exp", "sqrt", "where", "isnan", "minimum", "sum", "mean")},

@@ -5,7 +5,7 @@ from __future__ import annotations
 import fnmatch
 import operator
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
 from tb_nanplugin._records.kinds import parse_expected
@@ -53,6 +53,11 @@ class Options:
                 'as in {"episode_return": "nan", "*/mask": "-inf"}'
             )
         self._patterns = {pattern: parse_expected(kinds) for pattern, kinds in patterns.items()}
+
+    def below(self, directory: str, hparams: Mapping[str, Any]) -> Options:
+        """For one run of a sweep. The user's own hparams win."""
+        merged = {**hparams, **(fields_of(self.hparams) or {})}
+        return replace(self, logdir=f"{self.logdir}/{directory}", hparams=merged)
 
     def expected_in(self, name: str) -> int:
         """The kinds that `expected=` declares harmless in a tensor."""

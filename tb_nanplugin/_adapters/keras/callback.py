@@ -8,18 +8,22 @@ from typing import Any
 
 import keras
 
+from tb_nanplugin._adapters.keras import tuner
 from tb_nanplugin._adapters.keras.fit import FitProgress
-from tb_nanplugin._adapters.keras.internals import LoopCall, WithoutBatchHooks
+from tb_nanplugin._adapters.keras.internals import LoopCall, WithoutBatchHooks, running_trial
 from tb_nanplugin._watch.attach import attach_to_models, open_core
 from tb_nanplugin._watch.options import Expected, OnNan, Options, ReplayOption
+from tb_nanplugin._watch.protocol import Core, describe_error
 
+_UNWATCHED = "this model cannot be watched"
 _running: list[FitProgress] = []
 
 
 class NanCallback(WithoutBatchHooks, keras.callbacks.Callback):
     """Watches every step of `fit` or `evaluate`: inputs, layers, loss, gradients, weights, state and metrics.
 
-    Takes the options of `tb_nanplugin.watch`. Each `fit` is one attempt of the run in `logdir`.
+    Takes the options of `tb_nanplugin.watch`. Each `fit` is one attempt of the run in `logdir`. Under KerasTuner each
+    execution of a trial is a run of its own below it.
     """
 
     __module__ = "tb_nanplugin"
@@ -37,6 +41,8 @@ class NanCallback(WithoutBatchHooks, keras.callbacks.Callback):
     ) -> None:
         super().__init__()
         self._options = Options(logdir, on_nan, initial_step, hparams, replay, capsule, expected)
+        trial = running_trial()
+        self._has_directory_of_trial = trial is not None and tuner.names_trial(self._options.logdir, trial)
         self._progress: FitProgress | None = None
         self._training = False
 
@@ -65,27 +71,43 @@ class NanCallback(WithoutBatchHooks, keras.callbacks.Callback):
         # A `fit` that an exception ended, as in a notebook, still holds its directory.
         for progress in [progress for progress in _running if progress.abandoned or progress is self._progress]:
             progress.close()
-        core, call = open_core(self._options), next(iter(LoopCall.all_running()), None)
-        self._training = training
-        with core.contained("this model cannot be watched"):
-            adapter: Any = attach_to_models(core, [self.model], [])
+        core, call = open_core(self._options_here()), next(iter(LoopCall.all_running()), None)
+        adapter = self._attach(core)
 
-            def close() -> None:
-                if self._progress is progress:
-                    self._progress = None
-                    _running.remove(progress)
-                    try:
+        def close() -> None:
+            if self._progress is progress:
+                self._progress = None
+                _running.remove(progress)
+                try:
+                    if adapter:
                         adapter.close(None)
-                    finally:
-                        core.close(interrupted=progress.abandoned or progress.failed)
+                finally:
+                    core.close(interrupted=progress.abandoned or progress.failed)
 
-            progress = FitProgress(call, close, (self.params or {}).get("steps"))
-            self._progress = adapter.fit_hooks.progress = progress
-            _running.append(progress)
-        others = call.callbacks if call else ()
-        kinds = {cls.__name__ for callback in others for cls in type(callback).__mro__}
+        progress = FitProgress(call, close, (self.params or {}).get("steps"))
+        self._progress, self._training = progress, training
+        _running.append(progress)
+        if adapter:
+            adapter.fit_hooks.progress = progress
+        kinds = {cls.__name__ for callback in (call.callbacks if call else ()) for cls in type(callback).__mro__}
         if training and self._options.on_nan == "stop" and "BackupAndRestore" in kinds:
             core.warn_once(
                 'on_nan="stop" ends training normally, and BackupAndRestore then deletes its backup. '
                 'Use on_nan="raise" to keep it'
             )
+
+    def _options_here(self) -> Options:
+        trial = running_trial()
+        if trial is None or self._has_directory_of_trial:
+            return self._options
+        return tuner.options_for_trial(self._options, trial, self.model)
+
+    def _attach(self, core: Core) -> Any:
+        """The adapter, or None if there can be none."""
+        with core.reading(_UNWATCHED):
+            try:
+                return attach_to_models(core, [self.model], [])
+            except Exception as error:
+                core.narrow(f"{_UNWATCHED}, and on_nan does not protect it ({describe_error(error)})", _UNWATCHED)
+                raise
+        return None

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from tb_nanplugin._adapters.keras import internals, setting
+from tb_nanplugin._adapters.keras.examples import UserData
 from tb_nanplugin._adapters.keras.internals import LoopCall, Model, Optimizer
 from tb_nanplugin._records.model import BatchPart, Split
 from tb_nanplugin._watch.protocol import Core
@@ -38,6 +39,8 @@ class FitProgress:
     batches: int = 0
     validation_batches: int = 0
     failed: bool = False
+    data: dict[Split, UserData] = field(default_factory=dict)
+    """Looked at only when a step has gone bad."""
 
     @property
     def abandoned(self) -> bool:
@@ -109,10 +112,15 @@ class FitHooks:
 
         `batch` is the data of that step, or its leaves: the whole batch or the part's own rows, on any device.
         """
-        call = self.progress and self.progress.call
-        if not call or split != "train":
+        call = self.progress.call if self.progress else next(iter(LoopCall.all_running()), None)
+        if call is None:
             return part
-        return replace(part, shuffled=bool(call.local("shuffle")) and hasattr(call.local("x"), "shape"))
+        with self._core.contained("a failing row could not be looked for in your data"):
+            known = self.progress.data if self.progress else {}
+            data = known[split] = known.get(split) or UserData(call, split)
+            part = replace(part, shuffled=data.is_shuffled)
+            return replace(part, examples=data.examples(part, position[1], batch))
+        return part
 
     def stop(self) -> None:
         """Ends the running `fit` or `evaluate`, or else the user's own loop."""
@@ -131,7 +139,7 @@ class FitHooks:
         if self.progress and self.progress.abandoned:
             self.progress.close()
         else:
-            self._core.warn_once("another watcher has taken over this model, so this one records no more of it")
+            self._core.narrow("another watcher has taken over this model, so this one records no more of it")
             self.remove()
 
     def remove(self) -> None:

@@ -34,7 +34,7 @@ class LoopCall:
     """
 
     def __init__(self, frame: FrameType) -> None:
-        self._frame = frame
+        self._frame, self._decorator = frame, frame.f_back
 
     @classmethod
     def all_running(cls) -> list[LoopCall]:
@@ -53,6 +53,10 @@ class LoopCall:
         return not any(frame is self._frame for frame in running)
 
     @property
+    def is_fit(self) -> bool:
+        return self._frame.f_code.co_name == "fit"
+
+    @property
     def model(self) -> Model:
         return self.local("self")
 
@@ -63,6 +67,20 @@ class LoopCall:
     def local(self, name: str) -> Any:
         """Mostly an argument, as the call has left it so far. None if it has no such variable."""
         return self._frame.f_locals.get(name)
+
+    def was_given(self, argument: str) -> bool:
+        """Whether the user passed it. The call may have assigned to it since, but not its decorator."""
+        outer = self._decorator.f_locals if self._decorator else {}
+        by_position = dict(zip(self._frame.f_code.co_varnames, outer.get("args", ()), strict=False))
+        return (by_position | outer.get("kwargs", {})).get(argument) is not None
+
+
+def running_trial() -> Any:
+    """KerasTuner's on this thread, or None. It hands a trial only to a callback that is named `TensorBoard`."""
+    for frame in frames_outward(sys._getframe()):
+        if frame.f_globals.get("__name__", "").startswith("keras_tuner.") and frame.f_code.co_name == "search":
+            return frame.f_locals.get("trial")
+    return None
 
 
 def frames_outward(frame: FrameType | None) -> Iterator[FrameType]:

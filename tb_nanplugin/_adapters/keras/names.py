@@ -120,7 +120,7 @@ def metric_variables(models: Sequence[Model]) -> list[NamedVariable]:
 def saved_variables(
     models: Sequence[Model], optimizers: Sequence[Optimizer], value_of: Callable[[Variable], Array | None]
 ) -> list[SavedVariable]:
-    """For a capsule: what `get_weights` gives, in its order, then the seeds, the slots and the metrics' variables.
+    """For a capsule: what `get_weights` gives, in its order, then the layers' other variables, slots and metrics.
 
     `value_of` gives a variable's value before the step, or None to leave it out.
     """
@@ -133,8 +133,8 @@ def saved_variables(
             # Keras 2 counts the variables of a model's own metrics among its weights.
             listed[id(weight)] = (named.name, "weight" if named.role == "weight" else "state", weight)
     for named in of_layers:
-        if not is_float(named.variable):
-            listed.setdefault(id(named.variable), (named.name, "seed", named.variable))
+        role = "carried" if is_float(named.variable) else "seed"
+        listed.setdefault(id(named.variable), (named.name, role, named.variable))
     slots = _with_unique_names([slot for optimizer in optimizers for slot in slots_of(optimizer, of_layers)])
     for named in [*slots, *of_metrics]:
         listed.setdefault(id(named.variable), (named.name, named.role, named.variable))

@@ -39,9 +39,8 @@ class VariableReader:
         step = ledger.to_step(self._core.steps.current, is_constant=lambda where: unseen[where].frozen)
         self._core.observe_initial(step)
 
-    def read(self, without_learning: bool = False) -> list[Screening]:
-        """All that a step may change. `without_learning`: not the weights and the slots."""
-        roles: tuple[Role, ...] = ("state", "metric") if without_learning else ("weight", "slot", "state", "metric")
+    def read(self, *roles: Role) -> list[Screening]:
+        """Those that a step may change."""
         return self._read(tracked for tracked in self._variables.with_role(*roles) if not tracked.frozen)
 
     def read_loss_scales(self) -> list[Screening | None]:

@@ -28,7 +28,7 @@ from tb_nanplugin._adapters.torch.replay.ambient import Ambient
 from tb_nanplugin._adapters.torch.screen.reduction import Screen, Screening
 from tb_nanplugin._adapters.torch.setting import accelerators_among, device_setting
 from tb_nanplugin._adapters.torch.tensors import leaves_behind
-from tb_nanplugin._records.model import PHASE_OF_ROLE, BatchPart, Split, Update
+from tb_nanplugin._records.model import PHASE_OF_ROLE, VARIABLE_ROLES, BatchPart, Split, Update
 from tb_nanplugin._watch.protocol import Core, NonFiniteError, describe_error
 
 _UNREAD = "a step could not be read"
@@ -90,7 +90,7 @@ class StepReporter:
         self._variables.refresh()
         if not self._has_started:
             self._start()
-        self._reader.observe_unseen("weight", "slot", "state", "metric")
+        self._reader.observe_unseen(*VARIABLE_ROLES, "metric")
         data, seen = as_tensors(data), Sightings()
         parts = code.parts_of(data)
         for reading in self._read(parts):
@@ -176,8 +176,10 @@ class StepReporter:
         results = self._read(result_parts(result, needs_loss=not replayer.has_loss))
         self._variables.refresh()
         seen.ledger.extend(reading for reading in results if reading.place.role == "loss")
-        seen.ledger.extend(self._reader.read(code.split == "validation" and not code.is_custom))
+        can_learn = code.split != "validation" or code.is_custom
+        seen.ledger.extend(self._reader.read(*(VARIABLE_ROLES if can_learn else ("state",))))
         seen.ledger.extend(reading for reading in results if reading.place.role != "loss")
+        seen.ledger.extend(self._reader.read("metric"))
         scales = zip(step.scales, self._reader.read_loss_scales(), strict=False)
         self._screen.fetch()
         # A training step that a bad value has cut short has taken no gradient either.
@@ -206,7 +208,7 @@ class StepReporter:
         self._variables.refresh()
         if code.split and not raised:
             result = logs_without_step(code.models[0], result, code.last_result)
-        left = [*self._reader.read(), *self._read(result_parts(result, needs_loss=False))]
+        left = [*self._reader.read(*VARIABLE_ROLES, "metric"), *self._read(result_parts(result, needs_loss=False))]
         self._screen.fetch()
         step.update, step.left = "dropped", self._reader.with_forgotten(left, step.seen.ledger.bad())
         return result

@@ -177,9 +177,8 @@ class StepReporter:
         self._variables.refresh()
         seen.ledger.extend(reading for reading in results if reading.place.role == "loss")
         can_learn = code.split != "validation" or code.is_custom
-        seen.ledger.extend(self._reader.read(*(VARIABLE_ROLES if can_learn else ("state",))))
+        seen.ledger.extend(self._reader.read(*(VARIABLE_ROLES if can_learn else ("state",)), "metric"))
         seen.ledger.extend(reading for reading in results if reading.place.role != "loss")
-        seen.ledger.extend(self._reader.read("metric"))
         scales = zip(step.scales, self._reader.read_loss_scales(), strict=False)
         self._screen.fetch()
         # A training step that a bad value has cut short has taken no gradient either.

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from tb_nanplugin._records.codec import DamagedRecordError, inflate
 from tb_nanplugin._records.model import Mask
+from tb_nanplugin._records.slabs import Slab
 
 MASK_CELLS = 16_384
 WHOLE_ROWS = 1024
@@ -36,13 +37,21 @@ def pack_mask(cells: np.ndarray, pool: Sequence[int]) -> Mask:
     return Mask(cells.shape, tuple(pool), zlib.compress(cells.astype(np.uint8).tobytes()))
 
 
-def mask_of(kinds: np.ndarray) -> Mask:
-    """The mask of an array that holds each element's kind."""
-    pool = choose_pool(kinds.shape)
-    for axis, size in enumerate(pool):
-        if size > 1:
-            kinds = np.bitwise_or.reduceat(kinds, np.arange(0, kinds.shape[axis], size), axis=axis)
-    return pack_mask(kinds, pool)
+def pooled_piece(slab: Slab, kinds: np.ndarray, pool: Sequence[int]) -> tuple[Slab, np.ndarray]:
+    """The cells that a slab touches, and what it adds to them."""
+    for axis, (part, size) in enumerate(zip(slab, pool, strict=True)):
+        if size > 1 and kinds.shape[axis] > 1:
+            starts = np.maximum(np.arange(part.start // size * size, part.stop, size) - part.start, 0)
+            kinds = np.bitwise_or.reduceat(kinds, starts, axis=axis)
+    return tuple(slice(part.start // size, -(-part.stop // size)) for part, size in zip(slab, pool, strict=True)), kinds
+
+
+def mask_of(shape: Sequence[int], pieces: Iterable[tuple[Slab, np.ndarray]]) -> Mask:
+    pool = choose_pool(shape)
+    cells = np.zeros(pooled_shape(shape, pool), np.uint8)
+    for place, kinds in pieces:
+        cells[place] |= kinds
+    return pack_mask(cells, pool)
 
 
 def mask_cells(mask: Mask) -> np.ndarray:

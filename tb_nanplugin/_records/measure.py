@@ -4,13 +4,25 @@ from __future__ import annotations
 
 import math
 import sys
+from dataclasses import astuple
 from typing import Any
 
 import numpy as np
 
 from tb_nanplugin._records.kinds import NAN, NEGINF, POSINF
-from tb_nanplugin._records.masks import mask_of
+from tb_nanplugin._records.masks import choose_pool, mask_of, pooled_piece
 from tb_nanplugin._records.model import Counts, Measurement
+from tb_nanplugin._records.slabs import (
+    SLAB_ELEMENTS,
+    Elements,
+    as_elements,
+    element_kinds,
+    index_in,
+    real_parts,
+    slabs_of,
+)
+
+__all__ = ["element_kinds"]  # TRANSITION
 
 _NARROW_LIMITS = {"bfloat16": 3.3895313892515355e38, "float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
 
@@ -45,64 +57,53 @@ def dtype_limit(dtype: str) -> float | None:
     return _NARROW_LIMITS.get(dtype)
 
 
-def element_kinds(array: np.ndarray) -> np.ndarray:
-    """Each element's kind, or 0. A complex element has the first of NaN, +Inf and -Inf that either part has."""
-    kinds = np.zeros(array.shape, np.uint8)
-    if array.dtype.kind in "fc":
-        parts = (array.real, array.imag) if array.dtype.kind == "c" else (array,)
-        for infinity, kind in ((-np.inf, NEGINF), (np.inf, POSINF)):
-            for part in parts:
-                kinds[part == infinity] = kind
-        kinds[np.isnan(array)] = NAN
-    return kinds
-
-
 def count_kinds(kinds: np.ndarray) -> Counts:
     return Counts(*(int(np.count_nonzero(kinds == kind)) for kind in (NAN, POSINF, NEGINF)))
 
 
-def measure(array: np.ndarray) -> Measurement:
-    """Counts, first bad index, magnitude and mask. A healthy float32 or float64 array costs one pass."""
-    if array.size == 0:
-        return Measurement(Counts(), array.shape, magnitude=0.0)
-    rms = _screen(array)
-    if rms is not None:
-        return Measurement(Counts(), array.shape, magnitude=rms)
-    kinds = element_kinds(array)
-    counts = count_kinds(kinds)
-    if not counts.total:
-        return Measurement(counts, array.shape, magnitude=_scaled_rms(array))
-    bad = kinds != 0
-    first_index = tuple(int(index) for index in np.unravel_index(np.argmax(bad), array.shape))
-    return Measurement(counts, array.shape, first_index, _scaled_rms(array[~bad]), mask_of(kinds))
+def measure(array: np.ndarray | Elements) -> Measurement:
+    """Counts, first bad index, magnitude and mask, in bounded memory. A healthy float array costs one pass."""
+    shape, size = tuple(array.shape), math.prod(array.shape)
+    if size == 0:
+        return Measurement(Counts(), shape, magnitude=0.0)
+    if isinstance(array, np.ndarray) and (rms := _screen(array)) is not None:
+        return Measurement(Counts(), shape, magnitude=rms)
+    elements, pool = as_elements(array), choose_pool(shape)
+    counts, first_index, pieces, spreads = np.zeros(3, np.int64), None, [], []
+    for slab in slabs_of(shape):
+        spreads.append(elements.spread(slab))
+        if (kinds := elements.kinds(slab)) is not None:
+            counts += astuple(count_kinds(kinds))
+            first_index = index_in(slab, kinds != 0) if first_index is None else first_index
+            pieces.append(pooled_piece(slab, kinds, pool))
+    largest, finite = max(unit for unit, _ in spreads), size - int(counts.sum())
+    squares = sum(squares * (unit / largest) ** 2 for unit, squares in spreads if unit)
+    magnitude = min(largest * math.sqrt(squares / finite), sys.float_info.max) if finite else None
+    return Measurement(
+        Counts(*counts.tolist()), shape, first_index, magnitude, mask_of(shape, pieces) if pieces else None
+    )
 
 
-def largest_finite(array: np.ndarray) -> float | None:
-    """The largest absolute value among the finite real and imaginary parts."""
-    parts = _real_parts(array)
-    finite = parts[np.isfinite(parts)]
-    return min(float(np.abs(finite).max()), sys.float_info.max) if finite.size else None
-
-
-def _real_parts(array: np.ndarray) -> np.ndarray:
-    flat = array.ravel(order="K")
-    if flat.dtype.kind == "c":
-        return flat.view(flat.real.dtype)
-    return flat if flat.dtype.kind == "f" and flat.itemsize >= 4 else flat.astype(np.float32)
+def largest_finite(array: np.ndarray | Elements) -> float | None:
+    """The largest absolute value among the finite elements' real and imaginary parts. None if there are none."""
+    elements = as_elements(array)
+    if largest := max(elements.spread(slab)[0] for slab in slabs_of(elements.shape)):
+        return largest
+    has_finite = any((kinds := elements.kinds(slab)) is None or not kinds.all() for slab in slabs_of(elements.shape))
+    return 0.0 if has_finite and 0 not in elements.shape else None
 
 
 def _screen(array: np.ndarray) -> float | None:
-    """The RMS, or None where the sum of squares is not to be trusted: that proves nothing yet."""
-    parts = _real_parts(array)
-    with np.errstate(all="ignore"):
-        squares = float(np.dot(parts, parts))
-    return math.sqrt(squares / array.size) if 1e-30 < squares < math.inf else None
+    """The RMS, or None where the sum of squares is not to be trusted, or a large array would have to be copied."""
+    is_read_in_place = array.dtype in (np.float32, np.float64, np.complex64, np.complex128) and array.flags.forc
+    if array.size > SLAB_ELEMENTS and not is_read_in_place:
+        sums = [_squares(array[slab]) for slab in slabs_of(array.shape)]
+    else:
+        sums = [_squares(array)]
+    return math.sqrt(sum(sums) / array.size) if 1e-30 < sum(sums) < math.inf else None
 
 
-def _scaled_rms(finite: np.ndarray) -> float | None:
-    largest = largest_finite(finite)
-    if not largest:
-        return largest
+def _squares(array: np.ndarray) -> float:
+    parts = real_parts(array)
     with np.errstate(all="ignore"):
-        scaled = _real_parts(finite) / largest
-        return min(largest * math.sqrt(float(np.dot(scaled, scaled)) / finite.size), sys.float_info.max)
+        return float(np.dot(parts, parts))

@@ -39,8 +39,9 @@ class Tape:
         return self.lineage.blame(values)
 
 
-@pytest.fixture
-def tape():
+@pytest.fixture(params=[1 << 18, 1], ids=["whole", "in slabs"])
+def tape(request, monkeypatch):
+    monkeypatch.setattr("tb_nanplugin._records.slabs.SLAB_ELEMENTS", request.param)
     return Tape()
 
 

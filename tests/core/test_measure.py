@@ -1,6 +1,7 @@
 """Counts, magnitudes and masks, held against plain NumPy."""
 
 import math
+import tracemalloc
 
 import ml_dtypes
 import numpy as np
@@ -29,7 +30,9 @@ def random_array(rng):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_random_arrays_agree_with_numpy(seed):
+def test_random_arrays_agree_with_numpy(seed, monkeypatch):
+    if seed % 2:
+        monkeypatch.setattr("tb_nanplugin._records.slabs.SLAB_ELEMENTS", 1000)
     rng = np.random.default_rng(seed)
     for array in (random_array(rng) for _ in range(60)):
         seen, plain = look(array), array.astype(np.float64)
@@ -91,3 +94,13 @@ def test_masked_out_elements_do_not_count():
 
 def test_the_dtype_is_the_users_own():
     assert as_numeric(np.zeros(2, ml_dtypes.bfloat16), "test")[1] == "bfloat16"
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_counting_a_large_array_copies_none_of_it(dtype):
+    array = np.ones((40, 400_000), dtype).T
+    array[7, 3] = NAN
+    tracemalloc.start()
+    seen, (_, peak) = measure(array), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert (seen.counts, seen.first_index, peak < array.nbytes / 5) == (Counts(1), (7, 3), True)

@@ -5,18 +5,23 @@ An adapter reports each op, and then the value that was harmed. An earlier value
 
 from __future__ import annotations
 
+import itertools
+import math
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
 from tb_nanplugin._diagnosis.live.masks import Standing, is_used_as_mask
-from tb_nanplugin._records.kinds import NAN, NEGINF
-from tb_nanplugin._records.measure import element_kinds, largest_finite, measure
+from tb_nanplugin._records.kinds import NAN
+from tb_nanplugin._records.measure import measure
 from tb_nanplugin._records.model import PHASE_OF_ROLE, BatchPart, Measurement, Operand, Phase, Replay, Role
+from tb_nanplugin._records.slabs import Elements, Slab, as_elements, index_in, slabs_of
+from tb_nanplugin._watch.replay.operands import broadcasts, describe_operand, slab_under
 from tb_nanplugin._watch.replay.source import Frame, choose_source
+from tb_nanplugin._watch.replay.taints import NEW_BIRTH, NO_BIRTH, Taint
 
 REPLAY_SECONDS = 120.0
 FINITE_ON_CPU = "op by op it fails on this device, but not on the CPU"
@@ -24,12 +29,16 @@ FINITE_ON_CPU = "op by op it fails on this device, but not on the CPU"
 _MAX_OPERANDS = 3
 _MAX_SECOND_OPINIONS = 16
 
-
 OpKind = Literal["pointwise", "select", "fill", "other"]
+_Under = tuple[np.ndarray, np.ndarray]
+"""The kinds and births of an operand, element by element of a slab of the result."""
 
 
 class ReplayTimeoutError(Exception):
     """A replay has run past its limit."""
+
+    def __init__(self) -> None:
+        super().__init__(f"the replay ran past its limit of {REPLAY_SECONDS:g} s")
 
 
 @dataclass(frozen=True)
@@ -41,8 +50,8 @@ class Value:
     dtype: str
     bad: bool
     """Whether it may hold a NaN or Inf. Only then is it fetched, or to describe a blamed op's inputs."""
-    fetch: Callable[[], np.ndarray]
-    """The elements, in a dtype that NumPy can compute with."""
+    fetch: Callable[[], np.ndarray | Elements]
+    """The elements. With `Elements` of the adapter's own, a large value is never copied whole."""
     shards: Callable[[], Mapping[str, np.ndarray]] | None = None
     """Each device's part, where the value lies on several."""
 
@@ -84,17 +93,6 @@ class _Birth:
     hidden_by_select: bool = False
 
 
-@dataclass
-class _Taint:
-    """Which birth each bad element of a value comes from."""
-
-    kinds: np.ndarray
-    births: np.ndarray
-    """An index into the births for each element, or one for them all."""
-    first: dict[int, int] = field(default_factory=dict)
-    """For each kind, the birth that is most to blame."""
-
-
 class Lineage:
     """The lineage of one rerun. An adapter gets it from its `Inquiry`."""
 
@@ -105,7 +103,7 @@ class Lineage:
     ) -> None:
         self._plumbing, self._standing = plumbing, standing
         self._births: list[_Birth] = []
-        self._taints: dict[Hashable, _Taint] = {}
+        self._taints: dict[Hashable, Taint] = {}
         self._selected_out: set[int] = set()
         """Births whose last trace in the forward pass was dropped by a select."""
         self._gated: set[Hashable] = set()
@@ -144,7 +142,7 @@ class Lineage:
 
     def check_time(self) -> None:
         if time.monotonic() > self._deadline:
-            raise ReplayTimeoutError(f"the replay ran past its limit of {REPLAY_SECONDS:g} s")
+            raise ReplayTimeoutError
 
     def follow(
         self,
@@ -166,9 +164,8 @@ class Lineage:
         earlier = len(self._births)
         for value in outputs:
             self.forget(value.key)
-            if value.bad and (kinds := element_kinds(array := value.fetch())).any():
-                self._remember(value.key, kinds, births := self._trace(site, inputs, sources, value, array, kinds))
-                self._note_gated_zeros(gates, births)
+            if value.bad:
+                self._remember(value.key, self._trace(site, inputs, sources, gates, value))
             if site.phase == "backward" and (gates or site.forward_kind == "select"):
                 self._gated.add(value.key)
         born = [birth for birth in self._births[earlier:] if not birth.deliberate]
@@ -213,62 +210,85 @@ class Lineage:
         )
 
     def _enter(self, value: Value, site: Site) -> _Birth | None:
-        if not (value.bad and (kinds := element_kinds(array := value.fetch())).any()):
+        if not value.bad:
             return None
-        self._add_birth(site, True, value, array, ())
-        self._remember(value.key, kinds, np.array(len(self._births) - 1))
+        elements = as_elements(value.fetch())
+        taint = Taint(elements.shape)
+        for kinds in _kinds_by_slab(elements):
+            taint.append(kinds, len(self._births))
+        if not taint.entries[1:]:
+            return None
+        self._add_birth(site, True, value, elements, ())
+        self._remember(value.key, taint)
         return self._births[-1]
 
-    def _note_gated_zeros(self, gates: Sequence[Value], births: np.ndarray) -> None:
-        """A derivative that is bad just where a select has sent it a zero is that of a branch that was not taken."""
-        for gate in gates:
-            if not gate.bad and _broadcasts(zeros := gate.fetch() == 0, births):
-                for birth in np.setdiff1d(births[(births >= 0) & zeros], births[~np.broadcast_to(zeros, births.shape)]):
-                    self._births[birth].hidden_by_select = True
-
     def _trace(
-        self,
-        site: Site,
-        inputs: Sequence[Value],
-        sources: list[_Taint],
-        result: Value,
-        array: np.ndarray,
-        kinds: np.ndarray,
-    ) -> np.ndarray:
+        self, site: Site, inputs: Sequence[Value], sources: list[Taint], gates: Sequence[Value], result: Value
+    ) -> Taint:
         """The birth of each bad element of `result`, adding one for those that this op made."""
-        births = np.full(kinds.shape, -1, np.int32)
-        aligned = site.kind in ("pointwise", "select") and all(_broadcasts(taint.kinds, kinds) for taint in sources)
-        # An input of the same kind explains an element best. Any other does unless it was deliberate.
-        for same_kind in (True, False):
-            for taint in sorted(sources, key=lambda taint: min(map(self._rank, taint.first.values()))):
-                for kind, birth in sorted(taint.first.items(), key=lambda item: self._rank(item[1])):
-                    if not same_kind and (self._births[birth].deliberate or site.kind == "select"):
-                        continue
-                    explained = (births < 0) & ((kinds == kind) if same_kind else (kinds != 0))
-                    if aligned:
-                        explained &= taint.kinds == kind
-                    elif site.kind == "other" and taint.kinds.size == kinds.size and len(taint.first) == 1:
-                        moved = explained & (taint.kinds.reshape(kinds.shape) == kind)  # As by a reshape.
-                        np.copyto(
-                            births, taint.births.reshape(kinds.shape) if taint.births.ndim else birth, where=moved
-                        )
-                        explained &= ~moved
-                    np.copyto(births, taint.births if aligned else birth, where=explained)
-        if (made := (births < 0) & (kinds != 0)).any():
-            index = np.unravel_index(np.argmax(made), kinds.shape)
-            only_infinite = not (kinds[made] == NAN).any()
+        elements = as_elements(result.fetch())
+        shape, taint = elements.shape, Taint(elements.shape)
+        aligned = site.kind in ("pointwise", "select") and all(broadcasts(each.shape, shape) for each in sources)
+        sources = sorted(sources, key=lambda each: min(map(self._rank, each.first.values())))
+        # A value of the same size may only have been given another shape.
+        moved = [
+            site.kind == "other" and math.prod(each.shape) == math.prod(shape) and len(each.first) == 1
+            for each in sources
+        ]
+        views = [
+            each.over(shape, flat) if aligned or flat else itertools.repeat(None)
+            for each, flat in zip(sources, moved, strict=True)
+        ]
+        gated = _GatedZeros(gates, shape)
+        index: tuple[int, ...] | None = None
+        causes = sources
+        for slab, kinds, *under in zip(slabs_of(shape), _kinds_by_slab(elements), *views, strict=False):
+            births = self._inherited(site, kinds, list(zip(sources, under, strict=True)), aligned)
+            if index is None and (made := births == NEW_BIRTH).any():
+                index = index_in(slab, made)
+                causes = [
+                    each
+                    for each, own in zip(sources, under, strict=True)
+                    if not aligned or own[0].flat[np.argmax(made)]
+                ]
+            gated.add(slab, births)
+            taint.append(kinds, births)
+        birth = NO_BIRTH
+        if index is not None:
+            only_infinite = (NAN, NEW_BIRTH) not in taint.entries
             deliberate = only_infinite and (site.kind in ("fill", "select") or self._only_moves_masks(sources))
-            operands = tuple(_describe(value, site, kinds.shape, index) for value in inputs[:_MAX_OPERANDS])
-            causes = [t for t in sources if not aligned or np.broadcast_to(t.kinds, kinds.shape)[index]]
+            operands = tuple(
+                describe_operand(value.dtype, as_elements(value.fetch()), site.kind != "other", shape, index)
+                for value in inputs[:_MAX_OPERANDS]
+            )
             if not deliberate and (given := self._mistaken_for_mask(site, causes, operands)) is not None:
-                self._births[given].deliberate = False
-                births[made] = given
+                self._births[birth := given].deliberate = False
             else:
-                self._add_birth(site, deliberate, result, array, operands)
-                births[made] = len(self._births) - 1
+                birth = len(self._births)
+                self._add_birth(site, deliberate, result, elements, operands)
+            taint.settle(birth)
+        for hidden in gated.births:
+            self._births[birth if hidden == NEW_BIRTH else hidden].hidden_by_select = True
+        return taint
+
+    def _inherited(
+        self, site: Site, kinds: np.ndarray, sources: Sequence[tuple[Taint, _Under | None]], aligned: bool
+    ) -> np.ndarray:
+        """For one slab of a result: the birth that explains each bad element, or `NEW_BIRTH`."""
+        births = np.where(kinds != 0, np.int32(NEW_BIRTH), np.int32(NO_BIRTH))
+        # An input of the same kind explains an element best. Any other does unless it was deliberate.
+        for same_kind, (taint, under) in itertools.product((True, False), sources):
+            for kind, birth in sorted(taint.first.items(), key=lambda item: self._rank(item[1])):
+                if not same_kind and (self._births[birth].deliberate or site.kind == "select"):
+                    continue
+                explained = (births == NEW_BIRTH) & (kinds == kind) if same_kind else births == NEW_BIRTH
+                if not aligned:
+                    np.copyto(births, birth, where=explained)
+                if under:
+                    np.copyto(births, under[1], where=explained & (under[0] == kind))
         return births
 
-    def _mistaken_for_mask(self, site: Site, sources: list[_Taint], operands: Sequence[Operand]) -> int | None:
+    def _mistaken_for_mask(self, site: Site, sources: list[Taint], operands: Sequence[Operand]) -> int | None:
         """The birth of an input that looked like a mask, and that this op shows to be bad data."""
         by_pointwise_op, on_whole_row = site.kind != "other", any(operand.masked_row for operand in operands)
         for birth in sorted(birth for taint in sources for birth in taint.first.values()):
@@ -278,48 +298,47 @@ class Lineage:
         return None
 
     def _add_birth(
-        self, site: Site, deliberate: bool, value: Value, array: np.ndarray, operands: tuple[Operand, ...]
+        self, site: Site, deliberate: bool, value: Value, elements: Elements, operands: tuple[Operand, ...]
     ) -> None:
         shards = value.shards() if value.shards else {}
-        bad = {device: shard for device, shard in shards.items() if element_kinds(shard).any()}
-        measurement = measure(next(iter(bad.values()), array))
+        bad = {device: seen for device, shard in shards.items() if (seen := measure(shard)).counts.total}
+        measurement = next(iter(bad.values()), None) or measure(elements)
         self._births.append(_Birth(site, deliberate, value.dtype, measurement, tuple(bad), operands))
 
-    def _only_moves_masks(self, sources: list[_Taint]) -> bool:
+    def _only_moves_masks(self, sources: list[Taint]) -> bool:
         return bool(sources) and all(
             self._births[birth].deliberate for taint in sources for birth in taint.first.values()
         )
 
-    def _remember(self, key: Hashable, kinds: np.ndarray, births: np.ndarray) -> None:
-        present = {
-            int(kind): np.unique(births[kinds == kind] if births.ndim else births).tolist()
-            for kind in np.unique(kinds[kinds != 0])
-        }
-        distinct = {birth for births_of_kind in present.values() for birth in births_of_kind}
-        first = {kind: min(births_of_kind, key=self._rank) for kind, births_of_kind in present.items()}
-        self._taints[key] = _Taint(kinds, np.array(distinct.pop()) if len(distinct) == 1 else births, first)
+    def _remember(self, key: Hashable, taint: Taint) -> None:
+        for kind, birth in sorted(taint.entries[1:], key=lambda entry: self._rank(entry[1])):
+            taint.first.setdefault(kind, birth)
+        if taint.first:
+            self._taints[key] = taint
 
     def _rank(self, birth: int) -> tuple[bool, int]:
         return self._births[birth].deliberate, birth
 
 
-def _broadcasts(array: np.ndarray, to: np.ndarray) -> bool:
-    lengths = zip(reversed(array.shape), reversed(to.shape), strict=False)
-    return array.ndim <= to.ndim and all(length in (1, target) for length, target in lengths)
+class _GatedZeros:
+    """A derivative that is bad just where a select has sent it a zero is that of a branch that was not taken."""
+
+    def __init__(self, gates: Sequence[Value], shape: tuple[int, ...]) -> None:
+        fetched = (as_elements(gate.fetch()) for gate in gates if not gate.bad)
+        self._gates = [(gate, set[int](), set[int]()) for gate in fetched if broadcasts(gate.shape, shape)]
+
+    def add(self, slab: Slab, births: np.ndarray) -> None:
+        for gate, at_zero, elsewhere in self._gates:
+            zeros = np.broadcast_to(gate.values(slab_under(slab, gate.shape)) == 0, births.shape)
+            at_zero.update(np.unique(births[zeros]).tolist())
+            elsewhere.update(np.unique(births[~zeros]).tolist())
+
+    @property
+    def births(self) -> set[int]:
+        return {birth for _, at_zero, elsewhere in self._gates for birth in at_zero - elsewhere} - {NO_BIRTH}
 
 
-def _describe(value: Value, site: Site, shape: tuple[int, ...], index: tuple[np.intp, ...]) -> Operand:
-    array = value.fetch()
-    element, masked_row = None, False
-    if _broadcasts(array, np.broadcast_to(0, shape)):
-        spread = np.broadcast_to(array, shape)
-        element = _spell_number(spread[index]) if site.kind != "other" or not array.ndim else None
-        row = spread[index[:-1]] if array.ndim else spread
-        masked_row = (
-            array.ndim > 0 and row.size > 1 and array.shape[-1] > 1 and bool((element_kinds(row) == NEGINF).all())
-        )
-    return Operand(value.dtype, element, largest_finite(array), masked_row)
-
-
-def _spell_number(number: np.generic) -> str:
-    return repr(float(f"{number:.6g}")) if np.isrealobj(number) else f"{number:.6g}"
+def _kinds_by_slab(elements: Elements) -> Iterator[np.ndarray]:
+    for slab in slabs_of(elements.shape):
+        kinds = elements.kinds(slab)
+        yield np.zeros([part.stop - part.start for part in slab], np.uint8) if kinds is None else kinds

@@ -11,7 +11,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from tb_nanplugin._adapters.torch.trainers import DrivenWatch
-from tb_nanplugin._watch.options import Expected, OnNan, Options, ReplayOption
+from tb_nanplugin._watch.options import Every, Expected, OnNan, Options, ReplayOption
 
 __all__ = ["NanCallback"]
 
@@ -34,9 +34,10 @@ class NanCallback(TrainerCallback):
         hparams: Mapping[Any, Any] | None = None,
         replay: ReplayOption = "auto",
         capsule: bool = False,
+        every: Every = "auto",
         expected: Expected | None = None,
     ) -> None:
-        self._options = Options(logdir, on_nan, initial_step, hparams, replay, capsule, expected)
+        self._options = Options(logdir, on_nan, initial_step, hparams, replay, capsule, expected, every)
         self._watch: DrivenWatch | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tb_nanplugin._adapters.torch.trainers import DrivenWatch
-from tb_nanplugin._watch.options import Expected, OnNan, Options, ReplayOption
+from tb_nanplugin._watch.options import Every, Expected, OnNan, Options, ReplayOption
 
 # Lightning comes under two names, and a trainer takes only its own package's callbacks.
 if "pytorch_lightning" in sys.modules and "lightning" not in sys.modules:
@@ -37,9 +37,10 @@ class NanCallback(Callback):
         hparams: Mapping[Any, Any] | None = None,
         replay: ReplayOption = "auto",
         capsule: bool = False,
+        every: Every = "auto",
         expected: Expected | None = None,
     ) -> None:
-        self._options = Options(logdir, on_nan, initial_step, hparams, replay, capsule, expected)
+        self._options = Options(logdir, on_nan, initial_step, hparams, replay, capsule, expected, every)
         self._watch: DrivenWatch | None = None
         self._global_step = 0
 

@@ -46,17 +46,23 @@ class Forecaster:
 
     def __init__(self) -> None:
         self._samples: list[deque[Window]] = [deque(maxlen=_SAMPLES) for _ in _STRIDES]
+        self._samples_in_full: list[deque[Window]] = [deque(maxlen=_SAMPLES) for _ in _STRIDES]
+        """Where not every step is read in full, only these show the inner outputs."""
         self._thresholds = np.empty(0)
-        self._count = 0
+        self._count = self._count_in_full = 0
         self._quiet_until = -math.inf
         self._warned: set[str] = set()
 
-    def add(self, window: Window, tensors: Sequence[Tensor]) -> Forecast | None:
+    def add(self, window: Window, tensors: Sequence[Tensor], in_full: bool = True) -> Forecast | None:
         """Takes one finished step. Of tensors that grow together only the first to overflow is announced."""
         self._count += 1
         due = [samples for samples, stride in zip(self._samples, _STRIDES, strict=True) if self._count % stride == 0]
-        for samples in due:
+        self._count_in_full += in_full
+        strides = zip(self._samples_in_full, _STRIDES, strict=True)
+        due_in_full = [samples for samples, stride in strides if in_full and self._count_in_full % stride == 0]
+        for samples in due + due_in_full:
             samples.append(window)
+        due += due_in_full if self._count_in_full < self._count else []
         if len(self._thresholds) != len(window.magnitudes):
             added = tensors[len(self._thresholds) : len(window.magnitudes)]
             self._thresholds = np.append(self._thresholds, [_threshold(tensor) for tensor in added])

@@ -100,6 +100,9 @@ class Attempt:
     gaps: list[list[int]]
     missed: list[list[int]] = field(default_factory=list)
     revision: int = 0
+    read_in_full: list[list[int]] | None = None
+    """None if every step was."""
+    steps_in_full: int | None = None
 
 
 @dataclass(frozen=True)

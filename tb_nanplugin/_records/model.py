@@ -146,6 +146,11 @@ class Progress:
     """The step of a validation batch that has run and is not judged yet."""
     last_trained_step: int | None = None
     """Unlike `last_step`, it leaves out the tensors that were logged one by one."""
+    tripwire_steps: int = 0
+    """How many training steps were not read in full."""
+    steps_in_full: int = 0
+    read_in_full: tuple[tuple[int, int, int], ...] = ()
+    """Which those were, as runs of first, last and stride. Of many runs, the first and the latest are kept."""
     file_stamp: int | None = None
     """The time in its files' names, which rises from one writer of a directory to the next whatever the clocks say."""
 
@@ -228,6 +233,8 @@ class Spell:
     """The step left a variable bad, or ended in an exception."""
     received: bool = False
     """The harm came from another worker, through a collective."""
+    in_full: bool = True
+    """Whether the step's inner outputs were read."""
     has_loss: bool = True
     """A loss was among the step's readings."""
 

@@ -46,6 +46,8 @@ class Step:
     """The last step known to have left the optimizer's slots finite, where they are not screened at every step."""
     received: bool = False
     """The harm came from another worker, through a collective."""
+    in_full: bool = True
+    """False for a tripwire: the inputs, the probes, the loss, the gradients and the variables, but no inner output."""
     left_kinds: np.ndarray | None = None
     """For a dropped step whose variables were read before they were put back: `kinds`, with the variables and the
     metrics as they were read again afterwards. Without it, `kinds` is what the step has left."""

@@ -14,6 +14,7 @@ from tb_nanplugin._watch.plain import fields_of
 
 OnNan = Literal["continue", "stop", "raise", "skip"]
 ReplayOption = Literal["auto"] | bool
+Every = Literal["auto"] | int
 Expected = Mapping[str, str | Iterable[str]]
 
 REPLAY_BUDGET_BYTES = 1 << 30  # TRANSITION
@@ -30,6 +31,7 @@ class Options:
     replay: ReplayOption = "auto"
     capsule: bool = False
     expected: Expected | None = None
+    every: Every = "auto"
     _patterns: dict[str, int] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -46,6 +48,12 @@ class Options:
             raise ValueError("capsule=True saves what the replay keeps, but got replay=False; leave replay= out")
         if self.hparams is not None and fields_of(self.hparams) is None:
             raise TypeError(f'hparams= got a {type(self.hparams).__name__}; give a dict, as in {{"lr": 0.01}}')
+        if not isinstance(self.every, str) or self.every != "auto":
+            if isinstance(self.every, bool) or not hasattr(self.every, "__index__") or operator.index(self.every) < 1:
+                raise ValueError(
+                    f'every= got {self.every!r}; give "auto", or N from 1 up to read each Nth step in full'
+                )
+            self.every = operator.index(self.every)
         patterns = {} if self.expected is None else self.expected
         if not isinstance(patterns, Mapping) or not all(isinstance(pattern, str) for pattern in patterns):
             raise TypeError(

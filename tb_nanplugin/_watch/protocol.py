@@ -51,6 +51,9 @@ class Core(Protocol):
     @property
     def replays(self) -> Replays: ...
 
+    @property
+    def schedule(self) -> Schedule: ...
+
     def join(self, rank: int, ranks: int) -> None:
         """This process is one of several. Call it before anything is recorded."""
 
@@ -114,6 +117,28 @@ class StepNumbers(Protocol):
         """What the user notes from now on belongs to the current step's next micro-batch."""
 
 
+class Schedule(Protocol):
+    """The schedule is for an adapter whose readings cost time: it says when a step may be only a tripwire.
+
+    When a tripwire finds something bad, run the pass again with everything read, and hand that over as the step. If
+    it does not come again, hand over the tripwire's own readings, with `in_full=False`.
+    """
+
+    @property
+    def is_always(self) -> bool:
+        """Whether every step from now on is read in full."""
+
+    @property
+    def is_harm_open(self) -> bool:
+        """Whether the last step was harmful. Harm in this one is then the same incident, and needs no second pass."""
+
+    def is_due(self, split: Split, number: int) -> bool:
+        """Whether the step or the validation batch that begins is to be read in full."""
+
+    def read_everything(self) -> None:
+        """A pass cannot be run again, or not safely."""
+
+
 class Guard(Protocol):
     """The guard says which steps `on_nan` keeps from the variables.
 
@@ -154,6 +179,9 @@ class Replays(Protocol):
 
         `obstacle` is what rules a replay out in the framework, if anything does.
         """
+
+    def time_limit(self) -> AbstractContextManager[None]:
+        """For a pass that the adapter runs again on its own account. `Replayer.rerun` is under one already."""
 
 
 class CannotReplayError(Exception):

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 
 from tb_nanplugin._diagnosis.error import NonFiniteError
 from tb_nanplugin._diagnosis.live import masks
+from tb_nanplugin._diagnosis.live.drafts import is_unplaced
 from tb_nanplugin._diagnosis.wording import printable
 from tb_nanplugin._records import model
 from tb_nanplugin._records.step import Layout, Step
@@ -30,6 +31,7 @@ from tb_nanplugin._watch.plain import plain_hparams
 from tb_nanplugin._watch.protocol import Replayer, TrainingSetting
 from tb_nanplugin._watch.recording.recorder import Outcome, Recorder
 from tb_nanplugin._watch.replay.policy import ReplayPolicy, SpellInquiry
+from tb_nanplugin._watch.schedule import ReadingSchedule
 from tb_nanplugin._watch.settings import setting_values
 
 _NOTED_STEPS = 64
@@ -52,6 +54,7 @@ class Session:
         self.steps = StepCounter(options.initial_step)
         self.guard = GuardRule(options)
         self.replays = ReplayPolicy(options, self._voice)
+        self.schedule = ReadingSchedule(options)
         self._announcer = Announcer(options.logdir)
         self._worker = launched_worker()
         self._id = uuid.uuid4().hex[:12]
@@ -126,6 +129,7 @@ class Session:
             elif outcome.harm is not None:
                 self._announcer.remind(recorder.writer.log, outcome.harm, step.number)
         self.guard.note_step(step, outcome.harm is not None)
+        self.schedule.note_step(step, outcome.harm is not None)
         own = Outcome() if step.received else outcome
         if self.options.on_nan == "skip" and self.guard.gives_up:
             self._raise(own, f'on_nan="skip" gave up after {self.guard.lost_in_a_row} dropped steps in a row; ')
@@ -231,6 +235,8 @@ class Session:
 
     def _announce(self, recorder: Recorder, outcome: Outcome, replayer: Replayer | None) -> None:
         for spell in outcome.opened:
+            if is_unplaced(spell):  # A fault that does not come again can only be caught in the act.
+                self.schedule.read_everything()
             is_news = self._announcer.is_news(spell)
             has_room = is_news or len(self._noted_steps) < _NOTED_STEPS
             if spell.split == "train" and spell.step not in self._noted_steps and has_room:
@@ -240,7 +246,9 @@ class Session:
                 continue
             if replayer and self.replays.wanted and not spell.inherited:
                 inquiry = SpellInquiry(spell, functools.partial(self._standing, recorder, spell))
-                recorder.add_record(self.replays.replay(replayer, inquiry))
+                recorder.add_record(replay := self.replays.replay(replayer, inquiry))
+                if replay.outcome == "differs":
+                    self.schedule.read_everything()
             with self.contained("a verdict could not be put into words"):
                 self._announcer.announce(recorder.writer.log, spell)
 

@@ -13,7 +13,7 @@ from typing import Any
 from tb_nanplugin._records.kinds import parse_expected
 from tb_nanplugin._records.measure import as_numeric, measure
 from tb_nanplugin._watch.attach import attach_to_models, attach_to_step
-from tb_nanplugin._watch.options import Expected, OnNan, Options, ReplayOption, as_step
+from tb_nanplugin._watch.options import Every, Expected, OnNan, Options, ReplayOption, as_step
 from tb_nanplugin._watch.probes import check_name
 from tb_nanplugin._watch.protocol import Adapter, StepFunction
 from tb_nanplugin._watch.session import Session, StopTraining
@@ -32,6 +32,7 @@ def watch(
     hparams: Mapping[Any, Any] | None = None,
     replay: ReplayOption = "auto",
     capsule: bool = False,
+    every: Every = "auto",
     expected: Expected | None = None,
 ) -> Watcher:
     """Watches a training loop, or arrays that you record, until the `with` block ends.
@@ -43,13 +44,15 @@ def watch(
         on_nan: what a harmful step leads to: "continue", "stop", "raise" or "skip".
         initial_step: the number of the first step of a resumed run, where the framework does not know it.
         hparams: settings to compare runs by.
-        replay: whether to run a failing step again to find the op and the line. "auto" does so unless a copy of
-            the weights would take more than 1 GiB.
+        replay: whether to run a failing step again to find the op and the line. In Keras and JAX, "auto" does so
+            unless a copy of the trained weights would take more than 1 GiB.
         capsule: whether to save the failing batch and the weights from before it in the logdir.
+        every: in PyTorch, the first and each Nth step is read in full, and the others only where harm must show.
+            "auto" spends about 1% of the time on it. The verdict on harm does not depend on it.
         expected: the kinds that are harmless in the tensors whose names match a shell-style pattern, as in
             `{"episode_return": "nan"}`.
     """
-    options = Options(logdir, on_nan, initial_step, hparams, replay, capsule, expected)
+    options = Options(logdir, on_nan, initial_step, hparams, replay, capsule, expected, every)
     return Watcher(options, _listed(model), _listed(optimizer))
 
 

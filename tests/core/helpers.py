@@ -12,10 +12,11 @@ import numpy as np
 
 import tb_nanplugin
 from tb_nanplugin._records.codec import decode
-from tb_nanplugin._records.measure import element_kinds, measure
+from tb_nanplugin._records.measure import measure
 from tb_nanplugin._records.model import Tensor
 from tb_nanplugin._records.read.files import read_entries
 from tb_nanplugin._records.series import BULK_PLUGIN
+from tb_nanplugin._records.slabs import element_kinds
 from tb_nanplugin._records.step import Layout, Step
 from tb_nanplugin._watch.options import Options
 from tb_nanplugin._watch.protocol import Rerun, StepContents
@@ -40,6 +41,7 @@ PLACES = {
     "f1": ("f1", "metric", "metric"),
 }
 VARIABLES = ("variance", "slot", "w_dense", "w_head")
+TRIPWIRE = tuple(place for place, (_, role, _) in PLACES.items() if role != "output")
 GRADIENTS = {"d_head": INF, "d_dense": INF}
 DEAD = dict.fromkeys(list(PLACES)[2:], NAN)
 """A step over weights that are NaN."""
@@ -106,7 +108,9 @@ class Training:
 
     def train(self, steps=1, bad=None, *, sizes=None, replay=None, **fields):
         for _ in range(steps):
-            step = self._step(tuple(PLACES), bad or {}, sizes or {}, **fields)
+            step = self._step(
+                tuple(PLACES) if fields.get("in_full", True) else TRIPWIRE, bad or {}, sizes or {}, **fields
+            )
             self.session.steps.take("train")
             self.stopped = self.session.observe(step, replay and Replayer(replay))
         return self

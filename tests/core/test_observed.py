@@ -95,7 +95,7 @@ def test_a_fatal_recurrence_is_an_incident_of_its_own_however_many_passed_before
     assert (where(run.incidents[0])[0], run.incidents[0].reached, run.incidents[0].recurrences) == (0, ["loss"], 17)
 
 
-@pytest.mark.parametrize(("error", "runs"), [(ReplayTimeoutError("too slow"), 2), (CannotReplayError("no"), 5)])
+@pytest.mark.parametrize(("error", "runs"), [(ReplayTimeoutError(), 2), (CannotReplayError("no"), 5)])
 def test_a_replay_that_has_taken_time_counts_against_the_limit(tmp_path, monkeypatch, error, runs):
     monkeypatch.setattr("tb_nanplugin._watch.replay.policy.MAX_REPLAYS", 2)
     calls, training = [], Training(tmp_path)

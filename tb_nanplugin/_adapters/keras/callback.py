@@ -12,7 +12,7 @@ from tb_nanplugin._adapters.keras import tuner
 from tb_nanplugin._adapters.keras.fit import FitProgress
 from tb_nanplugin._adapters.keras.internals import LoopCall, WithoutBatchHooks, running_trial
 from tb_nanplugin._watch.attach import attach_to_models, open_core
-from tb_nanplugin._watch.options import Expected, OnNan, Options, ReplayOption
+from tb_nanplugin._watch.options import Every, Expected, OnNan, Options, ReplayOption
 from tb_nanplugin._watch.protocol import Core, describe_error
 
 _UNWATCHED = "this model cannot be watched"
@@ -37,10 +37,11 @@ class NanCallback(WithoutBatchHooks, keras.callbacks.Callback):
         hparams: Mapping[Any, Any] | None = None,
         replay: ReplayOption = "auto",
         capsule: bool = False,
+        every: Every = "auto",
         expected: Expected | None = None,
     ) -> None:
         super().__init__()
-        self._options = Options(logdir, on_nan, initial_step, hparams, replay, capsule, expected)
+        self._options = Options(logdir, on_nan, initial_step, hparams, replay, capsule, expected, every)
         trial = running_trial()
         self._has_directory_of_trial = trial is not None and tuner.names_trial(self._options.logdir, trial)
         self._progress: FitProgress | None = None

@@ -37,6 +37,12 @@ def draft_spell(
         followers=followers[:_FOLLOWERS],
         bad_tensors=1 + len(followers),
         raised=step.raised,
+        in_full=step.in_full,
         received=step.received,
         has_loss=any(each.role == "loss" for each in tensors),
     )
+
+
+def is_unplaced(spell: Spell) -> bool:
+    """Whether it may have been born in an inner output that was not read."""
+    return not spell.in_full and not spell.received and spell.tensor.role in ("output", "loss", "gradient", "state")

@@ -63,7 +63,7 @@ class HarmJudge:
         self._has_missed = False
         self._validation_step: int | None = None
         self._skips = 0
-        self.steps = 0
+        self.steps = self._steps_in_full = 0
         self._pattern: tuple[object, ...] = ()
         self._repeats = 0
         self._first_skip: Spell | None = None
@@ -105,6 +105,7 @@ class HarmJudge:
         elif step.kinds is not None or self._open or self._tainted_metrics:
             self._judge_suspicious(step, judgement)
         self.steps += 1
+        self._steps_in_full += step.in_full
         if step.split == "train":
             self._unbroken["train"], self._clean_step, self._has_missed = judgement.spell, step.number, False
         else:
@@ -265,7 +266,7 @@ class HarmJudge:
         """All but the kinds that an input or a layer has held before without doing harm."""
         suspects = {position: fresh[position] for position in harmed}
         for position, kinds in fresh.items():
-            if new := kinds & ~self.known.habitual(step.layout.tensors[position], self.steps):
+            if new := kinds & ~self.known.habitual(step.layout.tensors[position], self.steps, self._steps_in_full):
                 suspects.setdefault(position, new)
         return suspects
 

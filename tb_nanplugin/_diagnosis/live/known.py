@@ -36,9 +36,10 @@ class KnownValues:
     def unexcused(self, tensor: Tensor, kinds: int) -> int:
         return kinds & ~tensor.expected & ~self.initial.get(place_of(tensor), 0)
 
-    def habitual(self, tensor: Tensor, steps: int) -> int:
+    def habitual(self, tensor: Tensor, steps: int, steps_in_full: int) -> int:
         """The kinds that an input or a layer has held so regularly, in so many steps, that they explain no harm."""
         kinds = 0 if tensor.role == "gradient" else self._seen.get(place_of(tensor), 0)
+        steps = steps_in_full if tensor.role == "output" else steps
         is_habit = tensor.role == "target" or self._absorbed[place_of(tensor)] >= min(HABIT, steps)
         return kinds if is_habit else kinds & NEGINF  # A stray NaN that once did no harm may well do it now.
 

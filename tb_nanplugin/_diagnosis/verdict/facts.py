@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tb_nanplugin._diagnosis.growth import growth_phrase, steady_factor
+from tb_nanplugin._diagnosis.live.drafts import is_unplaced
 from tb_nanplugin._diagnosis.live.harm import SCALER_SKIP_LIMIT
 from tb_nanplugin._diagnosis.results import Origin, to_json
 from tb_nanplugin._diagnosis.verdict.episodes import Outbreak
@@ -183,6 +184,11 @@ def _the_limits(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
     """What the records cannot settle."""
     if origin.replay == "unavailable":
         yield f"this is the first among the watched tensors, and no replay could look closer: {origin.replay_reason}"
+    if is_unplaced(outbreak.first.spell) and origin.op is None:
+        yield (
+            "the modules' outputs were not read in this step, so it may have been born in any module before this "
+            "place. Every later step is read in full"
+        )
     if outbreak.first.spell.received:
         yield "this worker's own pass was finite, and the value arrived with the other workers' gradients"
     if not outbreak.first.is_logged:

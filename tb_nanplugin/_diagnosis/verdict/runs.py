@@ -22,6 +22,7 @@ _HARMLESS_REASONS = {
     "absorbed": "never reached the loss, a metric or a variable",
 }
 _EARLIER_INCIDENTS_NAMED = 3
+_RUNS_NAMED = 4
 
 
 def diagnose_runs(logs: Iterable[RunLog]) -> list[Run]:
@@ -68,6 +69,7 @@ def diagnose(log: RunLog) -> Run:
     else:
         status = "unknown" if any(limit.is_hole for limit in limits) else "benign" if harmless else "finite"
         clauses = [_all_clear(status, attempts[deciding.number - 1], harmless)]
+        clauses += _what_was_read_when(attempts[deciding.number - 1])
         if not all(limit.in_verdict for limit in limits):
             clauses.append("the notes say what was not watched")
     clauses += [limit.text for limit in limits if limit.in_verdict]
@@ -133,6 +135,7 @@ def _describe_attempt(log: AttemptLog) -> Attempt:
     else:
         status = "benign" if any(stream.harmless for stream in log.streams) else "finite"
     last_steps = [p.last_validation_step if p.last_step is None else p.last_step for p in progress]
+    sparsest = min((p for p in progress if p.tripwire_steps), key=lambda p: p.steps_in_full, default=None)
     opened = [stream.start for stream in log.streams if stream.start]
     return Attempt(
         attempt=log.number,
@@ -146,6 +149,8 @@ def _describe_attempt(log: AttemptLog) -> Attempt:
         tensors=max((p.tensors for p in progress), default=0),
         gaps=[list(gap) for p in progress for gap in p.gaps],
         missed=missed_ranges(log),
+        read_in_full=[list(run) for run in sparsest.read_in_full] if sparsest else None,
+        steps_in_full=sparsest.steps_in_full if sparsest else None,
         revision=min((stream.revision for stream in log.streams), default=0),
     )
 
@@ -189,6 +194,23 @@ def _all_clear(status: Status, attempt: Attempt, harmless: list[HarmlessValue]) 
     where = f"{listing([KIND_LABELS[kind] for kind in example.kinds])} in {label(example.tensor, example.role)}"
     others = f", and harmless values in {counted(len(harmless) - 1, 'other tensor')}" if len(harmless) > 1 else ""
     return f"nothing harmful over {steps}: {where} ({_HARMLESS_REASONS[example.reason]}){others}"
+
+
+def _what_was_read_when(attempt: Attempt) -> Iterator[str]:
+    if attempt.read_in_full is None:
+        return
+    runs, count = attempt.read_in_full, attempt.steps_in_full or 0
+    parts = [part for run in runs for part in _run_of_steps(*run)]
+    if len(parts) > _RUNS_NAMED or count > sum((last - first) // max(stride, 1) + 1 for first, last, stride in runs):
+        parts = [*parts[: _RUNS_NAMED - 1], f"others up to {runs[-1][1]:,}"] if runs else []
+    which = f"{counted(count, 'step')} ({listing(parts, _RUNS_NAMED)})" if count else "no step"
+    yield f"read in full: {which}. In the others, the inputs, the loss, the gradients and the variables were read"
+
+
+def _run_of_steps(first: int, last: int, stride: int) -> list[str]:
+    if last - first <= stride:
+        return [f"{step:,}" for step in dict.fromkeys((first, last))]
+    return [f"{first:,} to {last:,}" + f" in strides of {stride:,}" * (stride > 1)]
 
 
 def _run_facts(

@@ -89,6 +89,7 @@ class Recorder:
         self._sampler = FindingSampler()
         self._trends = TrendKeeper(self._registry.tensors)
         self._forecaster = Forecaster()
+        self._was_in_full = True
         self._first_step: int | None = None
         self._last_steps: dict[model.Split, int] = {}
         self._advanced = False
@@ -104,7 +105,7 @@ class Recorder:
     def add_step(self, step: Step) -> Outcome:
         step = self._with_safe_details(as_left(step))
         self._remember(step)
-        was_pending = self.coverage.note_step(step.number, step.split)
+        was_pending = self.coverage.note_step(step)
         outcome = self._settle(step, self.judge.judge(step))
         if was_pending:
             self._commit()
@@ -199,6 +200,7 @@ class Recorder:
         number, ids, history = step.number, self._registry.ids(step.layout), self._history[step.split]
         if step.split == "train" and history.recent and history.recent[-1].first_step != number:
             self._forecast(history)
+        self._was_in_full = step.in_full if step.split == "train" else self._was_in_full
         history.add(number, len(self._registry.tensors), ids, step.magnitudes, step.kinds)
         self._pace.note_step()
         if self._first_step is None or number < self._first_step:
@@ -264,7 +266,7 @@ class Recorder:
             self._commit()
 
     def _forecast(self, history: HistoryBuffer) -> None:
-        forecast = self._forecaster.add(history.recent[-1], self._registry.tensors)
+        forecast = self._forecaster.add(history.recent[-1], self._registry.tensors, self._was_in_full)
         # Beside a failure, a warning of one is noise.
         if forecast and all(c.healthy_at is not None or c.reached == ("metric",) for c in self._book.courses):
             self.writer.add(forecast)
@@ -328,6 +330,9 @@ class Recorder:
                 limits=self.coverage.limits,
                 pending_validation=self.coverage.pending_validation,
                 last_trained_step=self.coverage.last_trained_step,
+                tripwire_steps=self.coverage.tripwire_steps,
+                steps_in_full=self.coverage.steps_in_full,
+                read_in_full=tuple(self.coverage.read_in_full),
                 file_stamp=self._file_stamp(),
             )
         )

@@ -15,6 +15,7 @@ from tb_nanplugin._watch.protocol import CannotReplayError, Replayer, Rerun
 from tb_nanplugin._watch.replay.capsule import save_capsule
 from tb_nanplugin._watch.replay.lineage import FINITE_ON_CPU, Lineage, ReplayTimeoutError
 from tb_nanplugin._watch.replay.source import choose_source
+from tb_nanplugin._watch.replay.time_limit import time_limit
 
 BUDGET_BYTES = 1 << 30
 """The largest copy of the weights, per device, that `replay="auto"` will hold."""
@@ -76,6 +77,9 @@ class ReplayPolicy:
             self._voice.warn_once(f"there will be no replay: {obstacle}")
         return obstacle
 
+    def time_limit(self) -> contextlib.AbstractContextManager[None]:
+        return time_limit()
+
     def replay(self, replayer: Replayer, inquiry: SpellInquiry) -> Replay:
         spell = inquiry.spell
         if self._spent[spell.grave] >= MAX_REPLAYS:
@@ -91,7 +95,8 @@ class ReplayPolicy:
             return replace(found, spell=spell.id)
         capsule = self._capsule(replayer, spell)
         try:
-            result = self._meaning(replayer.rerun(inquiry), inquiry)
+            with time_limit():
+                result = self._meaning(replayer.rerun(inquiry), inquiry)
         except CannotReplayError as obstacle:  # It has cost next to nothing.
             return Replay("unavailable", str(obstacle), spell.id, capsule=capsule)
         except ReplayTimeoutError as error:

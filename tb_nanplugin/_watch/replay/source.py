@@ -20,9 +20,15 @@ _OUR_DIRECTORY = f"{Path(__file__).parents[2]}{os.sep}"
 
 
 class Frame(NamedTuple):
+    """One frame of a stack."""
+
     file: str
     line: int
     function: str
+
+
+def is_ours(file: str) -> bool:
+    return file.startswith(_OUR_DIRECTORY)
 
 
 def stack_between(innermost: FrameType | None, outermost: FrameType | None) -> list[Frame]:
@@ -30,7 +36,7 @@ def stack_between(innermost: FrameType | None, outermost: FrameType | None) -> l
     frames = []
     frame = innermost
     while frame is not None and frame is not outermost:
-        if not frame.f_code.co_filename.startswith(_OUR_DIRECTORY):
+        if not is_ours(frame.f_code.co_filename):
             frames.append(Frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
         frame = frame.f_back
     return frames
@@ -41,7 +47,7 @@ def choose_frame(frames: Sequence[Frame], plumbing: Sequence[str] = ()) -> Frame
 
     A library file whose path holds one of `plumbing` only dispatches ops, so its caller says more.
     """
-    frames = [frame for frame in frames if not frame.file.startswith(_OUR_DIRECTORY)]
+    frames = [frame for frame in frames if not is_ours(frame.file)]
     own = [frame for frame in frames if not _is_library(frame.file)]
     telling = [frame for frame in frames if not any(part in frame.file.replace(os.sep, "/") for part in plumbing)]
     return next(iter(own or telling or frames), None)

@@ -1,0 +1,84 @@
+"""Which steps are read in full, where an ordinary step is only a tripwire."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections import deque
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from tb_nanplugin._records.model import Split
+from tb_nanplugin._records.step import Layout, Step
+from tb_nanplugin._watch.options import Options
+
+DENSE_STEPS = 16
+"""At the start, and after a magnitude has moved: enough for a forecast."""
+SHARE_OF_TIME = 0.01
+
+_FIRST_STRIDE = 32
+_LONGEST_STRIDE = 4096
+_TIMINGS = 7
+_NOTABLE_MAGNITUDE = 256.0
+_NOTABLE_GROWTH = 2.0
+
+
+class ReadingSchedule:
+    """The schedule implements `Schedule`, by `every=`. With "auto" it times the steps that it hears of."""
+
+    def __init__(self, options: Options) -> None:
+        self.is_always = options.every == 1 or options.replay is False
+        self.is_harm_open = False
+        self._every = None if options.every == "auto" else options.every
+        self._stride = self._every or _FIRST_STRIDE
+        self._dense = 1 if self._every else DENSE_STEPS
+        """How many more training steps are read whatever their number."""
+        self._validations = 0
+        self._seconds: dict[bool, deque[float]] = {in_full: deque(maxlen=_TIMINGS) for in_full in (False, True)}
+        self._last_heard: float | None = None
+        self._peaks: WeakKeyDictionary[Layout, np.ndarray] = WeakKeyDictionary()
+
+    def is_due(self, split: Split, number: int) -> bool:
+        if split == "validation":  # On a grid of its own, since many batches share a step's number.
+            count = self._validations
+            return self.is_always or (count % self._every == 0 if self._every else count & (count - 1) == 0)
+        return self.is_always or self._dense > 0 or number % self._stride == 0
+
+    def read_everything(self) -> None:
+        self.is_always = True
+
+    def note_step(self, step: Step, is_harmful: bool) -> None:
+        now, earlier = time.perf_counter(), self._last_heard
+        # The time before a step that follows validation is not its own.
+        self._last_heard = now if step.split == "train" else None
+        if step.split == "validation":
+            self._validations += 1
+            return
+        self.is_harm_open, self._dense = is_harmful, max(0, self._dense - 1)
+        if self._every or self.is_always:
+            return
+        if self._has_moved(step):
+            self._dense = DENSE_STEPS
+        if earlier is not None:
+            self._seconds[step.in_full].append(now - earlier)
+        if (step.in_full or len(self._seconds[False]) < _TIMINGS) and all(self._seconds.values()):
+            self._stride = self._affordable_stride()
+
+    def _affordable_stride(self) -> int:
+        ordinary, full = (statistics.median(self._seconds[in_full]) for in_full in (False, True))
+        needed = (full - ordinary) / (SHARE_OF_TIME * max(ordinary, 1e-9))
+        return 1 << math.ceil(math.log2(min(max(needed, 2), _LONGEST_STRIDE)))
+
+    def _has_moved(self, step: Step) -> bool:
+        """Whether a large magnitude has outgrown all its earlier ones. That can happen only so often."""
+        if (peaks := self._peaks.get(step.layout)) is None:
+            # Gradients may carry a loss scale that doubles by design.
+            floors = [np.inf if tensor.role == "gradient" else _NOTABLE_MAGNITUDE for tensor in step.layout.tensors]
+            self._peaks[step.layout] = np.fmax(floors, step.magnitudes * _NOTABLE_GROWTH)
+            return False
+        if not (moved := step.magnitudes > peaks).any():
+            return False
+        peaks[moved] = step.magnitudes[moved] * _NOTABLE_GROWTH
+        return True

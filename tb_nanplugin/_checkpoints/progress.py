@@ -10,6 +10,8 @@ from typing import Any
 
 
 class ProgressBar:
+    """The bar of one scan."""
+
     def __init__(self, total: int) -> None:
         self._lock = threading.Lock()
         self._left = 0

@@ -12,6 +12,8 @@ Status = Literal["failed", "benign", "finite", "unknown"]
 
 @dataclass(frozen=True)
 class BadTensor:
+    """A stored tensor that holds NaN or Inf."""
+
     tensor: str
     alias: str | None
     """The user's own name for it, where the format keeps that apart from its key."""
@@ -26,6 +28,8 @@ class BadTensor:
 
 @dataclass
 class Checkpoint:
+    """What was found in one checkpoint, which may lie in several files."""
+
     path: str
     format: str | None = None
     status: Status = "unknown"
@@ -52,5 +56,7 @@ class Series:
 
 @dataclass(frozen=True)
 class Scan:
+    """The result of one scan."""
+
     checkpoints: list[Checkpoint]
     series: list[Series]

@@ -37,6 +37,8 @@ class UnreadableError(Exception):
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """A tensor in a file, whose elements are read only when its parts are iterated."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]

@@ -120,6 +120,7 @@ def silence(values):
         ({"is_first_step": True}, "input", [[-INF, 1], [2, 3]], project, "other", "given"),
         ({"is_first_step": True}, "input", [[-INF, 1], [2, 3]], silence, "pointwise", "layer"),
         ({}, "input", [[-INF, 1], [2, 3]], silence, "pointwise", "given"),
+        ({}, "input", [[-INF, 1], [2, 3]], np.square, "pointwise", "given"),
         ({"known": NEGINF}, "input", [[-INF, 1], [2, 3]], silence, "pointwise", "layer"),
         ({"is_first_step": True}, "target", [[-INF, 1], [2, 3]], silence, "pointwise", "given"),
         ({}, "state", [[INF, 1], [2, 3]], silence, "pointwise", "layer"),

@@ -13,6 +13,8 @@ import numpy as np
 
 
 class PickledDtype:
+    """This stands in for a pickled `numpy.dtype`."""
+
     def __init__(self, code: str, *_: object) -> None:
         self._code, self._byte_order = code, "="
 
@@ -26,6 +28,8 @@ class PickledDtype:
 
 
 class PickledArray:
+    """This stands in for a pickled `numpy.ndarray`."""
+
     def __init__(self, *_: object) -> None:
         self.array = np.empty(0, bool)
 

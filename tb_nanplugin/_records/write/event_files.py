@@ -84,6 +84,8 @@ class EventFiles(abc.ABC):
 
 
 class _DiskFiles(EventFiles):
+    """Files on a disk grow, and a lock keeps other processes out of their directory."""
+
     def __init__(self, logdir: str, rank: int | None) -> None:
         super().__init__(logdir, rank)
         self._directory = Path(logdir)

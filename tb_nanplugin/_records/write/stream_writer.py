@@ -12,6 +12,8 @@ from tb_nanplugin._records.series import BULK_PLUGIN, PLUGIN, READINGS_PLUGIN, E
 
 
 class Sink(Protocol):
+    """A sink takes a stream's entries: a watcher's own files, or the user's summary writer."""
+
     def write(self, entries: list[Entry], step: int, durable: bool) -> None: ...
 
     def close(self) -> None: ...

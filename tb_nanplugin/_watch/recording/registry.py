@@ -11,6 +11,8 @@ from tb_nanplugin._records.step import Layout
 
 
 class TensorRegistry:
+    """The registry gives each of a stream's tensors an id, in the order in which they are first seen."""
+
     def __init__(self) -> None:
         self.tensors: list[Tensor] = []
         self._places: dict[tuple[str, str, int], dict[str, int]] = {}

@@ -18,6 +18,8 @@ _PER_STEP = 256
 
 
 class FindingSampler:
+    """The sampler measures the bad tensors that are due, and holds the findings until they are written."""
+
     def __init__(self) -> None:
         self._bad_steps = np.zeros(0, np.int64)
         self._pending: list[Finding] = []

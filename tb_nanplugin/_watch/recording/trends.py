@@ -11,6 +11,8 @@ from tb_nanplugin._records.model import Tensor, Trend
 
 
 class TrendKeeper:
+    """The keeper adds the initial weights to the recent steps, and cuts trends out of both."""
+
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._tensors = tensors
         self._initial: list[Window] = []

@@ -256,15 +256,16 @@ class Lineage:
         birth = NO_BIRTH
         if index is not None:
             only_infinite = (NAN, NEW_BIRTH) not in taint.entries
-            deliberate = only_infinite and (site.kind in ("fill", "select") or self._only_moves_masks(sources))
             operands = tuple(
                 describe_operand(value.dtype, as_elements(value.fetch()), site.kind != "other", shape, index)
                 for value in inputs[:_MAX_OPERANDS]
             )
-            if not deliberate and (given := self._mistaken_for_mask(site, causes, operands)) is not None:
+            is_written_down = only_infinite and site.kind in ("fill", "select")
+            if not is_written_down and (given := self._mistaken_for_mask(site, causes, operands)) is not None:
                 self._births[birth := given].deliberate = False
             else:
                 birth = len(self._births)
+                deliberate = is_written_down or (only_infinite and self._only_moves_masks(sources))
                 self._add_birth(site, deliberate, result, elements, operands)
             taint.settle(birth)
         for hidden in gated.births:

@@ -128,7 +128,7 @@ def test_birth_in_a_metric_stops_nothing(driver, logdir):
     assert "/ ops.sum(y)" in run.origin.source.code
     assert causes(run) == ["metric_zero_by_zero"]
     assert "expected=" in " ".join(advice.text for advice in run.advice)
-    assert says(run, "the model is healthy")
+    assert says(run, "only a metric")
     assert run.attempts[0].last_step == len(HEALTHY) - 1
     assert trainer.is_finite()
 

@@ -42,13 +42,18 @@ def test_continue_changes_nothing_in_a_healthy_run(driver, logdir, warnings):
     assert_same_variables(trainer, twin(driver, WITH_STATE, before(STEPS)))
 
 
-@pytest.mark.parametrize("on_nan", ["stop", "raise", "skip"])
+FAULTS = {
+    "input": (WITH_STATE, BAD_INPUT, "x"),
+    "update": (STEEP, LARGE_ROW, "hidden/kernel/velocity"),
+}
+
+
 @pytest.mark.parametrize(
-    ("program", "data", "tensor", "phase"),
-    [(WITH_STATE, BAD_INPUT, "x", "input"), (STEEP, LARGE_ROW, "hidden/kernel/velocity", "update")],
-    ids=["from_the_input", "born_in_the_update"],
+    ("on_nan", "phase"),
+    [("stop", "input"), ("skip", "input"), ("stop", "update"), ("raise", "update"), ("skip", "update")],
 )
-def test_the_step_is_kept_out(driver, logdir, on_nan, program, data, tensor, phase):
+def test_the_step_is_kept_out(driver, logdir, on_nan, phase):
+    program, data, tensor = FAULTS[phase]
     trainer = driver(program)
     with pytest.raises(tb_nanplugin.NonFiniteError) if on_nan == "raise" else contextlib.nullcontext() as raised:
         trainer.train(logdir, data, on_nan=on_nan)

@@ -18,6 +18,8 @@ tf.config.set_visible_devices([], "GPU")
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )
+# Rewriting graphs that run five times takes a third of the time. tests/on_tensorflow leaves it on.
+tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
 
 OPS = SimpleNamespace(
     log=tf.math.log,

@@ -37,6 +37,7 @@ class ReportCheck:
         deciding = [each for each in self.truth.incidents if each.first.attempt == self.truth.deciding_attempt]
         self._check_status(deciding, [each for each in deciding if not all(map(self._was_missed, each.entries))])
         self._check_harmless()
+        self._check_mentions()
 
     def _was_missed(self, entry: Entry) -> bool:
         return entry.split == "train" and (entry.attempt, entry.step) in self.missed
@@ -59,7 +60,7 @@ class ReportCheck:
             return []
         incident, entry = found
         series = [incident, *self._recurrences(incident, reported["last_step"])]
-        findings.compare(f"lasting (step {origin['step']})", reported["lasting"], *series[-1].lasting)
+        findings.compare(f"lasting (step {origin['step']})", reported["lasting"], series[-1].lasting)
         ends = [series[-1].last.step]
         ends += [ends[0] - 1] * self._was_missed(series[-1].last)
         ends += [ends[0] + 1] * (bool(incident.damaged) and self.truth.program.validates_after(ends[0] + 1))
@@ -80,7 +81,7 @@ class ReportCheck:
             for each in self.truth.incidents
             if (each.first.attempt, each.first.split, each.birth.site)
             == (first.attempt, first.split, incident.birth.site)
-            if first.step < each.first.step <= last_step and False in each.lasting
+            if first.step < each.first.step <= last_step and not each.lasting
         ]
 
     def _check_status(self, incidents: list[Incident], seen: list[Incident]) -> None:
@@ -94,14 +95,12 @@ class ReportCheck:
             findings.compare("origin", run["origin"] and run["verdict"], None)
             return
         main = leading(seen or incidents)
-        lasting = {max(answers) for answers in ((a, b) for a in main.lasting for b in incidents[-1].lasting)}
-        findings.compare("status", run["status"], *("failed" if lasts else "recovered" for lasts in lasting))
-        if run["origin"] is None:
+        findings.compare("status", run["status"], "failed" if main.lasting else "recovered")
+        if not findings.require(run["origin"], "there is no origin"):
             return
         found = self._incident_at(run["origin"])
-        leaders = [main, *(each for each in seen if len(each.lasting) > 1 and run["status"] == "failed")]
         findings.require(
-            found is None or any(found[0] is each for each in leaders),
+            found is None or found[0] is main,
             f"the incident of step {run['origin']['step']} leads, but that of step {main.first.step} should",
         )
         own = next((each for each in run["incidents"] if each["origin"] == run["origin"]), None)
@@ -127,6 +126,16 @@ class ReportCheck:
                 set(value["kinds"]) <= kinds,
                 f"{value['tensor']} ({value['phase']}) held no harmless {value['kinds']} at step {value['first_step']}",
             )
+
+    def _check_mentions(self) -> None:
+        """What the run's own sentences repeat must be what its incidents say."""
+        verdict, incidents = self.run["verdict"], self.run["incidents"]
+        headlines = [incident["verdict"].partition(";")[0] for incident in incidents]
+        for sentence in [verdict, *self.run["facts"]]:
+            for mention in re.findall(r"first (?:NaN|[+-]Inf) [^;]*", sentence):
+                self.findings.require(mention.startswith(tuple(headlines)), f'"{mention}" is no incident')
+        if any(incident.first.attempt < self.truth.deciding_attempt for incident in self.truth.incidents):
+            self.findings.require("attempt 1" in verdict, "the verdict does not mention the harm before the restart")
         if claim := re.search(r"over steps? (\d+)(?: to (\d+))?", self.run["verdict"]):
             last = self.truth.entries[-1]
             is_within = int(claim[2] or claim[1]) <= last.step

@@ -115,6 +115,13 @@ def _came_back(subject: Subject, times: str | None, step: str) -> bool:
     )
 
 
+def _is_masked_out(subject: Subject) -> bool:
+    """Whether a row at fault has no label, so that a `where` keeps it from the loss."""
+    check = subject.check
+    labels = check.entry.passes[check.birth.pass_index]["y"][:, 0]
+    return any(math.isnan(labels[row % len(labels)]) for row in check.rows or ())
+
+
 def _never(subject: Subject) -> bool:
     """No generated program does this."""
     return False
@@ -152,13 +159,13 @@ RULES: list[tuple[str, Callable[..., bool]]] = [
     (r"born in the update", lambda s: s.check.birth.site == "update"),
     (r"the loss scaler skipped the update", lambda s: s.check.program.loop == "scaled" and "weight" not in s.damaged),
     (r"it came back(?: (\d+) times?)?, last at step (\d+)", _came_back),
-    (r"has lasted since", lambda s: True in s.series[-1].lasting),
+    (r"has lasted since", lambda s: s.series[-1].lasting),
     (r"ended in an exception", lambda s: any(entry.raised for entry in s.series[-1].entries)),
     (r"there before the first watched step", _never),
     (r"the replay differs", _never),
     (r"another worker|other workers|of the vmap", _never),
     (r"or more steps in a row", _never),
-    (r"a `where` kept the forward pass finite", _never),
+    (r"a `where` kept the forward pass finite", _is_masked_out),
     (r"a row that holds only -Inf", _never),
 ]
 

@@ -53,12 +53,10 @@ class Incident:
         return self.entries[-1]
 
     @property
-    def lasting(self) -> set[bool]:
-        """The answers that are true. Nothing tells whether harm in validation would have lasted, had the run gone on."""
-        if self.healed or (self.last.dropped and not self.only_metric):
-            return {False}
-        halted = self.first.split == "validation" and self.first.program.on_nan in ("stop", "raise")
-        return {True, False} if halted else {True}
+    def lasting(self) -> bool:
+        """Harm that ended the run lasts. A last step that `skip` dropped has left no damage."""
+        is_skipped = self.last.dropped and self.last.program.on_nan == "skip" and not self.only_metric
+        return not (self.healed or is_skipped)
 
     @property
     def damaged(self) -> set[str]:
@@ -135,5 +133,5 @@ class Truth:
 
 def leading(incidents: list[Incident]) -> Incident | None:
     """The first whose damage lasts, or else the first. A broken metric never hides lasting harm to the model."""
-    lasting = [incident for incident in incidents if incident.lasting == {True}]
+    lasting = [incident for incident in incidents if incident.lasting]
     return min(lasting, key=lambda incident: incident.only_metric, default=next(iter(incidents), None))

@@ -70,7 +70,7 @@ def sentences(count):
 def test_a_healthy_run_raises_no_alarm_and_its_roles_and_setting_are_found(train, logdir):
     run, state = train(train_step, first_state(), sentences(60))
     assert (run.status, run.forecasts, state.step) == ("finite", [], 60)
-    expected = {"framework": "jax", "optimizer": "adam", "learning_rate": 3e-3, "epsilon": 1e-8, "batch_size": 4}
+    expected = {"framework": "jax", "optimizer": "Adam", "learning_rate": 3e-3, "epsilon": 1e-8, "batch_size": 4}
     assert run.setting.items() >= (expected | {"dtype_policy": "float32", "compiled": True}).items()
     roles = {(tensor.name, tensor.role) for record in bulk_records(logdir, Catalogue) for tensor in record.tensors}
     assert roles >= {

@@ -1,21 +1,19 @@
 """Watches JAX step functions.
 
-A step is traced once (`graph`), its values are given names and roles (`ports`, `derivatives`, `plan`), and it is
-compiled again with a screen on each (`program`). `pipeline` reads the screens a few steps late, and `tape` keeps what
-it takes to run a step again for `replay`.
+A step is traced once (`observe/graph`), its values get names and roles (`names`, `observe/plan`), and it is compiled
+again with a screen on each and, where `on_nan` asks for one, a `guard` (`observe/program`). `steps` hands the readings
+to the core a few steps late, and `replay/tape` keeps what it takes to run a step again.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
-from tb_nanplugin._watch.protocol import Adapter
-from tb_nanplugin._watch.session import Session
+from tb_nanplugin._watch.protocol import Adapter, Core
 
 
-def attach(session: Session, models: Sequence[Any], optimizers: Sequence[Any]) -> Adapter:
+def attach(core: Core, models: Sequence[object], optimizers: Sequence[object]) -> Adapter:
     # Late, since `probe` imports this package wherever JAX is loaded, and needs only `marks`.
     from tb_nanplugin._adapters.jax.adapter import JaxAdapter
 
-    return JaxAdapter(session)
+    return JaxAdapter(core)

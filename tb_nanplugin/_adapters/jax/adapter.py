@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,25 +14,29 @@ from tb_nanplugin._adapters.jax.names import Ports, StatePairs, list_arguments, 
 from tb_nanplugin._adapters.jax.observe.wrapping import Knowledge, watched_step
 from tb_nanplugin._adapters.jax.steps import StepReporter
 from tb_nanplugin._records.model import Split
-from tb_nanplugin._watch.session import Session
+from tb_nanplugin._watch.protocol import Core, StepFunction
 
 _STAGES = ("trace", "lower", "eval_shape", "clear_cache")
-
-_originals: weakref.WeakKeyDictionary[Any, Callable[..., Any]] = weakref.WeakKeyDictionary()
+_UNSEEN = (
+    "a step that is called under jit, scan or vmap, or with jax_disable_jit, is not watched{}; "
+    "wrap the outermost compiled function"
+)
 
 
 class JaxAdapter:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._pipeline = StepReporter(session)
-        self._steps: list[Callable[..., Any]] = []
+    """The adapter finds the `jit` in a step, whatever is wrapped around it."""
 
-    def wrap(self, step: Callable[..., Any], state: Any) -> Callable[..., Any]:
-        # A step that an earlier watcher wrapped, as when a notebook cell is run again.
-        step = _originals.get(step, step) if inspect.isfunction(step) else step
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._reporter = StepReporter(core)
+        self._steps: list[StepFunction] = []
+
+    def wrap(self, step: StepFunction, state: Any) -> StepFunction:
+        core = self._core
         pairs = parse_state(state)
         inner = step.func if isinstance(step, functools.partial) else step
-        if self._session.options.on_nan == "skip" and not (pairs or self._steps or internals.nnx_inner_jit(inner)):
+        skips = core.guard.is_on and not core.guard.halts
+        if skips and not (pairs or self._steps or internals.nnx_inner_jit(inner)):
             raise ValueError(
                 'on_nan="skip" must be told which argument and which output carry the state: '
                 "wrap(step, state=(0, 0)) for `state, loss = step(state, batch)`. "
@@ -45,25 +48,20 @@ class JaxAdapter:
 
         @functools.wraps(step, updated=())
         def watched(*args: Any, **kwargs: Any) -> Any:
-            if self._pipeline.is_closed or jax.config.jax_disable_jit:
-                return step(*args, **kwargs)
-            if internals.is_tracing():
-                self._session.warn_once(
-                    "a step that is called under jit, scan or vmap is not watched; wrap the outermost"
-                )
+            if jax.config.jax_disable_jit or internals.is_tracing():
+                core.narrow(_UNSEEN.format(" or protected by on_nan" if core.guard.is_on else ""))
                 return step(*args, **kwargs)
             if prepare():
-                self._session.leave_loop()
+                core.leave_loop()
             return call(*args, **kwargs)
 
         vars(watched).update({name: getattr(step, name) for name in _STAGES if hasattr(step, name)})
-        _originals[watched] = step
         return watched
 
-    def close(self, error: BaseException | None = None) -> None:
-        self._pipeline.close()
+    def close(self, error: BaseException | None) -> None:
+        self._reporter.close(error)
 
-    def _stand_in(self, step: Callable[..., Any], pairs: StatePairs) -> tuple[Callable[..., Any], Callable[[], bool]]:
+    def _stand_in(self, step: StepFunction, pairs: StatePairs) -> tuple[StepFunction, Callable[[], bool]]:
         def split(learns: bool) -> Split:
             """Beside a step that trains, one that neither learns nor is said to carry state evaluates."""
             return "train" if learns or pairs or len(self._steps) == 1 else "validation"
@@ -77,14 +75,14 @@ class JaxAdapter:
             return functools.partial(call, *step.args, **step.keywords), prepare
         if jitted := internals.nnx_inner_jit(step):
             return self._nnx_stand_in(step, jitted, split)
-        with self._session.contained("only the arguments and results of this pmap are watched"):
+        with self._core.contained("this pmap could not be looked into"):
             if jitted := internals.pmap_as_jit(step):
                 knowledge.amend = lambda ports, leaves: setattr(ports, "has_device_axis", True)
-        return watched_step(self._pipeline, jitted or step, knowledge)
+        return watched_step(self._reporter, jitted or step, knowledge)
 
     def _nnx_stand_in(
-        self, step: Callable[..., Any], jitted: Callable[..., Any], split: Callable[[bool], Split]
-    ) -> tuple[Callable[..., Any], Callable[[], bool]]:
+        self, step: StepFunction, jitted: StepFunction, split: Callable[[bool], Split]
+    ) -> tuple[StepFunction, Callable[[], bool]]:
         """Flax hands the inner `jit` bare lists of arrays, so the names come from the modules themselves."""
         given: list[Any] = []
 
@@ -98,7 +96,7 @@ class JaxAdapter:
                 ports.outputs[index] = ports.inputs[source]
             ports.state_of = lambda results: None  # The modules are updated in place, and stay finite.
 
-        inner, prepare = watched_step(self._pipeline, jitted, Knowledge((), split, amend))
+        inner, prepare = watched_step(self._reporter, jitted, Knowledge((), split, amend))
 
         def call(*args: Any, **kwargs: Any) -> Any:
             given[:] = args, kwargs

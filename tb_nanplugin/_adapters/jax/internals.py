@@ -18,12 +18,20 @@ from tb_nanplugin._watch.patching import patched
 
 JAX_DIRECTORY = os.path.dirname(core.__file__) + os.sep
 
+Array = Any
+"""Of JAX or of NumPy, traced or not, or a Python number."""
+Equation = Any
+Jaxpr = Any
+"""A closed one."""
+Spec = Any
+"""A `PartitionSpec`."""
+
 Stack = tuple[tuple[CodeType, int], ...]
 """Code objects and instruction offsets, from the inside out."""
 
 
 class JitOptions(NamedTuple):
-    """For the flat arguments and results. None leaves a sharding to the compiler."""
+    """The options of a `jit`, for its flat arguments and results. None leaves a sharding to the compiler."""
 
     donated: tuple[int, ...] = ()
     in_shardings: tuple[Any, ...] | None = None
@@ -85,13 +93,13 @@ def is_tracing() -> bool:
     return not core.trace_state_clean()
 
 
-def stack_of(eqn: Any) -> Stack:
+def stack_of(eqn: Equation) -> Stack:
     """Where an equation was traced, as far out as the enclosing jaxpr. Only a text of this is public."""
     traceback = eqn.source_info.traceback
     return tuple(zip(*traceback.raw_frames(), strict=True)) if traceback else ()
 
 
-def call_site_of(eqn: Any) -> Stack:
+def call_site_of(eqn: Equation) -> Stack:
     """The part of the stack that an op shares with the ops of its derivative: all outside the `bind` that made it."""
     stack = stack_of(eqn)
     inside_jax = itertools.takewhile(lambda frame: frame[0].co_filename.startswith(JAX_DIRECTORY), stack)
@@ -104,14 +112,14 @@ def line_of(code: CodeType, offset: int) -> int:
     return next((line or 0 for start, end, line in code.co_lines() if start <= offset < end), code.co_firstlineno)
 
 
-def scopes_and_transforms(eqn: Any) -> tuple[list[str], list[str]]:
+def scopes_and_transforms(eqn: Equation) -> tuple[list[str], list[str]]:
     """An equation's `named_scope`s, and the transformations that made it. Their text does not tell them apart."""
     entries = eqn.source_info.name_stack.stack
     scopes = [entry.name for entry in entries if type(entry).__name__ == "Scope"]
     return scopes, [entry.name for entry in entries if type(entry).__name__ == "Transform"]
 
 
-def scan_counts(eqn: Any) -> tuple[int, int]:
+def scan_counts(eqn: Equation) -> tuple[int, int]:
     """How many of a `scan`'s operands are constants, and how many are the carry."""
     if "ft_in" not in eqn.params:  # Before JAX 0.11.
         return eqn.params["num_consts"], eqn.params["num_carry"]
@@ -119,6 +127,6 @@ def scan_counts(eqn: Any) -> tuple[int, int]:
     return len(constants), len(carry)
 
 
-def concrete_array(value: Any) -> Any:
+def concrete_array(value: Array) -> Array:
     """Inside an eager `shard_map`, all devices' values joined on the first axis. Any other value as it is."""
     return value.val if isinstance(value, jax.core.Tracer) else value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,15 +11,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from tb_nanplugin._adapters.jax.internals import Array
 from tb_nanplugin._adapters.jax.observe.derivatives import Derivatives
 from tb_nanplugin._adapters.jax.observe.graph import Graph
 from tb_nanplugin._records.model import Role
+from tb_nanplugin._watch.protocol import SavedVariable
 
 StatePairs = tuple[tuple[int, int | None], ...]
 Keys = tuple[str, ...]
 
 _BOXED = jax.tree_util.GetAttrKey("value")  # As in Flax's variables. It adds nothing to a name.
 _DEEPEST_STATE = 3
+_BATCH_ROLES = ("input", "target")
 _HOW = "as in state=(0, 0) for `state, loss = step(state, batch)`"
 
 
@@ -32,6 +36,8 @@ class Ports:
 
     inputs: list[str]
     outputs: list[str]
+    arity: int
+    """How many of `inputs` are the step's own. A view from outside takes the step's results after them."""
     carried: dict[int, int] = field(default_factory=dict)
     """For each result that is state, the argument that it replaces."""
     input_roles: dict[int, Role] = field(default_factory=dict)
@@ -44,18 +50,37 @@ class Ports:
     has_layers: bool = False
     """The step's layers open a `LAYER_SCOPE`, and what lies outside them all is the loss."""
 
-    def of_first(self, count: int) -> Ports:
-        """With only so many arguments."""
-        roles = {index: role for index, role in self.input_roles.items() if index < count}
-        return replace(self, inputs=self.inputs[:count], input_roles=roles)
+    going_on: set[int] = field(default_factory=set)
+    """The state that moves on even in a dropped step, such as a seed or a loss scale."""
+    stand_ins: dict[int, int] = field(default_factory=dict)
+    """For a result that a dropped step must not return, another that takes its place and is not watched."""
+    unchanged: set[int] = field(default_factory=set)
+    """The state that a view from outside saw come back as it went in."""
+    saved_variables: Callable[[Sequence[Array]], Sequence[SavedVariable]] | None = None
+    """From the flat arguments, those for a capsule, where a trainer has an order of its own."""
+
+    @functools.cached_property
+    def batch(self) -> list[int]:
+        """The arguments that are no variables."""
+        state = set(self.carried.values())
+        return [i for i in range(self.arity) if i not in state and self.input_roles.get(i, "input") in _BATCH_ROLES]
+
+    def without_results(self) -> Ports:
+        """Those of the step itself, from those of a view from outside."""
+        roles = {index: role for index, role in self.input_roles.items() if index < self.arity}
+        return replace(self, inputs=self.inputs[: self.arity], input_roles=roles)
 
 
 class Leaf(NamedTuple):
+    """An array's place in a pytree."""
+
     keys: Keys
     shape: tuple[int, ...]
 
 
 class Argument(NamedTuple):
+    """One argument of a call, with its leaves."""
+
     position: int | None
     name: str
     first: int
@@ -121,10 +146,8 @@ def find_ports(
     arguments: Sequence[Argument], results: Sequence[Leaf], declared: StatePairs, flow: tuple[Graph, Derivatives] | None
 ) -> Ports:
     """Takes the declared state, and each other argument that comes back in the same form and by a likely way."""
-    ports = Ports(
-        ["/".join((argument.name, *leaf.keys)) for argument in arguments for leaf in argument.leaves],
-        [_result_name(leaf.keys) for leaf in results],
-    )
+    inputs = ["/".join((argument.name, *leaf.keys)) for argument in arguments for leaf in argument.leaves]
+    ports = Ports(inputs, [_result_name(leaf.keys) for leaf in results], len(inputs))
     subtrees = _subtrees(results)
     found: dict[int, tuple[Argument, list[int]]] = {}
 

@@ -11,6 +11,7 @@ from jax.extend import core
 from tb_nanplugin._adapters.jax.observe.graph import Graph
 from tb_nanplugin._adapters.jax.observe.marks import is_inexact
 from tb_nanplugin._adapters.jax.observe.program import Program
+from tb_nanplugin._watch.protocol import TrainingSetting
 
 _OPTIMIZERS_BY_SLOTS = (
     ({"mu", "nu"}, "adam"),
@@ -21,29 +22,31 @@ _OPTIMIZERS_BY_SLOTS = (
 )
 
 
-def describe_program(program: Program, leaves: Sequence[Any]) -> dict[str, Any]:
+def describe_program(program: Program, leaves: Sequence[Any]) -> TrainingSetting:
     plan, devices = program.plan, program.placement.devices
     slots = {part for tap in program.variables if tap.role == "slot" for part in tap.name.split("/")}
     injected = {
-        name.rpartition("/")[2]: float(f"{np.asarray(leaf).item():.6g}")
+        name.rpartition("/")[2]: np.asarray(leaf).item()
         for name, leaf in zip(plan.ports.inputs, leaves, strict=False)
         if name.endswith(("hyperparams/learning_rate", "hyperparams/eps")) and np.size(leaf) == 1
     }
-    batches = [index for index in range(len(plan.graph.inputs)) if index not in plan.ports.carried.values()]
-    shapes = [(plan.graph.avals[plan.graph.inputs[i]].shape, program.placement.local_shape(i)) for i in batches]
+    shapes = [
+        (plan.graph.avals[plan.graph.inputs[i]].shape, program.placement.local_shape(i)) for i in plan.ports.batch
+    ]
     replicas = max((whole[0] // part[0] for whole, part in shapes if whole and part[0]), default=1)
-    return {
-        "framework": "jax",
-        "device_kind": devices[0].platform.upper() if devices[0].platform == "cpu" else devices[0].device_kind,
-        "devices": len(devices),
-        "replicas": replicas,
-        "driver": None if devices[0].platform == "cpu" else " ".join(devices[0].client.platform_version.split()),
-        "dtype_policy": _dtype_policy(program),
-        "optimizer": next((name for needed, name in _OPTIMIZERS_BY_SLOTS if needed <= slots), None),
-        "learning_rate": injected.get("learning_rate", _only(_learning_rates(program))),
-        "epsilon": injected.get("eps", _only(_epsilons(program))),
-        "batch_size": program.batch_size and program.batch_size * replicas,
-    }
+    return TrainingSetting(
+        framework="jax",
+        device_kind=devices[0].platform.upper() if devices[0].platform == "cpu" else devices[0].device_kind,
+        driver=None if devices[0].platform == "cpu" else " ".join(devices[0].client.platform_version.split()),
+        devices=len(devices),
+        replicas=replicas,
+        rows_per_replica=program.batch_size,
+        dtype_policy=_dtype_policy(program),
+        compiled=program.is_compiled,
+        optimizer=next((name for needed, name in _OPTIMIZERS_BY_SLOTS if needed <= slots), None),
+        learning_rate=injected.get("learning_rate", _only(_learning_rates(program))),
+        epsilon=injected.get("eps", _only(_epsilons(program))),
+    )
 
 
 def _dtype_policy(program: Program) -> str | None:
@@ -79,7 +82,7 @@ def _epsilons(program: Program) -> Iterator[float | None]:
 def _constant_in(graph: Graph, value: int) -> float | None:
     maker = graph.makers[value]
     constants = [var.val for var in maker.eqn.invars if isinstance(var, core.Literal)] if maker else []
-    return float(f"{np.real(constants[0]).item():.6g}") if constants else None
+    return float(np.real(constants[0]).item()) if constants else None
 
 
 def _only(values: Iterator[Any]) -> Any:

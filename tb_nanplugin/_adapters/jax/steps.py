@@ -1,56 +1,56 @@
-"""Dispatches watched steps without waiting for them, and hands each to the session once its readings are there."""
+"""Dispatches watched steps without waiting for them, and hands each to the core once its readings are there."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import sys
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
 import jax
-import numpy as np
 
-from tb_nanplugin._adapters.jax.observe.flight import Flight, Position, Retrace, split_readings
-from tb_nanplugin._adapters.jax.observe.placement import on_host
-from tb_nanplugin._adapters.jax.observe.program import DROPPED, READINGS, Guard, Program
-from tb_nanplugin._adapters.jax.replay.replayer import obstacle_to_replay
-from tb_nanplugin._adapters.jax.replay.tape import Tape
+from tb_nanplugin._adapters.jax.internals import Array
+from tb_nanplugin._adapters.jax.observe.flight import Flight, Occasion, Standstill, initial_step
+from tb_nanplugin._adapters.jax.observe.program import DROPPED, READINGS, Program
+from tb_nanplugin._adapters.jax.replay.replayer import Retrace, obstacle_to_replay, undisturbed
+from tb_nanplugin._adapters.jax.replay.tape import Recording, Tape
 from tb_nanplugin._adapters.jax.setting import describe_program
-from tb_nanplugin._diagnosis.error import NonFiniteError
-from tb_nanplugin._records.measure import measure
-from tb_nanplugin._records.model import Measurement, Role
-from tb_nanplugin._records.step import Step
-from tb_nanplugin._watch.session import Session
+from tb_nanplugin._records.model import Role
+from tb_nanplugin._watch.protocol import Core, NonFiniteError, TrainingSetting, describe_error
 
 MAX_STEPS_IN_FLIGHT = 8
 
-_GUARDS: dict[str, Guard] = {"continue": None, "skip": "skip", "stop": "latch", "raise": "latch"}
+_NO_STATE = "the weights were not found among this step's results, so they are not read after it"
 
 
 class StepReporter:
-    def __init__(self, session: Session) -> None:
-        self.session = session
-        self.guard = _GUARDS[session.options.on_nan]
-        self.position: Position = (None, None)
-        """Of the next step, where a caller knows it."""
-        self.setting: dict[str, Any] = {}
-        """What a caller knows better than the step's graph."""
-        self.is_closed = False
+    """The reporter of one watcher serves all its wrapped steps, in the order in which they are called."""
+
+    def __init__(self, core: Core) -> None:
+        self.core = core
+        self.occasion = Occasion()
+        """Of the next step."""
+        self.setting = TrainingSetting()
+        """What a trainer knows better than the step's graph."""
+        self.noted_error: BaseException | None = None
+        """The last exception that was put down to a step."""
         self._flights: deque[Flight] = deque()
-        self._tape = Tape()
-        self._obstacles: dict[Program, str | None] = {}
-        self._weights: dict[str, float] = {}
+        self._tape = Tape(core.replays.budget_bytes)
+        self._refusals: dict[Program, str | None] = {}
+        self._standstill = Standstill()
         self._introduced: set[str] = set()
-        self._latches: dict[tuple[Any, ...], Any] = {}
-        self._latest: tuple[Program, Sequence[Any]] | None = None
+        self._is_described = False
+        self._latches: dict[tuple[jax.Device, ...], Array] = {}
+        self._latest: tuple[Program, Sequence[Array]] | None = None
         self._is_alone = jax.process_count() == 1
         if not self._is_alone:
-            session.rank = jax.process_index()
+            core.join(jax.process_index(), jax.process_count())
         atexit.register(self._close_at_exit)
 
-    def known_variables(self, leaves: Sequence[Any]) -> dict[int, tuple[str, Role]]:
+    def known_variables(self, leaves: Sequence[Array]) -> dict[int, tuple[str, Role]]:
         """The names and roles of those that are variables of the last training step, which has screened them."""
         if self._latest is None:
             return {}
@@ -58,128 +58,165 @@ class StepReporter:
         taps = {id(_alive(results[tap.output])): tap for tap in program.variables if tap.output is not None}
         return {i: (tap.name, tap.role) for i, leaf in enumerate(leaves) if (tap := taps.get(id(leaf)))}
 
-    def introduce(self, program: Program, leaves: Sequence[Any], is_compiled: bool) -> None:
-        """TapedCall it before a new program's first step."""
-        session, plan = self.session, program.plan
-        sizes = [plan.graph.avals[plan.graph.inputs[index]].dtype.itemsize for index in plan.ports.carried.values()]
-        shapes = [program.placement.local_shape(index) for index in plan.ports.carried.values()]
-        obstacle = obstacle_to_replay(program) if session.options.replay is not False else "it is turned off"
-        if obstacle and session.options.replay is not False:
-            session.warn_once(f"there will be no replay: {obstacle}")
-        elif not session.arms_replay(
-            sum(size * int(np.prod(shape)) for size, shape in zip(sizes, shapes, strict=True))
-        ):
-            obstacle = obstacle or "a copy of the state is over the memory budget"
-        self._obstacles[program] = obstacle
-        if plan.split == "validation":
+    def introduce(self, program: Program, leaves: Sequence[Array]) -> None:
+        """Call it before a new program's first step."""
+        core = self.core
+        self._refusals[program] = core.replays.refusal(program.state_bytes, obstacle_to_replay(program))
+        if program.plan.split == "validation":
             return
-        if self.guard and not program.guard:
-            session.warn_once("no state was found among this step's results, so a harmful update cannot be kept out")
-        if not self._introduced:
-            with session.contained("the run's setting could not be recorded"):
-                session.describe(describe_program(program, leaves) | {"compiled": is_compiled} | self.setting)
-        names = {tap.name for tap in program.variables}
-        is_new = not names <= self._introduced
-        self._introduced |= names | {""}
-        if names and (is_new or program.guard):
-            readings = program.read_variables(leaves)
-            if is_new:
-                self._observe_initial(program, leaves, readings)
+        if not program.plan.has_state and program.plan.ports.outputs:
+            core.narrow(_NO_STATE + (", and on_nan cannot keep a harmful update out" if core.guard.is_on else ""))
+        if not self._is_described:
+            self._is_described = True
+            with core.contained("the run's setting could not be recorded"):
+                known = {key: value for key, value in vars(self.setting).items() if value is not None}
+                core.describe(replace(describe_program(program, leaves), **known))
+        if not (names := {tap.name for tap in program.variables}) <= self._introduced:
+            with undisturbed():
+                step = initial_step(core.steps.current, program, leaves)
+                self._introduced |= names
+                self._standstill.note(step)
+                core.observe_initial(step)
 
     def prepare(self) -> bool:
-        """TapedCall it before each step, while the state is still the caller's. Returns whether to stop."""
+        """Call it before each step, while the state is still the caller's. Returns whether to stop."""
         if self._tape.is_full:  # All land first, so that there are never two copies of the state.
             return self.land_all()
-        return self.guard is not None and self.land(MAX_STEPS_IN_FLIGHT - 1)
+        if not (self.core.guard.is_on and self._flights):
+            return False
+        # No step may follow a harmful one, and only a latch sees to that on the device.
+        must_wait = self.core.guard.halts and not self._flights[-1].program.latches
+        return self.land(0 if must_wait else MAX_STEPS_IN_FLIGHT - 1)
 
-    def dispatch(self, program: Program, leaves: Sequence[Any], retrace: Retrace | None = None) -> Sequence[Any]:
-        """The step's own flat results."""
-        devices = tuple(program.placement.devices)
-        if program.guard == "latch":
+    def dispatch(self, program: Program, leaves: Sequence[Array], retrace: Retrace | None = None) -> Sequence[Array]:
+        """Returns the step's own flat results."""
+        core, devices = self.core, tuple(program.placement.devices)
+        if program.latches:
             latch = self._latches.get(devices)
-            leaves = [*leaves, program.placement.replicate(np.False_) if latch is None else latch]
-        recording: Any = self._obstacles[program] or "the step's arguments could not be kept"
-        if not self._obstacles[program]:
-            with self.session.contained("a step could not be kept for a replay"):
-                recording = self._tape, self._tape.record(program, leaves)
-        results = program.run(*leaves)
-        if program.guard == "latch":
+            leaves = [*leaves, program.open_latch if latch is None else latch]
+        recording = self._record(program, leaves)
+        try:
+            results = program.run(*leaves)
+        except Exception as error:
+            self._report_exception(error, program, leaves, recording)
+            raise
+        if program.latches:
             self._latches[devices] = results[DROPPED]
-        with self.session.contained("a step could not be watched"):
-            if not isinstance(recording, str) and not retrace:
-                self._tape.add_results(recording[1], results)
-            self._flights.append(Flight(self.session, program, leaves, results, recording, self.position, retrace))
         if program.plan.split == "train":
-            self.session.step += 1
-            self._latest = (
-                program,
-                results if self.guard else [result is not None and weakref.ref(result) for result in results],
-            )
-        if self.guard is None:  # Nothing can raise, so the host may as well work while the device does.
-            self.land(MAX_STEPS_IN_FLIGHT)
+            held = results if core.guard.is_on else [result is not None and weakref.ref(result) for result in results]
+            self._latest = program, held
+        number = core.steps.take(program.plan.split)
+        with core.reading("a step could not be watched", number):
+            if isinstance(recording, Recording) and not retrace:
+                self._tape.add_results(recording.call, results)
+            self._flights.append(Flight(number, program, leaves, results, recording, self.occasion, retrace))
+        if not core.guard.is_on:  # Nothing can raise, so the host may as well work while the device does.
+            self.land(MAX_STEPS_IN_FLIGHT, spared=1)
+        if program.plan.split == "validation":
+            core.await_validation()
         return results[:READINGS]
+
+    def last_returned_nothing(self, leaves: Sequence[Array]) -> None:
+        """The caller has got an exception for the step that was just dispatched with these arguments."""
+        self._flights[-1].return_nothing(leaves)
+        self._latest = None
+        self._latches.clear()
+
+    def was_dropped(self) -> bool:
+        """Waits for the last step that was dispatched."""
+        return bool(self._flights) and self._flights[-1].is_dropped
+
+    def land(self, most: int = 0, spared: int = 0) -> bool:
+        """Observes the steps that are done, and waits until at most so many are left. Returns whether to stop.
+
+        The newest are `spared` while the caller may still look at their results, and raise an exception over them.
+        """
+        flights = self._flights
+        # Processes must all leave at the same step, so there the wait alone decides.
+        while len(flights) > most or (self._is_alone and len(flights) > spared and flights[0].has_landed):
+            flight = flights.popleft()
+            try:
+                stops = self._observe(flight)
+            except NonFiniteError as error:
+                if self._latest:
+                    error.state = self._latest[0].plan.ports.state_of(self._latest[1])
+                self._halt_at(flight)
+                raise
+            if stops:
+                self._halt_at(flight)
+                return True
+        return False
 
     def land_all(self) -> bool:
         """Waits for all steps, and lets go of what was kept to run them again. Returns whether to stop."""
         try:
             return self.land()
         finally:
-            self._tape = Tape()
+            self._tape = Tape(self.core.replays.budget_bytes)
 
-    def close(self) -> None:
-        atexit.unregister(self._close_at_exit)
-        self.is_closed = True
-        try:
+    def end_with(self, error: BaseException | None) -> None:
+        """Lands all steps, and puts an exception of the user's down to the last. It goes before one of ours."""
+        if not isinstance(error, Exception) or isinstance(error, NonFiniteError) or error is self.noted_error:
             self.land_all()
+            return
+        self.noted_error = error
+        if self._flights:
+            self._flights[-1].raised = describe_error(error)
+        with contextlib.suppress(NonFiniteError):
+            self.land_all()
+
+    def close(self, error: BaseException | None) -> None:
+        atexit.unregister(self._close_at_exit)
+        try:
+            self.end_with(error)
         finally:
-            self._latest = None
-            self._obstacles.clear()
+            self._latest = self.noted_error = None
+            self._refusals.clear()
 
     def _close_at_exit(self) -> None:
         with contextlib.suppress(NonFiniteError):
-            self.close()
+            self.close(getattr(sys, "last_value", None))  # The exception that ends the program, if one does.
 
-    def land(self, most: int = 0) -> bool:
-        """Observes the steps that are done, and waits until at most so many are left. Returns whether to stop."""
-        flights = self._flights
-        # Processes must all leave at the same step, so there the wait alone decides.
-        while flights and (len(flights) > most or (self._is_alone and flights[0].has_landed)):
-            flight, stops = flights.popleft(), False
-            try:
-                with self.session.contained("a step could not be read"), jax.transfer_guard("allow"):
-                    stops = self.session.observe(flight.to_step(self._weights), flight.replay)
-            except NonFiniteError as error:
-                if self._latest:
-                    error.state = self._latest[0].plan.ports.state_of(self._latest[1])
-                self._abandon(flight)
-                raise
-            if stops:
-                self._abandon(flight)
-                return True
-            if not flight.has_rerun:
-                self._tape.rest()
-        return False
+    def _record(self, program: Program, leaves: Sequence[Array]) -> Recording | str:
+        """Where the step can be run again from, or else why it cannot."""
+        if refusal := self._refusals[program]:
+            return refusal
+        with self.core.contained("a step could not be kept for a replay"):
+            return Recording(self._tape, self._tape.record(program, leaves))
+        return "the step's arguments could not be kept"
 
-    def _abandon(self, last: Flight) -> None:
-        """The latch has kept the later steps from changing anything, so they do not count."""
-        if last.program.guard == "latch":
-            self.session.step = last.number + 1
-        self._flights.clear()
+    def _report_exception(
+        self, error: Exception, program: Program, leaves: Sequence[Array], recording: Recording | str
+    ) -> None:
+        """A check or a callback may have raised it over a NaN. Without them the step runs through, and can be read."""
+        if not isinstance(error, FloatingPointError) and not program.speaks:
+            return
+        number = self.core.steps.take(program.plan.split)
+        with self.core.reading("a step that raised an exception could not be read", number), undisturbed():
+            if isinstance(recording, Recording):
+                leaves = recording.arguments()
+            self._flights.append(Flight(number, program, leaves, program.run_again(leaves), recording, self.occasion))
+            self.last_returned_nothing(leaves)
+        self.end_with(error)
+
+    def _observe(self, flight: Flight) -> bool:
+        stops = False
+        with self.core.reading("a step could not be read", flight.number), undisturbed():
+            stops = self.core.observe(flight.to_step(self._standstill), flight.replayer())
+        if not flight.has_rerun:
+            self._tape.rest()
+        return stops
+
+    def _halt_at(self, last: Flight) -> None:
+        if last.program.latches and last.is_dropped:  # The later steps have changed nothing, so they do not count.
+            self.core.steps.give_back(last.number)
+            self._flights.clear()
+        while self._flights:
+            with contextlib.suppress(NonFiniteError):
+                self._observe(self._flights.popleft())
         self._latches.clear()
-        self._tape = Tape()
-
-    def _observe_initial(self, program: Program, leaves: Sequence[Any], readings: Any) -> None:
-        taps, placement = program.variables, program.placement
-        magnitudes, kinds = split_readings(readings)
-        self._weights |= {tap.name: magnitude for tap, magnitude in zip(taps, magnitudes[0], strict=True)}
-
-        def look(position: int) -> Measurement:
-            tap, device = taps[position % len(taps)], placement.names[position // len(taps)]
-            return measure(on_host(placement.part_of(leaves[tap.like or 0], tap, device)))
-
-        bad = kinds.ravel() if kinds.any() else None
-        self.session.observe_initial(Step(self.session.step, program.layout_of(taps), magnitudes.ravel(), bad, look))
+        self._tape = Tape(self.core.replays.budget_bytes)
 
 
-def _alive(result: Any) -> Any:
+def _alive(result: Array) -> Array:
     return result() if isinstance(result, weakref.ref) else result

@@ -15,6 +15,8 @@ _AVERAGING = _TRACELESS | {"div", "mul", "reduce_sum", "broadcast_in_dim", "resh
 
 
 class Derivatives:
+    """The derivatives that a step takes, and what follows from them."""
+
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._outputs = set(graph.outputs)

@@ -4,149 +4,221 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
+from tb_nanplugin._adapters.jax.internals import Array
 from tb_nanplugin._adapters.jax.observe.placement import on_host, shards_of
-from tb_nanplugin._adapters.jax.observe.plan import VARIABLE_ROLES, Tap
-from tb_nanplugin._adapters.jax.observe.program import DROPPED, READINGS, Program
-from tb_nanplugin._adapters.jax.replay.replayer import replay_step
-from tb_nanplugin._adapters.jax.replay.tape import Tape, TapedCall
+from tb_nanplugin._adapters.jax.observe.plan import Tap
+from tb_nanplugin._adapters.jax.observe.program import DROPPED, LEFT, READINGS, Program
+from tb_nanplugin._adapters.jax.replay.replayer import Retrace, StepReplayer
+from tb_nanplugin._adapters.jax.replay.tape import Recording
 from tb_nanplugin._adapters.jax.screen.reduction import KINDS, MAGNITUDE
 from tb_nanplugin._records.measure import measure
-from tb_nanplugin._records.model import Measurement, Replay, Spell, Update
+from tb_nanplugin._records.model import VARIABLE_ROLES, BatchPart, Measurement, Update
 from tb_nanplugin._records.step import Step
-from tb_nanplugin._watch.session import Session
 
 _SMALL_RESULT = 1 << 16
 
-Position = tuple[int | None, int | None]
-"""An epoch and a batch, as a progress bar counts them."""
 
-Retrace = Callable[[Sequence[Any]], tuple[Program, Sequence[Any]]]
-"""For a step that is watched only from outside: from a call's arguments, the step's real program and its arguments."""
+@dataclass(frozen=True)
+class Occasion:
+    """What a trainer knows about one call of the step."""
+
+    epoch: int | None = None
+    batch: int | None = None
+    locate: Callable[[BatchPart, Sequence[Array] | None], BatchPart] | None = None
+    """Finds a part's rows in the user's arrays. It takes the batch's leaves, if they are still held."""
 
 
-def split_readings(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The magnitudes and the kinds, as devices × taps."""
-    return rows[..., MAGNITUDE].astype(np.float64), rows[..., KINDS].astype(np.uint8)
+class Standstill:
+    """A standstill of the weights and slots shows that something, such as a loss scaler, has withheld an update."""
+
+    def __init__(self) -> None:
+        self._before: dict[tuple[str, str], float] = {}
+        self._pending: dict[object, Step] = {}
+
+    def note(self, step: Step) -> None:
+        """Takes readings of variables that were left as they were read."""
+        self._pending.pop(step.layout, None)  # Only a step with a bad gradient pays for reading them by name.
+        self._pending[step.layout] = step
+
+    def is_shown_by(self, step: Step, positions: Sequence[int]) -> bool:
+        """Whether all these variables have exactly the magnitudes that they had before."""
+        for earlier in self._pending.values():
+            readings = zip(earlier.layout.tensors, earlier.magnitudes.tolist(), strict=True)
+            self._before |= {(each.name, each.device): size for each, size in readings if each.role in VARIABLE_ROLES}
+        self._pending.clear()
+        tensors = step.layout.tensors
+        return bool(positions) and all(
+            self._before.get((tensors[p].name, tensors[p].device)) == step.magnitudes[p] for p in positions
+        )
+
+
+def initial_step(number: int, program: Program, leaves: Sequence[Array]) -> Step:
+    """The variables among a call's arguments."""
+    taps, placement = program.variables, program.placement
+    magnitudes, kinds = _split(program.read_variables(leaves))
+
+    def look(position: int) -> Measurement:
+        tap, device = taps[position % len(taps)], placement.names[position // len(taps)]
+        return measure(on_host(placement.part_of(leaves[tap.like or 0], tap, device)))
+
+    return Step(
+        number,
+        program.layout_of(taps),
+        magnitudes.ravel(),
+        kinds.ravel() if kinds.any() else None,
+        look,
+        is_constant=lambda position: program.plan.is_constant(taps[position % len(taps)]),
+    )
 
 
 class Flight:
+    """A flight holds one step's readings on the device, and what it takes to look at its values afterwards."""
+
     def __init__(
         self,
-        session: Session,
+        number: int,
         program: Program,
-        leaves: Sequence[Any],
-        results: Sequence[Any],
-        recording: tuple[Tape, TapedCall] | str,
-        position: Position,
-        retrace: Retrace | None,
+        leaves: Sequence[Array],
+        results: Sequence[Array],
+        recording: Recording | str,
+        occasion: Occasion,
+        retrace: Retrace | None = None,
     ) -> None:
         """`recording` is where the step can be run again from, or else why it cannot."""
-        self.program, self.number = program, session.step
-        self.has_rerun = False
-        self._session, self._recording, self._position, self._retrace = session, recording, position, retrace
-        self._readings, self._dropped = results[READINGS], results[DROPPED]
+        self.number, self.program = number, program
+        self.raised: str | None = None
+        self._recording, self._occasion, self._retrace = recording, occasion, retrace
+        self._readings, self._left, self._dropped = results[READINGS], results[LEFT], results[DROPPED]
         self._readings.copy_to_host_async()
-        self._kinds = np.empty(0, np.uint8)
-        self._revealed: tuple[dict[int, Any], dict[int, Any]] | None = None
+        self._rows = np.empty(0)
+        self._kinds_as_given: np.ndarray | None = None
+        self._revealed: tuple[dict[int, Array], dict[int, Array]] | None = None
+        self._batch: dict[int, Array] = {}
+        if isinstance(recording, str):  # A loader may fill the same buffer again.
+            given = program.plan.ports.batch
+            self._batch = {i: leaves[i].copy() if isinstance(leaves[i], np.ndarray) else leaves[i] for i in given}
         # Weakly where it is large, or the steps in flight would each keep a state alive.
-        self._at_hand: dict[Tap, Any] = {}
-        for tap in program.plan.taps:
-            if tap.input is not None and isinstance(recording, str):
-                leaf = leaves[tap.input]
-                self._at_hand[tap] = leaf.copy() if isinstance(leaf, np.ndarray) else leaf
-            elif tap.output is not None and tap.role not in VARIABLE_ROLES:
-                result = results[tap.output]
-                self._at_hand[tap] = result if result.size <= _SMALL_RESULT else weakref.ref(result)
+        self._results = {
+            index: results[index] if results[index].size <= _SMALL_RESULT else weakref.ref(results[index])
+            for index in program.passing_results
+        }
 
     @property
     def has_landed(self) -> bool:
         return self._readings.is_ready()
 
-    def to_step(self, weights_before: dict[str, float]) -> Step:
-        """Waits for the readings. Keeps `weights_before`, the magnitudes by name, up to date."""
-        plan = self.program.plan
-        magnitudes, kinds = split_readings(self.program.placement.rows(self._readings))
-        update: Update = "dropped" if self._dropped is not None and bool(self._dropped) else "applied"
-        weights = {plan.taps[index].name: magnitudes[0, index] for index in plan.weights}
-        if is_bad := kinds.any():
-            bad = {tap.role for tap in self._bad_taps(kinds)}
-            if update == "dropped" and bad & {"loss", "gradient"}:
-                # The variables were read before the guard put the old ones back.
-                unseen = [tap.output in plan.ports.carried for tap in plan.taps]
-                kinds[:, unseen] = 0
-            elif update == "applied" and "gradient" in bad and weights and weights.items() <= weights_before.items():
-                update = "scaler_skipped"
-        if update != "dropped":
-            weights_before.update(weights)
-        self._kinds = kinds
-        return Step(
-            self.number,
-            self.program.layout,
-            magnitudes.ravel(),
-            kinds.ravel() if is_bad else None,
-            self._measure,
-            plan.split,
-            update,
-            *self._position,
-            self.program.batch_size,
-        )
+    @property
+    def has_rerun(self) -> bool:
+        return isinstance(self._recording, Recording) and self._recording.was_used
 
-    def replay(self, spell: Spell) -> Replay:
-        if isinstance(self._recording, str):
-            return Replay("unavailable", self._recording)
-        tape, call = self._recording
-        self.has_rerun = True
-        program = self.program
-        leaves: Sequence[Any] = tape.arguments(call)
-        # The first that was harmed: a variable that comes after it may have been bad for long.
-        harmed = [tap for tap in self._bad_taps(self._kinds) if tap.role in spell.reached]
-        harmed = [tap for tap in harmed if tap.role == "loss"] or self._downstream(spell, harmed)
-        if self._retrace:
-            program, leaves = self._retrace(leaves)
-            outputs = program.plan.graph.outputs
-            harmed = [Tap(tap.name, tap.role, outputs[tap.output]) for tap in harmed if tap.output is not None]
-        return replay_step(self._session, spell, program, leaves, harmed)
+    @property
+    def is_dropped(self) -> bool:
+        """Waits for the step."""
+        return self._dropped is not None and bool(self._dropped)
 
-    def _bad_taps(self, kinds: np.ndarray) -> list[Tap]:
-        return [self.program.plan.taps[index] for index in np.flatnonzero(kinds.any(0))]
+    def return_nothing(self, leaves: Sequence[Array]) -> None:
+        """An exception took the place of the results, so the caller is left with the state among these arguments."""
+        self._dropped = None
+        if self.program.variables:
+            self._kinds_as_given = _split(self.program.read_variables(leaves))[1]
 
-    def _downstream(self, spell: Spell, taps: list[Tap]) -> list[Tap]:
-        plan = self.program.plan
-        reached = plan.graph.descendants([plan.anchor(plan.taps[spell.tensor.order])])
-        return [tap for tap in taps if tap.value in reached] or taps
+    def to_step(self, standstill: Standstill) -> Step:
+        """Waits for the readings."""
+        program, plan = self.program, self.program.plan
+        self._rows = program.placement.rows(self._readings)
+        magnitudes, kinds = _split(self._rows)
+        update: Update = "dropped" if self.is_dropped else "applied"
+        step = Step(self.number, program.layout, magnitudes.ravel(), split=plan.split, update=update)
+        step.epoch, step.batch, step.raised = self._occasion.epoch, self._occasion.batch, self.raised
+        if kinds.any():
+            step.kinds, step.left_kinds = kinds.ravel(), self._left_kinds(kinds)
+            step.measure, step.part = self._measure, self._part
+            step.is_constant = lambda position: plan.is_constant(self._place(position)[0])
+            has_bad_gradient = any(tap.role == "gradient" for tap in self._bad_taps())
+            if step.left_kinds is None and has_bad_gradient and standstill.is_shown_by(step, program.learning):
+                step.update = "scaler_skipped"
+        if step.left_kinds is None:
+            standstill.note(Step(step.number, step.layout, step.magnitudes))
+        return step
+
+    def replayer(self) -> StepReplayer | None:
+        """Call it after `to_step`."""
+        if not (bad := self._bad_taps()):
+            return None
+        return StepReplayer(self.program, self._recording, bad, self._retrace, self._located)
+
+    def _left_kinds(self, kinds: np.ndarray) -> np.ndarray | None:
+        program, left = self.program, kinds.copy()
+        if self._kinds_as_given is not None:
+            left[:, [program.orders[tap] for tap in program.variables]] = self._kinds_as_given
+        elif program.guard and self.is_dropped:
+            left[:, program.guard.reread] = program.placement.rows(self._left)
+        else:
+            return None
+        return left.ravel()
+
+    def _bad_taps(self) -> list[Tap]:
+        return [self.program.plan.taps[index] for index in np.flatnonzero(self._rows[..., KINDS].any(0))]
+
+    def _place(self, position: int) -> tuple[Tap, str]:
+        taps = self.program.plan.taps
+        return taps[position % len(taps)], self.program.placement.names[position // len(taps)]
+
+    def _part(self, position: int) -> BatchPart:
+        return self._located(BatchPart(self.program.batch_size))
+
+    def _located(self, part: BatchPart) -> BatchPart:
+        if self._occasion.locate is None:
+            return part
+        leaves = [self._argument(index) for index in self.program.plan.ports.batch]
+        return self._occasion.locate(part, None if any(leaf is None for leaf in leaves) else leaves)
 
     def _measure(self, position: int) -> Measurement | None:
-        taps, placement = self.program.plan.taps, self.program.placement
-        tap, device = taps[position % len(taps)], placement.names[position // len(taps)]
-        with self._session.contained("the counts and the mask of a bad tensor could not be taken"):
-            if (part := self._part(tap, device)) is not None and (seen := measure(on_host(part))).counts.total:
-                return seen
-        return None
+        part = self._on_device(*self._place(position))
+        return seen if part is not None and (seen := measure(on_host(part))).counts.total else None
 
-    def _part(self, tap: Tap, device: str) -> Any:
-        value = self._at_hand.get(tap)
-        value = value() if isinstance(value, weakref.ref) else value
-        if value is None or getattr(value, "is_deleted", bool)():
-            if isinstance(self._recording, str):
-                return None
-            value, is_stacked = self._recover(tap, *self._recording)
-            if is_stacked:
-                return np.asarray(shards_of(value)[device])[0]
-        part = self.program.placement.part_of(value, tap, device)
+    def _on_device(self, tap: Tap, device: str) -> Array | None:
+        """What the tap's screen saw there."""
+        if tap.input is not None:
+            value = self._argument(tap.input)
+        elif tap.output is not None:
+            value = self._result(tap.output)
+        elif isinstance(self._recording, str):
+            return None
+        else:
+            whole, stacked = self._revealed = self._revealed or self.program.reveal(self._recording.arguments())
+            if tap.value not in whole:
+                return np.asarray(shards_of(stacked[tap.value])[device])[0]
+            value = whole[tap.value]
+        if value is None or (part := self.program.placement.part_of(value, tap, device)) is None:
+            return None
         return np.asarray(part)[0] if self.program.plan.ports.has_device_axis and np.shape(part)[:1] == (1,) else part
 
-    def _recover(self, tap: Tap, tape: Tape, call: TapedCall) -> tuple[Any, bool]:
-        """The tap's value, and whether it comes with a row for each device."""
-        if tap.input is not None and (kept := call.kept(tap.input)) is not None:
-            return kept, False
-        self.has_rerun = True
-        if tap.input is not None:
-            return tape.arguments(call)[tap.input], False
-        if tap.output is not None:
-            return tape.results(call)[tap.output], False
-        whole, stacked = self._revealed = self._revealed or self.program.reveal(tape.arguments(call))
-        return (whole[tap.value], False) if tap.value in whole else (stacked[tap.value], True)
+    def _argument(self, index: int) -> Array | None:
+        if isinstance(self._recording, str):
+            return _unless_consumed(self._batch.get(index))
+        kept = self._recording.call.kept(index)
+        return self._recording.arguments()[index] if kept is None else kept
+
+    def _result(self, index: int) -> Array | None:
+        value = self._results.get(index)
+        value = _unless_consumed(value() if isinstance(value, weakref.ref) else value)
+        if isinstance(self._recording, str):
+            return value
+        if self.program.guard and self.is_dropped and index in self.program.guard.replaced:
+            return self.program.unguarded_results(self._recording.arguments())[index]
+        return self._recording.results()[index] if value is None else value
+
+
+def _split(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The magnitudes and the kinds, as devices × taps."""
+    kinds = rows[..., KINDS].astype(np.uint8)
+    return np.where(kinds, np.nan, rows[..., MAGNITUDE].astype(np.float64)), kinds
+
+
+def _unless_consumed(value: Array | None) -> Array | None:
+    return None if getattr(value, "is_deleted", bool)() else value

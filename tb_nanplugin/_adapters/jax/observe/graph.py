@@ -8,7 +8,7 @@ from typing import Any
 
 from jax.extend import core
 
-from tb_nanplugin._adapters.jax.internals import scan_counts, scopes_and_transforms
+from tb_nanplugin._adapters.jax.internals import Equation, Jaxpr, scan_counts, scopes_and_transforms
 
 Path = tuple[int, ...]
 """An equation's index, then that of one of its bodies, then an equation's in that body, and so on."""
@@ -21,9 +21,10 @@ _CALLS = {
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
 }
+_REWRAPPING = ("broadcast_in_dim", "squeeze", "reshape", "copy", "sharding_constraint", "stop_gradient")
 
 
-def bodies(eqn: Any) -> list[Any]:
+def bodies(eqn: Equation) -> list[Jaxpr]:
     """The closed jaxprs that we look into. Any other equation counts as one op, whatever it holds."""
     name, params = eqn.primitive.name, eqn.params
     if name in _CALLS:
@@ -37,12 +38,12 @@ def bodies(eqn: Any) -> list[Any]:
     return [body if isinstance(body, core.ClosedJaxpr) else core.ClosedJaxpr(body, []) for body in found]
 
 
-def split_while(eqn: Any, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+def split_while(eqn: Equation, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
     """The condition's constants, the body's constants, and the carry."""
     return _split(operands, eqn.params["cond_nconsts"], eqn.params["body_nconsts"])
 
 
-def split_scan(eqn: Any, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+def split_scan(eqn: Equation, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
     """The constants, the carry, and what is scanned over."""
     return _split(operands, *scan_counts(eqn))
 
@@ -55,7 +56,7 @@ def _split(items: Sequence[Any], first: int, second: int) -> tuple[list[Any], li
 class Node:
     """One equation at one place of call."""
 
-    eqn: Any
+    eqn: Equation
     path: Path
     caller: Node | None
     differentiated: bool
@@ -74,9 +75,9 @@ class Node:
 
 
 class Graph:
-    """Values are numbered in execution order, so a value's parents come before it."""
+    """The graph numbers its values in execution order, so a value's parents come before it."""
 
-    def __init__(self, jaxpr: Any) -> None:
+    def __init__(self, jaxpr: Jaxpr) -> None:
         self.jaxpr = jaxpr
         self.avals: list[Any] = []
         self.makers: list[Node | None] = []
@@ -119,6 +120,13 @@ class Graph:
             value = self.parents[value][0]
         return value
 
+    def unreshaped(self, value: int) -> int:
+        """Like `origin`, but also from before an axis of length 1 was added or removed, as `pmap` does."""
+        value = self.origin(value)
+        while self.op(value) in _REWRAPPING and self.avals[self.parents[value][0]].size == self.avals[value].size:
+            value = self.origin(self.parents[value][0])
+        return value
+
     def _add(self, aval: Any, maker: Node | None, parents: list[int]) -> int:
         value = len(self.avals)
         self.avals.append(aval)
@@ -129,7 +137,7 @@ class Graph:
             self.children[parent].append(value)
         return value
 
-    def _walk(self, closed: Any, operands: Sequence[int], caller: Node | None, path: Path) -> list[int]:
+    def _walk(self, closed: Jaxpr, operands: Sequence[int], caller: Node | None, path: Path) -> list[int]:
         jaxpr = closed.jaxpr
         values = dict(zip(jaxpr.invars, operands, strict=True))
         values |= {var: self._add(var.aval, None, []) for var in jaxpr.constvars}

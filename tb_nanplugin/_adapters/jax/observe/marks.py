@@ -18,6 +18,8 @@ _PREFIX = "tb_nanplugin:"
 
 
 class Mark(NamedTuple):
+    """What a marked value is called, and what it is to the training."""
+
     name: str
     role: Role = "output"
     expected: int = 0

@@ -26,6 +26,11 @@ def on_host(array: Any) -> np.ndarray:
     return array.astype(np.float32) if array.dtype.type.__module__ == "ml_dtypes" else array
 
 
+def copy_of(leaf: Any) -> Any:
+    """Made on the array's own devices, without waiting for them."""
+    return leaf.copy() if isinstance(leaf, jax.Array | np.ndarray) else leaf
+
+
 def shards_of(array: Any) -> dict[str, Any]:
     """Each local device's part of an array."""
     shards = sorted(array.addressable_shards, key=lambda shard: shard.device.id)
@@ -33,6 +38,8 @@ def shards_of(array: Any) -> dict[str, Any]:
 
 
 class Placement:
+    """The placement of one program on its devices."""
+
     def __init__(self, graph: Graph, leaves: Sequence[Any], options: JitOptions) -> None:
         self._graph = graph
         declared = options.in_shardings or [None] * len(leaves)

@@ -11,20 +11,8 @@ from tb_nanplugin._adapters.jax.names import Ports
 from tb_nanplugin._adapters.jax.observe.derivatives import Derivatives
 from tb_nanplugin._adapters.jax.observe.graph import Graph
 from tb_nanplugin._adapters.jax.observe.marks import is_inexact, read_mark
-from tb_nanplugin._records.model import Phase, Role, Split
-
-VARIABLE_ROLES: tuple[Role, ...] = ("weight", "slot", "state")
-PHASES: dict[Role, Phase] = {
-    "input": "input",
-    "target": "input",
-    "output": "forward",
-    "loss": "loss",
-    "gradient": "backward",
-    "weight": "update",
-    "slot": "update",
-    "state": "state",
-    "metric": "metric",
-}
+from tb_nanplugin._records.model import PHASE_OF_ROLE, Role, Split
+from tb_nanplugin._watch.protocol import role_of_argument
 
 _STAGES = ("input", "forward", "loss", "backward", "update", "state", "metric")
 _ROLES_BY_NAME: list[tuple[Role, re.Pattern[str]]] = [
@@ -57,11 +45,16 @@ class Tap:
 
 
 class Plan:
+    """The plan of a step lists its taps, in the order in which the verdict takes them to have run."""
+
     def __init__(self, graph: Graph, derivatives: Derivatives, ports: Ports, split: Split) -> None:
         self.graph, self.derivatives, self.ports, self.split = graph, derivatives, ports, split
         marked = self._marked()
         self.losses = [tap.value for tap in marked if tap.role == "loss"] or derivatives.losses
         variables = self._variables()
+        self._roles = {tap.like: tap.role for tap in variables}
+        self.has_state = bool(ports.carried) and (not derivatives.gradients or "weight" in self._roles.values())
+        """Whether what the step trains is among its results."""
         results = self._results(has_loss=any(tap.role == "loss" for tap in marked))
         taps = [*self._inputs(), *marked, *self._gradients(variables), *variables, *results]
         if not any(tap.role == "loss" for tap in taps):  # It may leave the step only as part of a running mean.
@@ -71,9 +64,18 @@ class Plan:
         for tap in self.taps:
             tap.occurrence = seen[tap.name, tap.role]
             seen[tap.name, tap.role] += 1
-        learning = {tap.name for tap in self.taps if tap.role == "gradient"}
-        self.weights = [index for index, tap in enumerate(self.taps) if tap.role == "weight" and tap.name in learning]
-        """The taps of those that have a gradient."""
+
+    def role_of(self, argument: int) -> Role:
+        ports = self.ports
+        if argument in ports.batch:
+            return ports.input_roles.get(argument) or role_of_argument(ports.inputs[argument])
+        return self._roles.get(argument) or ports.input_roles.get(argument, "state")
+
+    def is_constant(self, tap: Tap) -> bool:
+        """Whether a variable leaves the step as it came."""
+        if tap.output not in self.ports.carried or tap.like is None:
+            return False
+        return tap.output in self.ports.unchanged or self.graph.unreshaped(tap.value) == self.graph.inputs[tap.like]
 
     def sources(self) -> list[set[int]]:
         """For each tap, those that it is computed from with no other tap in between."""
@@ -104,7 +106,7 @@ class Plan:
     def _order(self, tap: Tap) -> tuple[int, int]:
         """The forward pass and the loss as they ran; weights before slots, since users know those better."""
         in_forward = tap.role in ("output", "loss")
-        stage = _STAGES.index("forward" if in_forward else PHASES[tap.role])
+        stage = _STAGES.index("forward" if in_forward else PHASE_OF_ROLE[tap.role])
         if tap.role == "output" and tap.value in self.derivatives.learned:
             stage = _STAGES.index("backward")
         return 2 * stage + (tap.role == "slot"), tap.value
@@ -113,12 +115,10 @@ class Plan:
         return is_inexact(aval := self.graph.avals[value]) and aval.size > 0
 
     def _inputs(self) -> list[Tap]:
-        ports, carried = self.ports, set(self.ports.carried.values())
         return [
-            Tap(ports.inputs[index], role, value, input=index, like=index)
-            for index, value in enumerate(self.graph.inputs)
-            if index not in carried and self._can_be_bad(value)
-            if (role := ports.input_roles.get(index, "input")) in ("input", "target")
+            Tap(self.ports.inputs[index], self.role_of(index), value, input=index, like=index)
+            for index in self.ports.batch
+            if self._can_be_bad(value := self.graph.inputs[index])
         ]
 
     def _marked(self) -> list[Tap]:
@@ -171,7 +171,7 @@ class Plan:
         taps = [
             Tap(ports.outputs[index], ports.output_roles.get(index) or self._result_role(index), value, output=index)
             for index, value in enumerate(graph.outputs)
-            if index not in ports.carried and self._can_be_bad(value)
+            if index not in ports.carried and index not in ports.stand_ins.values() and self._can_be_bad(value)
         ]
         is_hidden = any(map(self.derivatives.is_used, self.losses))
         if not has_loss and not is_hidden and not any(tap.role == "loss" for tap in taps):
@@ -196,7 +196,7 @@ class Plan:
         source = graph.origin(value)
         if graph.op(source) == "broadcast_in_dim":  # As `pmap` does to each result.
             source = graph.parents[source][0]
-        if value in derivatives.learned and not self.ports.carried and graph.avals[value].ndim:
+        if value in derivatives.learned and not self.has_state and graph.avals[value].ndim:
             return "weight"  # The update is applied out of sight, so this is the last look at it.
         if graph.avals[source].size > 1:
             return "output"

@@ -5,14 +5,16 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from tb_nanplugin._adapters.jax import internals
-from tb_nanplugin._adapters.jax.internals import JitOptions
+from tb_nanplugin._adapters.jax.internals import Array, JitOptions
 from tb_nanplugin._adapters.jax.names import (
+    Argument,
     Ports,
     StateError,
     StatePairs,
@@ -23,15 +25,19 @@ from tb_nanplugin._adapters.jax.names import (
 )
 from tb_nanplugin._adapters.jax.observe.derivatives import Derivatives
 from tb_nanplugin._adapters.jax.observe.graph import Graph
+from tb_nanplugin._adapters.jax.observe.marks import is_inexact
+from tb_nanplugin._adapters.jax.observe.placement import copy_of, on_host
 from tb_nanplugin._adapters.jax.observe.plan import Plan
 from tb_nanplugin._adapters.jax.observe.program import Program
-from tb_nanplugin._adapters.jax.replay.tape import copies
+from tb_nanplugin._adapters.jax.replay.replayer import undisturbed
 from tb_nanplugin._adapters.jax.steps import StepReporter
-from tb_nanplugin._records.model import Split
-from tb_nanplugin._watch.log import describe_error
+from tb_nanplugin._records.model import Role, Split
+from tb_nanplugin._watch.protocol import StepFunction, describe_error
 
 Args = tuple[Any, ...]
 Kwargs = Mapping[str, Any]
+
+_UNWATCHED = "a step could not be watched"
 
 
 @dataclass
@@ -44,83 +50,126 @@ class Knowledge:
     amend: Callable[[Ports, Sequence[Any]], None] = lambda ports, leaves: None
 
 
-class UncompiledStep:
-    """Any callable. It runs as it is, since a trace would repeat none of its Python; it is traced only to replay."""
+class _KeptCall(NamedTuple):
+    """A call's arguments, as they were before it."""
 
-    def __init__(self, pipeline: StepReporter, step: Callable[..., Any], knowledge: Knowledge) -> None:
-        self._pipeline, self._step, self._knowledge = pipeline, step, knowledge
+    leaves: list[Array]
+    structure: object
+    arguments: list[Argument]
+    rebuild: Callable[[Sequence[Array]], Any]
+    known: Mapping[int, tuple[str, Role]]
+
+
+class UncompiledStep:
+    """A step that is watched from outside runs as it is, since a trace would repeat none of its Python."""
+
+    def __init__(self, reporter: StepReporter, step: StepFunction, knowledge: Knowledge) -> None:
+        self._reporter, self._step, self._knowledge = reporter, step, knowledge
         self._programs: dict[object, Program] = {}
         self._consumed: list[int] | None = None
+        self._split: Split = knowledge.split(True)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        pipeline = self._pipeline
         given = [leaf for leaf in jax.tree.leaves((args, kwargs)) if _is_array(leaf)]
-        before = list(given)
-        with pipeline.session.contained("a step's arguments could not be kept"):
-            known = pipeline.known_variables(given)
-            arguments = list_arguments(self._step, args, kwargs, _is_array)
-            rebuild = rebuilder((args, kwargs), _is_array)
-            # Only a first call shows which arguments a `jit` inside the step consumes.
-            doomed = range(len(given)) if self._consumed is None else [i for i in self._consumed if i < len(given)]
-            for index, duplicate in zip(doomed, copies([given[index] for index in doomed]), strict=True):
-                before[index] = duplicate
-        output = self._step(*args, **kwargs)
+        call = None
+        with self._reporter.core.reading(_UNWATCHED):
+            call = self._keep(args, kwargs, given)
+        try:
+            output = self._step(*args, **kwargs)
+        except Exception as error:
+            if call:
+                self._report_exception(call, error)
+            raise
         self._consumed = [i for i, leaf in enumerate(given) if isinstance(leaf, jax.Array) and leaf.is_deleted()]
-        if self._knowledge.state and not self._programs:  # A wrong `state=` is the user's to hear of.
-            find_ports(
-                list_arguments(self._step, args, kwargs, _is_array),
-                leaves_of(output, _is_number),
-                self._knowledge.state,
-                None,
-            )
-
-        with pipeline.session.contained("this step cannot be watched"):
-            leaves = before + [leaf for leaf in jax.tree.leaves(output) if _is_number(leaf)]
-            key = jax.tree.structure((args, kwargs, output)), tuple(map(_form, leaves))
-            if (program := self._programs.get(key)) is None:
-                ports = find_ports(arguments, leaves_of(output, _is_number), self._knowledge.state, None)
-                program = self._programs[key] = self._outside_view(ports, known, leaves)
-            results = pipeline.dispatch(program, leaves, functools.partial(self._trace, program, rebuild, len(given)))
-            if program.guard:
-                own = leaves[len(given) :]
-                kept = [results[i] if i in program.plan.ports.carried else leaf for i, leaf in enumerate(own)]
-                return rebuilder(output, _is_number)(kept)
+        if call and self._knowledge.state and not self._programs:  # A wrong `state=` is the user's to hear of.
+            find_ports(call.arguments, leaves_of(output, _is_number), self._knowledge.state, None)
+        if call:
+            with self._reporter.core.reading(_UNWATCHED):
+                return self._report(call, output)
+        self._reporter.core.steps.take(self._split)
         return output
 
+    def _keep(self, args: Args, kwargs: Kwargs, given: Sequence[Array]) -> _KeptCall:
+        # Only a first call shows which arguments a `jit` inside the step consumes.
+        doomed = range(len(given)) if self._consumed is None else set(self._consumed)
+        return _KeptCall(
+            [copy_of(leaf) if index in doomed else leaf for index, leaf in enumerate(given)],
+            jax.tree.structure((args, kwargs)),
+            list_arguments(self._step, args, kwargs, _is_array),
+            rebuilder((args, kwargs), _is_array),
+            self._reporter.known_variables(given),
+        )
+
+    def _report(self, call: _KeptCall, output: Any, is_returned: bool = True) -> Any:
+        """Returns the output that the caller is to get."""
+        own = [leaf for leaf in jax.tree.leaves(output) if _is_number(leaf)]
+        leaves = call.leaves + own
+        key = call.structure, jax.tree.structure(output), tuple(map(_form, leaves))
+        if (program := self._programs.get(key)) is None:
+            program = self._programs[key] = self._outside_view(call, output, own)
+        self._split = program.plan.split
+        with undisturbed():
+            results = self._reporter.dispatch(program, leaves, functools.partial(self._trace, program, call.rebuild))
+        if not is_returned:
+            self._reporter.last_returned_nothing(leaves)
+        if program.guard is None:
+            return output
+        kept = [results[index] if index in program.guard.replaced else leaf for index, leaf in enumerate(own)]
+        return rebuilder(output, _is_number)(kept)
+
+    def _report_exception(self, call: _KeptCall, error: Exception) -> None:
+        """JAX's own checks can be turned off, so that the step runs through. Of another only the arguments are seen."""
+        core, number = self._reporter.core, self._reporter.core.steps.current
+        with core.reading("a step that raised an exception could not be read in full", number), undisturbed():
+            if isinstance(error, FloatingPointError):
+                args, kwargs = call.rebuild([*map(copy_of, call.leaves)])
+                self._report(call, self._step(*args, **kwargs), is_returned=False)
+            else:
+                self._report(call, None, is_returned=False)
+                raise RuntimeError(describe_error(error))
+        self._reporter.end_with(error)
+
     def _trace(
-        self, outside: Program, rebuild: Callable[[Sequence[Any]], Any], arity: int, leaves: Sequence[Any]
-    ) -> tuple[Program, Sequence[Any]]:
-        def flat(*operands: Any) -> list[Any]:
+        self, outside: Program, rebuild: Callable[[Sequence[Array]], Any], leaves: Sequence[Array]
+    ) -> tuple[Program, Sequence[Array]]:
+        def flat(*operands: Array) -> list[Array]:
             args, kwargs = rebuild(operands)
             return [leaf for leaf in jax.tree.leaves(self._step(*args, **kwargs)) if _is_number(leaf)]
 
         flat.__name__ = getattr(self._step, "__name__", "step")
-        graph = Graph(jax.make_jaxpr(flat)(*leaves[:arity]))
-        plan = Plan(graph, Derivatives(graph), outside.plan.ports.of_first(arity), outside.plan.split)
-        return Program(plan, JitOptions(), leaves[:arity], None), leaves[:arity]
+        leaves = leaves[: outside.plan.ports.arity]
+        graph = Graph(jax.make_jaxpr(flat)(*leaves))
+        plan = Plan(graph, Derivatives(graph), outside.plan.ports.without_results(), outside.plan.split)
+        return Program(plan, JitOptions(), leaves, None, is_compiled=False), leaves
 
-    def _outside_view(self, ports: Ports, known: Mapping[int, Any], leaves: Sequence[Any]) -> Program:
+    def _outside_view(self, call: _KeptCall, output: Any, own: Sequence[Array]) -> Program:
         """A program that takes the step's arguments and then its results, and returns the results."""
-        arity = len(ports.inputs)
-        _complete(ports, known, self._knowledge, leaves)
-        split = self._knowledge.split(bool(ports.carried))
+        leaves, arity, knowledge = [*call.leaves, *own], len(call.leaves), self._knowledge
+        ports = find_ports(call.arguments, leaves_of(output, _is_number), knowledge.state if own else (), None)
+        _complete(ports, call.known, knowledge, leaves)
         ports.inputs += ports.outputs
-        ports.input_roles |= dict.fromkeys(range(arity, len(leaves)), "weight")
+        ports.unchanged = {index for index, source in ports.carried.items() if _is_same(own[index], leaves[source])}
         graph = Graph(jax.make_jaxpr(lambda *operands: operands[arity:])(*leaves))
-        program = Program(Plan(graph, Derivatives(graph), ports, split), JitOptions(), leaves, self._pipeline.guard)
-        program.layout = program.layout_of(program.plan.taps)  # What feeds what is not known.
-        self._pipeline.introduce(program, leaves, is_compiled=False)
+        plan = Plan(graph, Derivatives(graph), ports, knowledge.split(bool(ports.carried)) if own else self._split)
+        if not all(
+            np.isfinite(on_host(own[tap.output])).all()
+            for tap in plan.taps
+            if tap.role == "loss" and tap.output is not None
+        ):
+            ports.unchanged.clear()  # A weight that is NaN all over comes back the same, though it was written.
+        program = Program(plan, JitOptions(), leaves, self._reporter.core.guard, is_compiled=False)
+        self._reporter.introduce(program, leaves)
         return program
 
 
 class CompiledStep:
-    """A `jax.jit`, with one program for each form of its arguments."""
+    """A step that is a `jax.jit` has one program for each form of its arguments."""
 
-    def __init__(self, pipeline: StepReporter, step: Any, knowledge: Knowledge) -> None:
-        self._pipeline, self._step, self._knowledge = pipeline, step, knowledge
+    def __init__(self, reporter: StepReporter, step: Any, knowledge: Knowledge) -> None:
+        self._reporter, self._step, self._knowledge = reporter, step, knowledge
         self._static_positions, self._static_names = internals.static_arguments(step) or ((), ())
         self._variants: list[tuple[object, Program | None, Any]] = []
-        self._outside = UncompiledStep(pipeline, step, knowledge)
+        self._outside = UncompiledStep(reporter, step, knowledge)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         dynamic, statics = self._separate(args, kwargs)
@@ -134,18 +183,20 @@ class CompiledStep:
             if known == key:
                 if program is None:
                     return self._outside(*args, **kwargs)
-                return results.unflatten(self._pipeline.dispatch(program, leaves))
+                return results.unflatten(self._reporter.dispatch(program, leaves))
         traced = self._step.trace(*args, **kwargs)
         try:
             program = self._compile(traced, dynamic, leaves)
-            flat = self._pipeline.dispatch(program, leaves)
+            flat = self._reporter.dispatch(program, leaves)
         except StateError:
             raise
         except Exception as error:
-            if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in leaves):
+            if error is self._reporter.noted_error or any(
+                isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in leaves
+            ):
                 raise
             output = self._outside(*args, **kwargs)  # If the fault is the step's own, this raises it.
-            self._pipeline.session.warn_once(
+            self._reporter.core.narrow(
                 f"only the arguments and results of this step are watched ({describe_error(error)})", "outside"
             )
             self._variants.append((key, None, None))
@@ -169,24 +220,24 @@ class CompiledStep:
         arguments = list_arguments(self._step, *dynamic, _is_any)
         results = leaves_of(traced.out_info, _is_any)
         ports = find_ports(arguments, results, self._knowledge.state, (graph, derivatives))
-        _complete(ports, self._pipeline.known_variables(leaves), self._knowledge, leaves)
+        _complete(ports, self._reporter.known_variables(leaves), self._knowledge, leaves)
         plan = Plan(graph, derivatives, ports, self._knowledge.split(bool(derivatives.gradients)))
-        program = Program(plan, options, leaves, self._pipeline.guard)
-        self._pipeline.introduce(program, leaves, is_compiled=True)
+        program = Program(plan, options, leaves, self._reporter.core.guard, is_compiled=True)
+        self._reporter.introduce(program, leaves)
         return program
 
 
 def watched_step(
-    pipeline: StepReporter, step: Callable[..., Any], knowledge: Knowledge
+    reporter: StepReporter, step: Callable[..., Any], knowledge: Knowledge
 ) -> tuple[Any, Callable[[], bool]]:
     """The stand-in, and what to call before each of its steps to learn whether to stop."""
     if internals.static_arguments(step) is None:
-        pipeline.session.warn_once(
+        reporter.core.narrow(
             "this step is not compiled as a whole, so its gradients, probes and layers are looked at only in a replay"
         )
         # Such a step's arguments are all kept as they are, so no more than one may be in flight.
-        return UncompiledStep(pipeline, step, knowledge), pipeline.land_all
-    return CompiledStep(pipeline, step, knowledge), pipeline.prepare
+        return UncompiledStep(reporter, step, knowledge), reporter.land_all
+    return CompiledStep(reporter, step, knowledge), reporter.prepare
 
 
 def _complete(ports: Ports, known: Mapping[int, Any], knowledge: Knowledge, leaves: Sequence[Any]) -> None:
@@ -194,6 +245,11 @@ def _complete(ports: Ports, known: Mapping[int, Any], knowledge: Knowledge, leav
         if index not in ports.carried.values():
             ports.inputs[index], ports.input_roles[index] = name, role
     knowledge.amend(ports, leaves)
+
+
+def _is_same(result: Array, argument: Array) -> bool:
+    is_comparable = is_inexact(result) and getattr(result, "is_fully_addressable", True)
+    return result is argument or bool(is_comparable and jnp.array_equal(result, argument, equal_nan=True))
 
 
 def _form(leaf: Any) -> tuple[Any, Any]:

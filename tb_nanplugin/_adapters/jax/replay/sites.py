@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from tb_nanplugin._adapters.jax.internals import JAX_DIRECTORY, call_site_of, line_of, scopes_and_transforms, stack_of
 from tb_nanplugin._adapters.jax.observe.graph import Node, bodies
 from tb_nanplugin._adapters.jax.observe.marks import LAYER_SCOPE
-from tb_nanplugin._adapters.jax.observe.plan import PHASES, Plan
+from tb_nanplugin._adapters.jax.observe.plan import Plan
 from tb_nanplugin._records.model import Phase, Role
-from tb_nanplugin._watch.replay.lineage import Site
+from tb_nanplugin._watch.replay.lineage import OpKind, Site
 from tb_nanplugin._watch.replay.source import Frame, choose_frame
 
 PLUMBING = ("/jax/_src/", "/keras/src/backend/", "/keras/src/ops/", "/keras/src/utils/")
@@ -28,9 +28,12 @@ _JAX_LIBRARIES = tuple(JAX_DIRECTORY + name for name in ("numpy", "nn", "scipy",
 
 
 class Sites:
+    """The sites of one step's ops."""
+
     def __init__(self, plan: Plan) -> None:
         self._plan, self._graph = plan, plan.graph
         self.of = functools.cache(self._describe)
+        self.phase_of = functools.cache(self._phase)
         graph = plan.graph
 
         def leading_to(values: list[int]) -> set[int]:
@@ -51,11 +54,6 @@ class Sites:
         ]
         self._in_model = leading_to([value for value in range(len(graph)) if graph.op(value) in _LAYER_OPS])
 
-    def of_input(self, index: int) -> Site:
-        ports = self._plan.ports
-        roles = {ports.carried[tap.output]: tap.role for tap in self._plan.taps if tap.output in ports.carried}
-        return Site(ports.inputs[index], PHASES[roles.get(index) or ports.input_roles.get(index, "input")])
-
     def _describe(self, node: Node) -> Site:
         places = list(_places(node))
         qualified = {
@@ -67,7 +65,7 @@ class Sites:
         frame = choose_frame(frames, PLUMBING)
         function = _spell(qualified[frame]) if frame else ""
         scopes = [scope for place in reversed(places) for scope in _scopes(place)]
-        phase = self._phase(node)
+        phase = self.phase_of(node)
         if self._plan.ports.has_layers:
             layers = [scope.removeprefix(LAYER_SCOPE) for scope in scopes if scope.startswith(LAYER_SCOPE)]
             phase = "loss" if phase == "forward" and not layers else phase
@@ -82,9 +80,7 @@ class Sites:
             if phase in ("update", "state", "metric") and own == self._graph.jaxpr.jaxpr.debug_info.func_name:
                 name = ""  # The variable's path says more than the step's own name.
         forward_op = self._forward_ops.get(node) if phase == "backward" else None
-        if node.op == "select_n":
-            return Site(name, phase, node.op, frames, forward_op, "select")
-        return Site(name, phase, node.op, frames, forward_op, "pointwise" if node.op in _POINTWISE else "other")
+        return Site(name, phase, node.op, frames, forward_op, _kind(node.op), _kind(forward_op) if forward_op else None)
 
     def _phase(self, node: Node) -> Phase:
         derivatives = self._plan.derivatives
@@ -107,11 +103,15 @@ class Sites:
         found = {}
         for node in self._graph.nodes.values():
             if not bodies(node.eqn) and (site := call_site_of(node.eqn)):
-                if self._phase(node) != "backward":
+                if self.phase_of(node) != "backward":
                     latest[site] = node.op
                 elif site in latest:
                     found[node] = latest[site]
         return found
+
+
+def _kind(op: str) -> OpKind:
+    return "select" if op == "select_n" else "pointwise" if op in _POINTWISE else "other"
 
 
 def _places(node: Node) -> Iterator[Node]:

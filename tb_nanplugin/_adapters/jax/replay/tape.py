@@ -5,30 +5,34 @@ from __future__ import annotations
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
 
+from tb_nanplugin._adapters.jax.internals import Array
+from tb_nanplugin._adapters.jax.observe.placement import copy_of
 from tb_nanplugin._adapters.jax.observe.program import Program
 
 CALLS_PER_COPY = 48
-BATCH_BUDGET_BYTES = 512 << 20
 
 
 @dataclass(eq=False)
 class _Kept:
-    value: Any
+    """An argument that no taped call has made."""
+
+    value: Array
 
 
 @dataclass(eq=False)
 class TapedCall:
+    """One call of a program, with where its arguments came from."""
+
     program: Program
     number: int
     sources: list[_Kept | tuple[TapedCall, int]]
     """For each argument the value itself, or else the earlier call and the index of the result that it is."""
 
-    def kept(self, index: int) -> Any:
+    def kept(self, index: int) -> Array:
         """An argument that needs no rerun, or else None."""
         return source.value if isinstance(source := self.sources[index], _Kept) else None
 
@@ -38,38 +42,38 @@ class TapedCall:
 
 
 class Tape:
-    """Follows arrays by identity, so it needs to be told neither what the state is nor how many steps share it."""
+    """The tape follows arrays by identity, so it need not be told what the state is or how many steps share it."""
 
-    def __init__(self) -> None:
+    def __init__(self, budget_bytes: int) -> None:
+        self._budget_bytes = budget_bytes
         self._calls = 0
         self._batch_bytes = 0
         self._kept: dict[int, _Kept] = {}
-        self._made: dict[int, tuple[weakref.ref[Any], tuple[TapedCall, int]]] = {}
-        self._rerun: dict[TapedCall, Sequence[Any]] = {}
+        self._made: dict[int, tuple[weakref.ref[Array], tuple[TapedCall, int]]] = {}
+        self._rerun: dict[TapedCall, Sequence[Array]] = {}
 
     @property
     def is_full(self) -> bool:
-        return self._calls >= CALLS_PER_COPY or self._batch_bytes > BATCH_BUDGET_BYTES
+        return self._calls >= CALLS_PER_COPY or self._batch_bytes > self._budget_bytes
 
-    def record(self, program: Program, leaves: Sequence[Any]) -> TapedCall:
-        """TapedCall it before the step, which may consume its arguments."""
+    def record(self, program: Program, leaves: Sequence[Array]) -> TapedCall:
+        """Call it before the step, which may consume its arguments."""
         sources: list[_Kept | tuple[TapedCall, int]] = []
         for leaf in leaves:
             made = self._made.get(id(leaf))
             sources.append(made[1] if made and made[0]() is leaf else self._keep(leaf))
-        doomed = [kept for index in program.options.donated if (kept := self._kept.pop(id(leaves[index]), None))]
-        if doomed:
-            for kept, duplicate in zip(doomed, copies([kept.value for kept in doomed]), strict=True):
-                kept.value = duplicate
+        for index in program.options.donated:
+            if doomed := self._kept.pop(id(leaves[index]), None):
+                doomed.value = copy_of(doomed.value)
         self._calls += 1
         return TapedCall(program, self._calls, sources)
 
-    def add_results(self, call: TapedCall, results: Sequence[Any]) -> None:
+    def add_results(self, call: TapedCall, results: Sequence[Array]) -> None:
         for index, result in enumerate(results):
             if result is not None:
                 self._made[id(result)] = weakref.ref(result), (call, index)
 
-    def arguments(self, call: TapedCall) -> list[Any]:
+    def arguments(self, call: TapedCall) -> list[Array]:
         """As they were. Runs the calls that made them again, as far as `rest` has let their results go."""
         missing: set[TapedCall] = set()
         frontier = [call]
@@ -82,7 +86,7 @@ class Tape:
             self._run(ahead.pop(0), set().union(*(later.needs for later in ahead)))
         return self._gather(call)
 
-    def results(self, call: TapedCall) -> Sequence[Any]:
+    def results(self, call: TapedCall) -> Sequence[Array]:
         if call not in self._rerun:
             self.arguments(call)
             self._run(call, call.needs)
@@ -92,7 +96,7 @@ class Tape:
         """Frees the states that reruns have made."""
         self._rerun.clear()
 
-    def _keep(self, leaf: Any) -> _Kept:
+    def _keep(self, leaf: Array) -> _Kept:
         if id(leaf) in self._kept:
             return self._kept[id(leaf)]
         self._batch_bytes += getattr(leaf, "nbytes", 0) if self._calls else 0
@@ -101,18 +105,28 @@ class Tape:
         self._kept[id(leaf)] = _Kept(leaf)
         return self._kept[id(leaf)]
 
-    def _gather(self, call: TapedCall) -> list[Any]:
+    def _gather(self, call: TapedCall) -> list[Array]:
         return [each.value if isinstance(each, _Kept) else self._rerun[each[0]][each[1]] for each in call.sources]
 
     def _run(self, call: TapedCall, still_needed: set[TapedCall]) -> None:
-        leaves, donated = self._gather(call), call.program.options.donated
-        for index, duplicate in zip(donated, copies([leaves[index] for index in donated]), strict=True):
-            leaves[index] = duplicate
+        leaves = self._gather(call)
         self._rerun = {other: results for other, results in self._rerun.items() if other in still_needed}
         # Waiting keeps the states of all these calls from being allocated at once.
-        self._rerun[call] = jax.block_until_ready(call.program.rerun(*leaves))
+        self._rerun[call] = jax.block_until_ready(call.program.run_again(leaves))
 
 
-def copies(leaves: Sequence[Any]) -> list[Any]:
-    """Made on the arrays' own devices, without waiting for them."""
-    return [leaf.copy() if isinstance(leaf, jax.Array | np.ndarray) else leaf for leaf in leaves]
+@dataclass
+class Recording:
+    """One call on its tape."""
+
+    tape: Tape
+    call: TapedCall
+    was_used: bool = False
+
+    def arguments(self) -> Sequence[Array]:
+        self.was_used = True
+        return self.tape.arguments(self.call)
+
+    def results(self) -> Sequence[Array]:
+        self.was_used = True
+        return self.tape.results(self.call)

@@ -1,4 +1,4 @@
-"""Runs a step op by op, into every call, branch and loop, and reports each op that meets a bad value."""
+"""Runs a step op by op, into every call, branch and loop, and reports the ops to a lineage."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import itertools
 import weakref
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +14,12 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from tb_nanplugin._adapters.jax.internals import concrete_array
-from tb_nanplugin._adapters.jax.observe.graph import Graph, Node, Path, bodies, split_scan, split_while
+from tb_nanplugin._adapters.jax.internals import Array, Jaxpr, concrete_array
+from tb_nanplugin._adapters.jax.observe.graph import Node, Path, bodies, split_scan, split_while
 from tb_nanplugin._adapters.jax.observe.marks import is_inexact, read_mark
 from tb_nanplugin._adapters.jax.observe.placement import on_host, shards_of
-from tb_nanplugin._adapters.jax.replay.sites import PLUMBING, Sites
+from tb_nanplugin._adapters.jax.observe.program import Program
+from tb_nanplugin._adapters.jax.replay.sites import Sites
 from tb_nanplugin._adapters.jax.screen.instrument import bind, keep_finished, map_over_devices, speaks
 from tb_nanplugin._watch.replay.lineage import Lineage, Value
 
@@ -28,7 +28,9 @@ _RESHAPING = ("broadcast_in_dim", "reshape", "squeeze", "transpose")
 
 @dataclass(eq=False)
 class Held:
-    array: Any
+    """A value of the rerun, with what the lineage is told about it."""
+
+    array: Array
     value: Value | None
     """None unless it is floating-point."""
 
@@ -42,20 +44,29 @@ class _AllFound(Exception):
 
 
 class OpTracer:
+    """The tracer makes one rerun."""
+
     def __init__(
-        self, graph: Graph, sites: Sites, wanted: Collection[int], *, selects: bool = False, device: Any = None
+        self,
+        lineage: Lineage,
+        program: Program,
+        sites: Sites,
+        wanted: Collection[int],
+        *,
+        selects: bool = False,
+        device: jax.Device | None = None,
     ) -> None:
         """`selects`: whether to multiply by a boolean mask as XLA may, with a select, so that 0 × Inf is 0."""
-        self.lineage = Lineage(PLUMBING)
+        self._lineage, self._program = lineage, program
         self.found: dict[int, list[Held]] = {value: [] for value in wanted}
         """The `wanted` values of the graph, each time that they were bad."""
         self.bad: set[int] = set()
         self.multiplied_by_mask = False
-        self._graph, self._sites, self._selects, self._device = graph, sites, selects, device
+        self._graph, self._sites, self._selects, self._device = program.plan.graph, sites, selects, device
         self._last_wanted = max(wanted, default=0)
         self._keys = itertools.count()
 
-    def hold(self, array: Any) -> Held:
+    def _hold(self, array: Array) -> Held:
         if self._device is not None and isinstance(array, jax.Array):
             array = jax.device_put(array, self._device)
         if not isinstance(array, float) and not is_inexact(array):
@@ -70,30 +81,36 @@ class OpTracer:
         dtype = jax.typeof(array).dtype.name
         held = Held(array, Value(key, dtype, is_bad, lambda: on_host(whole), shards if is_spread else None))
         if is_bad:
-            weakref.finalize(held, self.lineage.forget, key)
+            weakref.finalize(held, self._lineage.forget, key)
         return held
 
-    def run(self, operands: Sequence[Held]) -> None:
+    def run(self, leaves: Sequence[Array]) -> None:
         """As far as the last of the wanted values."""
+        plan, operands = self._program.plan, []
+        for index, value in enumerate(self._graph.inputs):
+            operands.append(held := self._hold(self._program.placement.as_given(index, leaves[index])))
+            if held.value and held.is_bad:
+                self._lineage.give(held.value, plan.ports.inputs[index], plan.role_of(index))
+                self._note(value, held)
         with contextlib.suppress(_AllFound):
             self._walk(self._graph.jaxpr, operands, ())
 
-    def _walk(self, closed: Any, operands: Sequence[Held], path: Path) -> list[Held]:
+    def _walk(self, closed: Jaxpr, operands: Sequence[Held], path: Path) -> list[Held]:
         jaxpr = closed.jaxpr
-        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(self.hold, closed.consts), *operands], strict=True))
+        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(self._hold, closed.consts), *operands], strict=True))
         last_use = {id(var): index for index, eqn in enumerate(jaxpr.eqns) for var in (*eqn.outvars, *eqn.invars)}
         last_use |= {id(var): -1 for var in jaxpr.outvars}
 
-        def read(var: Any) -> Held:
-            return self.hold(var.val) if isinstance(var, core.Literal) else known[var]
+        def read(var: Array) -> Held:
+            return self._hold(var.val) if isinstance(var, core.Literal) else known[var]
 
         for index, eqn in enumerate(jaxpr.eqns):
-            self.lineage.check_time()
+            self._lineage.check_time()
             node = self._graph.nodes[(*path, index)]
             results = [] if speaks(node) else self._apply(node, [read(var) for var in eqn.invars])
             for var, value, result in zip(eqn.outvars, node.results, results, strict=True):
                 known[var] = result
-                self.note(value, result)
+                self._note(value, result)
             if node.results and node.results[-1] >= self._last_wanted and not node.is_in_loop:
                 raise _AllFound
             for var in (*eqn.invars, *eqn.outvars):
@@ -101,7 +118,7 @@ class OpTracer:
                     known.pop(var, None)
         return [read(var) for var in jaxpr.outvars]
 
-    def note(self, value: int, held: Held) -> None:
+    def _note(self, value: int, held: Held) -> None:
         if held.is_bad:
             self.bad.add(value)
             self.found.get(value, []).append(held)
@@ -124,25 +141,25 @@ class OpTracer:
                     arrays = [jnp.where(operand.array == 0, 0, arrays[0])] if self._selects else arrays
         results = self._follow(node, operands, arrays)
         if (mark := read_mark(node.eqn)) and (value := results[0].value) and value.bad:
-            self.lineage.excuse(value, mark.expected)
+            self._lineage.excuse(value, mark.expected)
             if mark.role == "output" and mark.layer_type is None:
-                self.lineage.name_after_probe(value, mark.name, self._sites.of(node).name)
+                self._lineage.name_after_probe(value, mark.name, self._sites.of(node).name)
         return results
 
-    def _follow(self, node: Node, operands: Sequence[Held], arrays: Sequence[Any]) -> list[Held]:
-        results = [self.hold(array) for array in arrays]
-        if any(held.is_bad for held in (*operands, *results)):
+    def _follow(self, node: Node, operands: Sequence[Held], arrays: Sequence[Array]) -> list[Held]:
+        results = [self._hold(array) for array in arrays]
+        if any(held.is_bad for held in (*operands, *results)) or self._sites.phase_of(node) == "backward":
             site = self._sites.of(node)
             # With a row for each device, a scalar no longer lines up with the elements that it is combined with.
             if any(held.is_bad and _is_mapped_scalar(held.array) for held in operands) and np.ndim(arrays[0]):
                 site = replace(site, kind="other")
             given, made = ([held.value for held in side if held.value] for side in (operands, results))
-            self.lineage.follow(site, given, made)
+            self._lineage.follow(site, given, made)
         return results
 
-    def _move(self, node: Node, sources: Sequence[Held], array: Any) -> Held:
+    def _move(self, node: Node, sources: Sequence[Held], array: Array) -> Held:
         """A value that was only sliced, stacked or split among devices."""
-        return self._follow(node, [source for source in sources if source.is_bad], [array])[0]
+        return self._follow(node, sources, [array])[0]
 
     def _is_boolean_mask(self, value: int) -> bool:
         graph = self._graph
@@ -187,7 +204,7 @@ class OpTracer:
     def _shard_map(self, node: Node, operands: list[Held]) -> list[Held]:
         inner: list[Held] = []
 
-        def body(*parts: Any) -> list[Any]:
+        def body(*parts: Array) -> list[Array]:
             given = [self._move(node, [whole], part) for whole, part in zip(operands, parts, strict=True)]
             inner.extend(self._body(node, 0, given))
             return [held.array for held in inner]
@@ -196,11 +213,11 @@ class OpTracer:
         return [self._move(node, [part], array) for part, array in zip(inner, arrays, strict=True)]
 
 
-def _is_mapped_scalar(array: Any) -> bool:
+def _is_mapped_scalar(array: Array) -> bool:
     return concrete_array(array) is not array and not array.ndim
 
 
-def _on_all_devices(array: Any) -> np.ndarray | None:
+def _on_all_devices(array: Array) -> np.ndarray | None:
     """A predicate's value, or None where the devices of a `shard_map` go different ways."""
     rows = np.asarray(concrete_array(array))
     if concrete_array(array) is array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,27 +12,29 @@ from jax import lax
 from jax.extend import core, source_info_util
 from jax.sharding import PartitionSpec
 
-from tb_nanplugin._adapters.jax.internals import as_sharding
+from tb_nanplugin._adapters.jax.internals import Array, Equation, Jaxpr, Spec, as_sharding
 from tb_nanplugin._adapters.jax.observe.graph import Graph, Node, Path, bodies, split_scan, split_while
 from tb_nanplugin._adapters.jax.observe.placement import Placement
 from tb_nanplugin._adapters.jax.observe.plan import Tap
 
-Found = dict[int, Any]
+Found = dict[int, Array]
 """By the value's number in the graph."""
 
 _CALLBACKS = {"debug_callback", "debug_print", "io_callback"}
 
 
 class Reader(NamedTuple):
-    read: Callable[[Any], Any]
+    """A way to read a value that lies in a loop, a branch or a `shard_map`."""
+
+    read: Callable[[Array], Array]
     """Takes one device's part of a value."""
-    join: Callable[[Any, Any], Any]
+    join: Callable[[Array, Array], Array]
     """Takes the readings of an earlier and a later turn of a loop, with a row for each device."""
     is_shaped: bool
     """Whether a reading has the shape of the value."""
 
 
-def bind(eqn: Any, operands: Sequence[Any]) -> list[Any]:
+def bind(eqn: Equation, operands: Sequence[Array]) -> list[Array]:
     """Applies one equation, under its own source location so that profiles and errors still point there."""
     stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
     with source_info_util.user_context(eqn.source_info.traceback, name_stack=stack), eqn.ctx.manager:
@@ -45,7 +47,7 @@ def speaks(node: Node) -> bool:
     return node.op in _CALLBACKS and not node.results
 
 
-def map_over_devices(eqn: Any, function: Callable[..., Any], out_specs: Any) -> Callable[..., Any]:
+def map_over_devices(eqn: Equation, function: Callable[..., Array], out_specs: Spec) -> Callable[..., Array]:
     """`function` in the place of a `shard_map` equation's body."""
     params = eqn.params
     in_specs = tuple(params["in_specs"])
@@ -55,6 +57,8 @@ def map_over_devices(eqn: Any, function: Callable[..., Any], out_specs: Any) -> 
 
 
 class Instrumented:
+    """A step's jaxpr as a function that also returns what its inner taps saw."""
+
     def __init__(self, graph: Graph, placement: Placement, taps: Sequence[Tap], reader: Reader, quiet: bool) -> None:
         self._graph, self._placement, self._reader, self._quiet = graph, placement, reader, quiet
         self._taps = {tap.value: tap for tap in taps if tap.is_inner}
@@ -67,17 +71,17 @@ class Instrumented:
                 self._within.setdefault(caller.path, []).extend(tapped)
                 caller = caller.caller
 
-    def __call__(self, operands: Sequence[Any]) -> tuple[list[Any], Found, Found]:
+    def __call__(self, operands: Sequence[Array]) -> tuple[list[Array], Found, Found]:
         """The results; the tapped values that lie in no loop, branch or `shard_map`; the readings of the rest."""
         return self._run(self._graph.jaxpr, operands, ())
 
-    def _run(self, closed: Any, operands: Sequence[Any], path: Path) -> tuple[list[Any], Found, Found]:
+    def _run(self, closed: Jaxpr, operands: Sequence[Array], path: Path) -> tuple[list[Array], Found, Found]:
         jaxpr = closed.jaxpr
         known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *operands], strict=True))
         values: Found = {}
         readings: Found = {}
 
-        def read(var: Any) -> Any:
+        def read(var: core.Var | core.Literal) -> Array:
             return var.val if isinstance(var, core.Literal) else known[var]
 
         for index, eqn in enumerate(jaxpr.eqns):
@@ -99,11 +103,11 @@ class Instrumented:
             values |= {key: result for key, result in zip(node.results, results, strict=True) if key in self._taps}
         return [read(var) for var in jaxpr.outvars], values, readings
 
-    def _body(self, node: Node, number: int, operands: Sequence[Any]) -> tuple[list[Any], Found]:
+    def _body(self, node: Node, number: int, operands: Sequence[Array]) -> tuple[list[Array], Found]:
         results, values, readings = self._run(bodies(node.eqn)[number], operands, (*node.path, number))
         return results, readings | {key: self._read(key, value) for key, value in values.items()}
 
-    def _read(self, key: int, value: Any) -> Any:
+    def _read(self, key: int, value: Array) -> Array:
         mapping = _enclosing_shard_map(self._graph.makers[key])
         if mapping is None:
             spec = self._placement.spec_of(self._taps[key]) if jnp.ndim(value) else PartitionSpec()
@@ -129,13 +133,15 @@ class Instrumented:
                 blanks[key] = self._read(key, zeros)
         return blanks
 
-    def _joined(self, earlier: Found, later: Mapping[int, Any]) -> Found:
+    def _joined(self, earlier: Found, later: Mapping[int, Array]) -> Found:
         return earlier | {key: self._reader.join(earlier[key], reading) for key, reading in later.items()}
 
-    def _scan(self, node: Node, operands: list[Any]) -> tuple[list[Any], Found]:
+    def _scan(self, node: Node, operands: list[Array]) -> tuple[list[Array], Found]:
         constants, initial, scanned = split_scan(node.eqn, operands)
 
-        def turn(carry: tuple[list[Any], Found], slices: list[Any]) -> tuple[tuple[list[Any], Found], list[Any]]:
+        def turn(
+            carry: tuple[list[Array], Found], slices: list[Array]
+        ) -> tuple[tuple[list[Array], Found], list[Array]]:
             results, readings = self._body(node, 0, [*constants, *carry[0], *slices])
             return (results[: len(initial)], self._joined(carry[1], readings)), results[len(initial) :]
 
@@ -143,14 +149,14 @@ class Instrumented:
         (final, readings), stacked = lax.scan(turn, (initial, self._blanks(node)), scanned, **options)
         return final + stacked, readings
 
-    def _while(self, node: Node, operands: list[Any]) -> tuple[list[Any], Found]:
+    def _while(self, node: Node, operands: list[Array]) -> tuple[list[Array], Found]:
         for_condition, for_body, initial = split_while(node.eqn, operands)
 
-        def decide(values: list[Any], seen: Found) -> tuple[Any, list[Any], Found]:
+        def decide(values: list[Array], seen: Found) -> tuple[Array, list[Array], Found]:
             (goes_on,), readings = self._body(node, 0, for_condition + values)
             return goes_on, values, self._joined(seen, readings)
 
-        def turn(carry: tuple[Any, list[Any], Found]) -> tuple[Any, list[Any], Found]:
+        def turn(carry: tuple[Array, list[Array], Found]) -> tuple[Array, list[Array], Found]:
             goes_on, values, seen = carry
             results, readings = self._body(node, 1, for_body + values)
             return decide(keep_finished(goes_on, results, values), self._joined(seen, readings))
@@ -158,18 +164,18 @@ class Instrumented:
         _, final, readings = lax.while_loop(lambda carry: jnp.any(carry[0]), turn, decide(initial, self._blanks(node)))
         return final, readings
 
-    def _cond(self, node: Node, operands: list[Any]) -> tuple[list[Any], Found]:
-        def branch(number: int) -> tuple[list[Any], Found]:
+    def _cond(self, node: Node, operands: list[Array]) -> tuple[list[Array], Found]:
+        def branch(number: int) -> tuple[list[Array], Found]:
             results, readings = self._body(node, number, operands[1:])
             return results, self._blanks(node) | readings
 
         return lax.switch(operands[0], [functools.partial(branch, number) for number in range(len(bodies(node.eqn)))])
 
-    def _shard_map(self, node: Node, operands: list[Any]) -> tuple[list[Any], Found]:
+    def _shard_map(self, node: Node, operands: list[Array]) -> tuple[list[Array], Found]:
         out_specs = (list(node.eqn.params["out_specs"]), PartitionSpec(node.eqn.params["mesh"].axis_names))
         return map_over_devices(node.eqn, lambda *parts: self._body(node, 0, parts), out_specs)(*operands)
 
-    _OPENERS: Mapping[str, Callable[..., tuple[list[Any], Found]]] = {
+    _OPENERS: Mapping[str, Callable[..., tuple[list[Array], Found]]] = {
         "scan": _scan,
         "while": _while,
         "cond": _cond,
@@ -177,7 +183,7 @@ class Instrumented:
     }
 
 
-def keep_finished(goes_on: Any, results: Sequence[Any], old: Sequence[Any]) -> list[Any]:
+def keep_finished(goes_on: Array, results: Sequence[Array], old: Sequence[Array]) -> list[Array]:
     """Under `vmap`, a `while` runs until its last member is done, and the others keep their values."""
     if not jnp.ndim(goes_on):
         return list(results)
@@ -195,7 +201,7 @@ def _enclosing_shard_map(node: Node | None) -> Node | None:
     return caller
 
 
-def _constrained(values: list[Any], shardings: Sequence[Any] | None) -> list[Any]:
+def _constrained(values: list[Array], shardings: Sequence[object] | None) -> list[Array]:
     """What a nested `jit` asked for still holds when its body is staged in line."""
     if shardings is None:
         return values

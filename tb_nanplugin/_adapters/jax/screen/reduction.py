@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from tb_nanplugin._adapters.jax.internals import Array
 from tb_nanplugin._records.kinds import NAN, NEGINF, POSINF
 
 MAGNITUDE, KINDS = 0, 1
@@ -18,7 +18,7 @@ MAGNITUDE, KINDS = 0, 1
 _LONGEST_SUM = 1 << 22
 
 
-def screen(values: Sequence[Any]) -> Any:
+def screen(values: Sequence[Array]) -> Array:
     """A row of `MAGNITUDE` and `KINDS` for each value, from one pass over it.
 
     The magnitude is NaN for a bad value, and the largest element where the sum of squares overflows. The three
@@ -32,20 +32,20 @@ def screen(values: Sequence[Any]) -> Any:
     return jnp.stack([jnp.where(kinds > 0, np.nan, jnp.where(rms < np.inf, rms, largest)), kinds], -1)
 
 
-def worst(first: Any, second: Any) -> Any:
+def worst(first: Array, second: Array) -> Array:
     """Joins two readings of one place, as from two turns of a loop."""
     kinds = first[..., KINDS].astype(np.uint8) | second[..., KINDS].astype(np.uint8)
     return jnp.stack([jnp.maximum(first[..., MAGNITUDE], second[..., MAGNITUDE]), kinds.astype(first.dtype)], -1)
 
 
-def _real(value: Any) -> Any:
+def _real(value: Array) -> Array:
     if jnp.iscomplexobj(value):
         return jnp.stack([value.real, value.imag])
     return value if value.dtype.itemsize >= 4 else value.astype(np.float32)
 
 
 @jax.jit
-def _reduce(value: Any) -> tuple[Any, Any, Any]:
+def _reduce(value: Array) -> tuple[Array, Array, Array]:
     parts = _real(value)
     bits = jnp.where(jnp.isnan(parts), NAN, jnp.where(parts == np.inf, POSINF, jnp.where(parts == -np.inf, NEGINF, 0)))
     # Absolute values order as their bits do. With a second floating-point result, XLA's CPU loop is 6 times slower.
@@ -59,5 +59,5 @@ def _reduce(value: Any) -> tuple[Any, Any, Any]:
     return kinds, squares, lax.bitcast_convert_type(largest, parts.dtype)
 
 
-def _join(first: Sequence[Any], second: Sequence[Any]) -> tuple[Any, Any, Any]:
+def _join(first: Sequence[Array], second: Sequence[Array]) -> tuple[Array, Array, Array]:
     return first[0] | second[0], first[1] + second[1], lax.max(first[2], second[2])

@@ -101,7 +101,7 @@ class NanCallback(WithoutBatchHooks, keras.callbacks.Callback):
         trial = running_trial()
         if trial is None or self._has_directory_of_trial:
             return self._options
-        return tuner.options_for_trial(self._options, trial, self.model)
+        return self._options.below(tuner.directory_of(trial, self.model), trial.hyperparameters.values)
 
     def _attach(self, core: Core) -> Any:
         """The adapter, or None if there can be none."""

@@ -114,7 +114,7 @@ def _own_rows(leaf: Array, part: BatchPart) -> np.ndarray | None:
 
 def _rows(array: Array, start: int, count: int, dtype: np.dtype | None = None, stride: int = 1) -> np.ndarray:
     """As a matrix on the host. `dtype` is the batch's, to which Keras has cast the user's numbers."""
-    rows = getattr(array, "iloc", array)[start : start + count]
+    rows = (array.iloc if hasattr(array, "iloc") else array)[start : start + count]
     if hasattr(rows, "detach"):
         rows = (rows.float() if "bfloat16" in str(rows.dtype) else rows).detach().cpu().numpy()
     matrix = np.asarray(rows).reshape(rows.shape[0], math.prod(rows.shape[1:]))[:, ::stride]

@@ -13,6 +13,7 @@ import numpy as np
 from tb_nanplugin._adapters.keras import internals, setting
 from tb_nanplugin._adapters.keras.examples import UserData
 from tb_nanplugin._adapters.keras.internals import LoopCall, Model, Optimizer
+from tb_nanplugin._adapters.keras.names import without_loss_scaler
 from tb_nanplugin._records.model import BatchPart, Split
 from tb_nanplugin._watch.protocol import Core
 
@@ -191,4 +192,4 @@ def describe_keras(models: Sequence[Any], optimizers: Sequence[Any]) -> dict[str
 
 
 def _updates(optimizer: Optimizer) -> int:
-    return int(np.asarray(internals.batch_counter(getattr(optimizer, "inner_optimizer", optimizer)).numpy()))
+    return int(np.asarray(internals.batch_counter(without_loss_scaler(optimizer)).numpy()))

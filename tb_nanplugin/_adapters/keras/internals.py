@@ -1,4 +1,7 @@
-"""Every use of a private API that Keras's backends share. tests/conformance/test_keras.py fails when one moves."""
+"""Every use of a private API that Keras's backends share.
+
+tests/conformance/test_keras.py fails when one of Keras's moves, and tests/on_torch/test_keras_tuner.py for KerasTuner.
+"""
 
 from __future__ import annotations
 

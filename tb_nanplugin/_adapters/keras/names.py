@@ -102,6 +102,10 @@ def slots_of(optimizer: Optimizer, weights: Sequence[NamedVariable]) -> list[Nam
     return slots
 
 
+def without_loss_scaler(optimizer: Optimizer) -> Optimizer:
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
 def variables_of_metric(metric: Metric) -> list[NamedVariable]:
     """Its own, since the metrics that it holds go by their own names."""
     inner = {id(variable) for held in getattr(metric, "metrics", ()) for variable in held.variables}

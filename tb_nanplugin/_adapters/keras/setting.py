@@ -8,6 +8,7 @@ from typing import Any
 
 from tb_nanplugin._adapters.keras import internals
 from tb_nanplugin._adapters.keras.internals import Model, Optimizer
+from tb_nanplugin._adapters.keras.names import without_loss_scaler
 from tb_nanplugin._watch.protocol import TrainingSetting
 
 
@@ -16,7 +17,7 @@ def describe_keras(models: Sequence[Model], optimizers: Sequence[Optimizer]) -> 
     policy = getattr(getattr(models[0], "dtype_policy", None), "name", None) if models else None
     if not optimizers:
         return TrainingSetting(dtype_policy=policy)
-    optimizer = getattr(optimizers[0], "inner_optimizer", optimizers[0])
+    optimizer = without_loss_scaler(optimizers[0])
     if groups := getattr(optimizer, "param_groups", None):  # PyTorch's, in a custom step.
         rate, epsilon = groups[0].get("initial_lr", groups[0].get("lr")), groups[0].get("eps")
     else:

@@ -7,7 +7,6 @@ import weakref
 from typing import Any
 
 from tb_nanplugin._adapters.keras.internals import Model
-from tb_nanplugin._watch.options import Options
 
 Trial = Any
 
@@ -15,12 +14,12 @@ _models_of: weakref.WeakKeyDictionary[Trial, list[weakref.ref[Model]]] = weakref
 """Each execution of a trial builds a model. They are counted here, since each also gets a new copy of the callback."""
 
 
-def options_for_trial(options: Options, trial: Trial, model: Model) -> Options:
+def directory_of(trial: Trial, model: Model) -> str:
     models = _models_of.setdefault(trial, [])
     if not any(earlier() is model for earlier in models):
         models.append(weakref.ref(model))
     execution = next(number for number, earlier in enumerate(models) if earlier() is model)
-    return options.below(f"{trial.trial_id}/execution{execution}", trial.hyperparameters.values)
+    return f"{trial.trial_id}/execution{execution}"
 
 
 def names_trial(logdir: str, trial: Trial) -> bool:

@@ -26,13 +26,11 @@ class VariableReader:
 
     def observe_unseen(self, *roles: Role) -> None:
         """Tells the core what variables held before any watched step touched them."""
-        unseen = {
-            tracked.place: tracked for tracked in self._variables.with_role(*roles) if tracked.place not in self._seen
-        }
+        unseen = {tracked.place: tracked for tracked in self._mark_seen(self._variables.with_role(*roles))}
         if not unseen:
             return
         ledger = Ledger()
-        ledger.extend(self._read(unseen.values()))
+        ledger.extend(self._screen.read_variables((where, tracked.get()) for where, tracked in unseen.items()))
         self._screen.fetch()
         for reading in ledger.bad():
             self._began_bad[reading.place] = (unseen[reading.place], internals.version(unseen[reading.place].get()))
@@ -41,7 +39,8 @@ class VariableReader:
 
     def read(self, *roles: Role) -> list[Screening]:
         """Those that a step may change."""
-        return self._read(tracked for tracked in self._variables.with_role(*roles) if not tracked.frozen)
+        self._mark_seen(variables := self._variables.with_role(*roles))
+        return self._screen.read_variables([(each.place, each.get()) for each in variables if not each.frozen])
 
     def read_loss_scales(self) -> list[Screening | None]:
         return [self._screen.read(_LOSS_SCALE, scale) for scale in self._variables.loss_scales]
@@ -58,7 +57,8 @@ class VariableReader:
         tracked, version = self._began_bad[where]
         return tracked.role == "state" and internals.version(tracked.get()) == version
 
-    def _read(self, variables: Iterable[TrackedTensor]) -> list[Screening]:
-        pairs = [(tracked.place, tracked.get()) for tracked in variables]
-        self._seen.update(where for where, _ in pairs)
-        return self._screen.read_variables(pairs)
+    def _mark_seen(self, variables: list[TrackedTensor]) -> list[TrackedTensor]:
+        """Returns those that were not."""
+        unseen = [tracked for tracked in variables if tracked.place not in self._seen]
+        self._seen.update(tracked.place for tracked in unseen)
+        return unseen

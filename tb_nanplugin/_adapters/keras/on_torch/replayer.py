@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,7 +60,7 @@ class StepReplayer:
     def rerun(self, inquiry: Inquiry) -> Rerun:
         stage = self._allowed_stage()
         tracer = OpTracer(inquiry, self._owner, _PLUMBING)
-        data = map_leaves(self.data, lambda leaf: leaf.clone() if isinstance(leaf, torch.Tensor) else leaf)
+        data = map_leaves(self.data, _copy_of)
         updates: list[Optimizer] = []
         with (
             sandbox.undisturbed({*stage.models, *stage.layers}, stage.accelerators),
@@ -146,3 +146,9 @@ class StepReplayer:
         inner = internals.layers_being_called() if op == "_to_copy" else reversed(modules)
         name = next(filter(None, map(self.stage.inventory.name_of, inner)), None)
         return None if name is None else (name, "forward")
+
+
+def _copy_of(leaf: Any) -> Any:
+    if isinstance(leaf, Iterator):
+        raise CannotReplayError("the step draws its batch from an iterator, which a replay would move on")
+    return leaf.detach().clone().requires_grad_(leaf.requires_grad) if isinstance(leaf, torch.Tensor) else leaf

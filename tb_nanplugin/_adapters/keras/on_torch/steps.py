@@ -117,9 +117,7 @@ class StepReporter:
             replayer.before.cover(self._variables.all)
         elif not self._stage.refusal:
             roles = ("weight", "state", "metric") if trains else ("state", "metric")
-            replayer.before.cover(
-                tracked for tracked in self._variables.all if tracked.role in roles or tracked.goes_on
-            )
+            replayer.before.cover([each for each in self._variables.all if each.role in roles or each.goes_on])
 
     def _before_backward(self, roots: list[torch.Tensor]) -> None:
         """A custom step may train what no model holds. Its first call shows that."""
@@ -216,22 +214,24 @@ class StepReporter:
         number, position = self._core.steps.take(split), self._fit.next_batch(split)
         if not is_read:
             return
-        whole = BatchPart(step.rows, 0, step.rows)
-        readings = step.seen.ledger.to_step(
-            number,
-            left=step.left,
-            part=lambda reading: self._fit.locate(whole, split, position, step.replayer.data),
-            is_constant=self._reader.is_constant,
-            split=split,
-            update=step.update,
-            received=step.received,
-            raised=raised,
-            epoch=position[0],
-            batch=position[1],
-            batch_size=step.rows,
-        )
-        observe = self._ranks.observe if together else self._core.observe
-        self.has_stopped = observe(readings, step.replayer)
+        whole, readings = BatchPart(step.rows, 0, step.rows), None
+        with self._core.reading(_UNREAD, number):
+            readings = step.seen.ledger.to_step(
+                number,
+                left=step.left,
+                part=lambda reading: self._fit.locate(whole, split, position, step.replayer.data),
+                is_constant=self._reader.is_constant,
+                split=split,
+                update=step.update,
+                received=step.received,
+                raised=raised,
+                epoch=position[0],
+                batch=position[1],
+                batch_size=step.rows,
+            )
+        if readings:
+            observe = self._ranks.observe if together else self._core.observe
+            self.has_stopped = observe(readings, step.replayer)
 
     def _describe(self, code: StepCode, step: _RunningStep, split: Split) -> None:
         if split in self._described or "train" in self._described:

@@ -14,7 +14,14 @@ import torch
 
 from tb_nanplugin._adapters.keras import internals
 from tb_nanplugin._adapters.keras.internals import Model, Optimizer, Variable
-from tb_nanplugin._adapters.keras.names import Inventory, NamedVariable, is_seed, metric_variables, slots_of
+from tb_nanplugin._adapters.keras.names import (
+    Inventory,
+    NamedVariable,
+    is_seed,
+    metric_variables,
+    slots_of,
+    without_loss_scaler,
+)
 from tb_nanplugin._adapters.torch.names import Named, place
 from tb_nanplugin._adapters.torch.screen.reduction import Place
 from tb_nanplugin._records.model import PHASE_OF_ROLE, Role
@@ -56,19 +63,22 @@ class StepVariables:
         self._stray_tensors: dict[int, torch.Tensor] = {}
         self._candidates: list[weakref.ref[torch.Tensor]] = []
         self._census: list[object] = []
+        self._by_roles: dict[tuple[Role, ...], list[TrackedTensor]] = {}
 
     def refresh(self) -> None:
         """Cheap unless something was built: optimizers, metrics and some layers are, in the first step."""
-        self.optimizers = self._stepped | {id(optimizer): optimizer for optimizer in self._known_optimizers()}
-        if self._census != (census := self._count()):
+        if self._census != self._count():
+            self.optimizers = self._stepped | {id(optimizer): optimizer for optimizer in self._known_optimizers()}
             found = _with_unique_names(dict(self._discover()))
             self._by_key = {key: _either(self._by_key.get(key), tracked) for key, tracked in found.items()}
             self.all = sorted(self._by_key.values(), key=lambda tracked: _ORDER.index(tracked.role))
-            self._census = census
+            self._census, self._by_roles = self._count(), {}
 
     def with_role(self, *roles: Role) -> list[TrackedTensor]:
         """Those that are read."""
-        return [tracked for tracked in self.all if tracked.role in roles and tracked.name]
+        if roles not in self._by_roles:
+            self._by_roles[roles] = [tracked for tracked in self.all if tracked.role in roles and tracked.name]
+        return self._by_roles[roles]
 
     def of(self, variable: Variable) -> TrackedTensor | None:
         return self._by_key.get(id(variable))
@@ -106,11 +116,12 @@ class StepVariables:
             self._candidates = []
 
     def _count(self) -> list[object]:
-        census: list[object] = [model.built for model in self._models]
+        census: list[object] = [(model.built, id(vars(model).get("optimizer"))) for model in self._models]
         for owner in [*self.optimizers.values(), *(metric for model in self._models for metric in model.metrics)]:
             is_torch = isinstance(owner, torch.optim.Optimizer)
             census.append((id(owner.state), len(owner.state)) if is_torch else (id(owner), len(owner.variables)))
-        return [*census, internals.global_seed_state() is None, len(self._stray_variables), len(self._stray_tensors)]
+        adopted = map(len, (self._stepped, self._stray_variables, self._stray_tensors))
+        return [*census, *adopted, internals.global_seed_state() is None]
 
     def _discover(self) -> Iterator[tuple[object, TrackedTensor]]:
         """Each with a key that stays the same."""
@@ -133,7 +144,7 @@ class StepVariables:
                 yield from _torch_slots(optimizer, names)
                 continue
             slots = {id(slot.variable): slot.name for slot in slots_of(optimizer, of_layers)}
-            learning = set(map(id, getattr(optimizer, "inner_optimizer", optimizer).variables))
+            learning = set(map(id, without_loss_scaler(optimizer).variables))
             for variable in optimizer.variables:
                 yield _tracked(variable, "slot", slots.get(id(variable)), goes_on=id(variable) not in learning)
 
@@ -157,7 +168,9 @@ def _tracked(
     variable: Variable, role: Role, name: str | None, frozen: bool = False, goes_on: bool = False
 ) -> tuple[int, TrackedTensor]:
     forget = (lambda: variable.value.data.zero_()) if role in ("slot", "metric") else None
-    return id(variable), TrackedTensor(role, name, lambda: variable.value, frozen, goes_on, forget)
+    return id(variable), TrackedTensor(
+        role, name, functools.partial(getattr, variable, "value"), frozen, goes_on, forget
+    )
 
 
 def _with_unique_names(found: dict[object, TrackedTensor]) -> dict[object, TrackedTensor]:

@@ -127,3 +127,31 @@ def test_a_wrapped_step_that_gives_up_on_a_bad_loss_is_still_training(tmp_path):
         (2, "input", "features", None),
         3,
     )
+
+
+def test_state_that_is_made_in_a_harmful_step_is_said_to_be_unprotected(tmp_path, said):
+    model = keras.Sequential([keras.layers.BatchNormalization(), keras.layers.Dense(1)])
+    with tb_nanplugin.watch(tmp_path, model, on_nan="stop") as watcher:
+        step = watcher.wrap(lambda x, y: (model(x, training=True) - y).square().mean().backward())
+        step(*(part[0] for part in batches(0)))
+    assert run_in(tmp_path).status == "failed" and said("could not put back")
+
+
+def test_a_replay_goes_past_the_first_of_two_updates(tmp_path):
+    first, second = (keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)]) for _ in range(2))
+    optimizers = [keras.optimizers.Adam(), keras.optimizers.Adam()]
+
+    def step(x, y):
+        for model, optimizer, target in zip((first, second), optimizers, (y, y.log()), strict=True):
+            model.zero_grad()
+            (model(x) - target).square().mean().backward()
+            with torch.no_grad():
+                optimizer.apply([weight.value.grad for weight in model.weights], model.weights)
+
+    x, y = batches()
+    y[2, 5] = 0
+    with tb_nanplugin.watch(tmp_path, [first, second]) as watcher:
+        step = watcher.wrap(step)
+        for batch in zip(x, y, strict=True):
+            step(*batch)
+    assert place(run_in(tmp_path).origin) == (2, "loss", "loss", "aten.log")

@@ -22,8 +22,8 @@ class VariableCopies:
             if not tracked.frozen and tracked not in self.values:
                 self.values[tracked] = tracked.get().detach().clone()
 
-    def put_back(self, variables: Iterable[TrackedTensor]) -> None:
-        """`variables` are all that there are now: a slot or a metric may have been made in this very step."""
+    def put_back(self, variables: Iterable[TrackedTensor]) -> bool:
+        """Returns whether all could be. `variables` are all that there are now, with those that the step has made."""
         for tracked, value in self.values.items():
             if not tracked.goes_on:
                 tensor = tracked.get()
@@ -31,9 +31,11 @@ class VariableCopies:
                     tensor.data.copy_(value)
                 else:
                     tensor.data = value.clone()
-        for tracked in variables:
-            if tracked.forget and not tracked.goes_on and tracked not in self.values:
+        made = [each for each in variables if not (each.goes_on or each.frozen or each in self.values)]
+        for tracked in made:
+            if tracked.forget:
                 tracked.forget()
+        return all(tracked.forget for tracked in made)
 
     @contextlib.contextmanager
     def standing_in(self, variables: Iterable[TrackedTensor]) -> Iterator[None]:

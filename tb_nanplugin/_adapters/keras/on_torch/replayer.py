@@ -106,13 +106,13 @@ class StepReplayer:
 
     def _run(self, tracer: OpTracer, inquiry: Inquiry, data: Any, updates: list[Optimizer]) -> Replay | None:
         variables = self.stage.variables
-        slots = [slot.get() for slot in variables.with_role("slot") if slot not in self.before.values]
-        are_slots_spoiled = not all(slot.isfinite().all() for slot in slots)
 
         def before_update(optimizer: Optimizer, trained: Sequence[Variable]) -> None:
             # A torch optimizer's schedule is a Python object, which a replay would move on.
-            if are_slots_spoiled or isinstance(optimizer, torch.optim.Optimizer):
+            if isinstance(optimizer, torch.optim.Optimizer):
                 raise _UpdateReachedError
+            if not (self._has_slots or all(slot.value.isfinite().all() for slot in optimizer.variables)):
+                raise _UpdateReachedError  # They stand as the step has left them.
             updates.append(optimizer)
 
         with contextlib.ExitStack() as stack:

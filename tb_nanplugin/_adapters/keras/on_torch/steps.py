@@ -19,7 +19,7 @@ from tb_nanplugin._adapters.keras.on_torch.guard import VariableCopies
 from tb_nanplugin._adapters.keras.on_torch.observer import LayerObserver, Sightings
 from tb_nanplugin._adapters.keras.on_torch.reader import VariableReader
 from tb_nanplugin._adapters.keras.on_torch.replayer import ReplayStage, StepReplayer
-from tb_nanplugin._adapters.keras.on_torch.variables import StepVariables, lone_weight
+from tb_nanplugin._adapters.keras.on_torch.variables import StepVariables, TrackedTensor, lone_weight
 from tb_nanplugin._adapters.keras.setting import describe_keras
 from tb_nanplugin._adapters.torch.names import place
 from tb_nanplugin._adapters.torch.observe.compiled import UNSEEN_IN_COMPILED
@@ -97,7 +97,7 @@ class StepReporter:
             seen.ledger.add(reading)
         ambient = Ambient.now(self._stage.accelerators, not self._stage.refusal)
         replayer = StepReplayer(self._stage, code, data, ambient, VariableCopies())
-        self._copy(replayer)
+        self._copy(replayer, self._variables.all)
         rows = next((len(part.tensor) for part in parts if part.tensor.ndim), None)
         return _RunningStep(replayer, seen, rows, self._reader.read_loss_scales())
 
@@ -111,13 +111,20 @@ class StepReporter:
         size = sum(tracked.get().nbytes for tracked in held if not tracked.frozen)
         self._stage.refusal = self._core.replays.refusal(size, obstacle)
 
-    def _copy(self, replayer: StepReplayer) -> None:
+    def _copy(self, replayer: StepReplayer, variables: Iterable[TrackedTensor]) -> None:
         trains = replayer.code.split != "validation"
         if trains and self._core.guard.is_on:
-            replayer.before.cover(self._variables.all)
+            replayer.before.cover(variables)
         elif not self._stage.refusal:
             roles = ("weight", "state", "metric") if trains else ("state", "metric")
-            replayer.before.cover([each for each in self._variables.all if each.role in roles or each.goes_on])
+            replayer.before.cover([each for each in variables if each.role in roles or each.goes_on])
+
+    def _copy_newcomers(self) -> None:
+        """In the middle of a step, only the weights and the slots are still as they began."""
+        if self._running:
+            self._copy(
+                self._running.replayer, [each for each in self._variables.all if each.role in ("weight", "slot")]
+            )
 
     def _before_backward(self, roots: list[torch.Tensor]) -> None:
         """A custom step may train what no model holds. Its first call shows that."""
@@ -126,7 +133,7 @@ class StepReporter:
             strangers = self._variables.strangers_among(leaves_behind(roots))
             self._variables.consider(strangers)
             step.replayer.before.cover(map(lone_weight, strangers))
-            self._copy(step.replayer)
+            self._copy_newcomers()
 
     def _before_update(self, optimizer: Optimizer, variables: Sequence[Variable]) -> None:
         if variables and not optimizer.built and self._core.guard.is_on:
@@ -134,8 +141,7 @@ class StepReporter:
                 optimizer.build(variables)  # As it is about to, since a slot need not begin at zero.
         self._variables.adopt(optimizer, variables)
         self._reader.observe_unseen("weight", "slot")
-        if self._running:
-            self._copy(self._running.replayer)
+        self._copy_newcomers()
 
     def _run_watched(self, code: StepCode, data: Any, step: _RunningStep) -> Any:
         trained = () if code.is_compiled or code.split == "validation" else self._variables.trained
@@ -201,7 +207,11 @@ class StepReporter:
 
     def _undo(self, code: StepCode, step: _RunningStep, result: Any, raised: str | None) -> Any:
         self._screen.keep(step.seen.ledger.bad())
-        step.replayer.before.put_back(self._variables.all)
+        if not step.replayer.before.put_back(self._variables.all):
+            self._core.narrow(
+                "on_nan could not put back the variables that were made during a harmful step. "
+                "Build the model before you train it"
+            )
         self._variables.refresh()
         if code.split and not raised:
             result = logs_without_step(code.models[0], result, code.last_result)

@@ -13,6 +13,7 @@ from tb_nanplugin._records.model import Role
 from tb_nanplugin._watch.protocol import Core
 
 _LOSS_SCALE = place("loss scale", "state", "update")
+_REDUCED = place("reduced gradient", "gradient", "backward")
 
 
 class VariableReader:
@@ -44,6 +45,13 @@ class VariableReader:
 
     def read_loss_scales(self) -> list[Screening | None]:
         return [self._screen.read(_LOSS_SCALE, scale) for scale in self._variables.loss_scales]
+
+    def are_reduced_gradients_finite(self) -> bool:
+        """Those that the ranks have averaged. False if the step has left none to look at."""
+        gradients = [weight.grad for _, weight in self._variables.trained if weight.grad is not None]
+        readings = [self._screen.read(_REDUCED, gradient, stays=True) for gradient in gradients]
+        self._screen.fetch()
+        return bool(readings) and not any(reading and reading.kinds for reading in readings)
 
     def with_forgotten(self, left: list[Screening], bad: Iterable[Screening]) -> list[Screening]:
         """Adds an empty reading for each bad slot that an undo has removed."""

@@ -199,7 +199,8 @@ class StepReporter:
         # Another rank's bad gradient shows here only in the weights and the slots.
         has_cause = bool(harmed - {"weight", "slot"}) or any(reading.place.role == "gradient" for reading in bad)
         if not (guard.is_on and together):
-            step.received = self._ranks.several and bool(harmed) and not has_cause and not step.replayer.is_compiled
+            may_have_received = self._ranks.several and bool(harmed) and not (has_cause or step.replayer.is_compiled)
+            step.received = may_have_received and not self._reader.are_reduced_gradients_finite()
             return guard.is_on and bool(harmed)
         drops, is_explained = self._ranks.any(bool(harmed), bool(harmed) and has_cause)
         step.received = drops and not has_cause and (is_explained or not harmed)

@@ -59,7 +59,7 @@ class ReportCheck:
             findings.false.append(f'no incident begins where "{reported["verdict"]}" says')
             return []
         incident, entry = found
-        series = [incident, *self._recurrences(incident, reported["last_step"])]
+        series = [incident, *self._recurrences(incident, reported)]
         findings.compare(f"lasting (step {origin['step']})", reported["lasting"], series[-1].lasting)
         ends = [series[-1].last.step]
         ends += [ends[0] - 1] * self._was_missed(series[-1].last)
@@ -73,16 +73,22 @@ class ReportCheck:
         check_sentences([reported["verdict"], *reported["facts"]], subject)
         return series
 
-    def _recurrences(self, incident: Incident, last_step: int) -> list[Incident]:
+    def _recurrences(self, incident: Incident, reported: Json) -> list[Incident]:
         """Those that pass, at the same place. One whose damage lasts is an incident of its own."""
-        first = incident.first
-        return [
+        first, origin = incident.first, reported["origin"]
+        later = [
             each
             for each in self.truth.incidents
-            if (each.first.attempt, each.first.split, each.birth.site)
-            == (first.attempt, first.split, incident.birth.site)
-            if first.step < each.first.step <= last_step and not each.lasting
+            if (each.first.attempt, each.first.split) == (first.attempt, first.split)
+            if first.step < each.first.step <= reported["last_step"] and not each.lasting
         ]
+        elsewhere = [each for each in later if each.birth.site != incident.birth.site]
+        # JAX reads no layers, so without a replay faults in different places show first in the same tensor.
+        is_blind = self.truth.program.driver == "jax" and origin["replay"] != "reproduced"
+        if elsewhere and is_blind and origin["phase"] in ("loss", "backward"):
+            self.findings.lacks("a later birthplace is not named", origin["replay_reason"] or not first.program.replay)
+            return later
+        return [each for each in later if each.birth.site == incident.birth.site]
 
     def _check_status(self, incidents: list[Incident], seen: list[Incident]) -> None:
         run, findings = self.run, self.findings

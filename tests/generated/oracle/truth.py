@@ -100,10 +100,10 @@ class Truth:
         for attempt in range(1, len(self.program.attempts()) + 1):
             current: dict[tuple[str, bool], Incident] = {}
             for entry in self.entries_of(attempt):
-                training = current.get(("train", False))
-                if entry.split == "validation" and training and "weight" in bad_roles(entry.written):
-                    continue
-                if entry.split == "validation" and entry.is_bad("body") and bad_roles(entry.written):
+                if entry.split == "validation" and _is_spoiled_by_training(entry):
+                    # It belongs to the training's incident, and the healthy steps before that ended any of its own.
+                    if earlier := current.pop(("validation", False), None):
+                        earlier.healed = True
                     continue
                 planted = entry.is_bad("metric:log") or entry.is_bad("metric:exp")
                 is_broken = entry.is_bad("score") and (planted or (entry.split, True) in current)
@@ -129,6 +129,11 @@ class Truth:
         last = self.entries[-1]
         stands = any(each.first.attempt < last.attempt and each.first.step > last.step for each in self.incidents)
         return 1 if stands else last.attempt
+
+
+def _is_spoiled_by_training(entry: Entry) -> bool:
+    roles = bad_roles(entry.written)
+    return "weight" in roles or ("state" in roles and entry.is_bad("body"))
 
 
 def leading(incidents: list[Incident]) -> Incident | None:

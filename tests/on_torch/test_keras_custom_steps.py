@@ -155,3 +155,27 @@ def test_a_replay_goes_past_the_first_of_two_updates(tmp_path):
         for batch in zip(x, y, strict=True):
             step(*batch)
     assert place(run_in(tmp_path).origin) == (2, "loss", "loss", "aten.log")
+
+
+def test_a_layer_that_is_thawed_only_within_the_step_is_protected(tmp_path):
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+    model.trainable, optimizer = False, keras.optimizers.SGD()
+
+    def step(x, y):
+        model.trainable = True
+        model.zero_grad()
+        (model(x) * y).square().sqrt().mean().backward()
+        with torch.no_grad():
+            optimizer.apply([weight.value.grad for weight in model.weights], model.weights)
+        model.trainable = False
+
+    x, y = batches()
+    y[2, 5] = 0
+    with tb_nanplugin.watch(tmp_path, model, on_nan="skip") as watcher:
+        step = watcher.wrap(step)
+        for batch in zip(x, y, strict=True):
+            step(*batch)
+    run = run_in(tmp_path)
+    assert (run.status, place(run.origin)) == ("recovered", (2, "backward", "loss", "SqrtBackward0"))
+    assert int(optimizer.iterations.numpy()) == 3
+    assert not any(weight.value.requires_grad for weight in model.weights)

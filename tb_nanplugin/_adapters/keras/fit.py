@@ -20,7 +20,7 @@ from tb_nanplugin._watch.protocol import Core
 Position = tuple[int | None, int | None]
 """A batch's epoch and number, as the progress bar shows them."""
 
-_KERAS_WORD: dict[Split, str] = {"train": "train", "validation": "test"}
+_FUNCTIONS: dict[Split, str] = {"train": "train_function", "validation": "test_function"}
 _ABSENT = object()
 
 # Keras's own counter leaves out skipped steps, so a second `fit` in one process carries on from ours.
@@ -73,7 +73,7 @@ class FitHooks:
         for model in self._models:
             if earlier := getattr(vars(model).get("make_train_function"), "hooks", None):
                 earlier.give_way()
-            for split in _KERAS_WORD:
+            for split in _FUNCTIONS:
                 self._hook(model, split)
 
     @property
@@ -157,7 +157,7 @@ class FitHooks:
                     _steps_ahead_of_counter[optimizer] = max(0, self._core.steps.current - _updates(optimizer))
 
     def _hook(self, model: Any, split: Split) -> None:
-        attribute = f"{_KERAS_WORD[split]}_function"
+        attribute = _FUNCTIONS[split]
         make_own = getattr(model, f"make_{attribute}")
         watched: Any = _ABSENT
 

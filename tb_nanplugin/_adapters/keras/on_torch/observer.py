@@ -48,12 +48,13 @@ class LayerObserver:
         core: Core,
         inventory: Inventory,
         screen: Screen,
+        trained: Callable[[], Sequence[Named]],
         before_backward: Callable[[list[torch.Tensor]], None],
         before_update: Callable[[Optimizer, Sequence[Variable]], None],
     ) -> None:
         self.layers: dict[nn.Module, None] = {}
         """All that have been called."""
-        self._inventory, self._screen = inventory, screen
+        self._inventory, self._screen, self._trained = inventory, screen, trained
         self._before_backward, self._before_update = before_backward, before_update
         self._seen = Sightings()
         self._interceptors: dict[StepCode, LossInterceptor] = {}
@@ -63,14 +64,15 @@ class LayerObserver:
         self._attention.is_deaf = True
 
     @contextlib.contextmanager
-    def listening(self, code: StepCode, seen: Sightings, trained: Sequence[Named]) -> Iterator[None]:
+    def listening(self, code: StepCode, seen: Sightings) -> Iterator[None]:
         looks_inside = code.is_custom and not code.is_compiled
         if code not in self._interceptors:
             before_backward = self._backward if looks_inside else None
             self._interceptors[code] = LossInterceptor(code.models, self._take_loss, before_backward)
         self._seen, self._attention.is_deaf = seen, False
         try:
-            self._attention.safely(self._gradients.cover, trained)
+            if not code.is_compiled and code.split != "validation":
+                self._attention.safely(self._cover_gradients)
             with (
                 self._interceptors[code].active(),
                 before_updates(self._update) if looks_inside else contextlib.nullcontext(),
@@ -121,6 +123,10 @@ class LayerObserver:
     def _backward(self, roots: list[torch.Tensor]) -> None:
         self._seen.has_gradient = True
         self._attention.safely(self._before_backward, roots)
+        self._attention.safely(self._cover_gradients)  # The step may have built or thawed a layer.
+
+    def _cover_gradients(self) -> None:
+        self._gradients.cover(self._trained())
 
     def _update(self, optimizer: Optimizer, variables: Sequence[Variable]) -> None:
         self._seen.has_gradient = True

@@ -18,6 +18,7 @@ from tb_nanplugin._adapters.keras.on_torch.calls import StepCode, result_parts
 from tb_nanplugin._adapters.keras.on_torch.guard import VariableCopies
 from tb_nanplugin._adapters.keras.on_torch.interception import LossInterceptor, before_updates
 from tb_nanplugin._adapters.keras.on_torch.variables import StepVariables
+from tb_nanplugin._adapters.torch.observe.gradients import GradientHooks
 from tb_nanplugin._adapters.torch.replay import sandbox
 from tb_nanplugin._adapters.torch.replay.ambient import Ambient
 from tb_nanplugin._adapters.torch.replay.tracer import PLUMBING, HarmFoundError, OpTracer
@@ -106,6 +107,15 @@ class StepReplayer:
 
     def _run(self, tracer: OpTracer, inquiry: Inquiry, data: Any, updates: list[Optimizer]) -> Replay | None:
         variables = self.stage.variables
+        gradients = GradientHooks(lambda place, gradient: tracer.stop_if_bad(gradient))
+
+        def take_loss(loss: torch.Tensor) -> None:
+            if inquiry.traces("loss"):
+                tracer.stop_if_bad(loss)
+
+        def before_backward(roots: list[torch.Tensor]) -> None:
+            if inquiry.traces("gradient"):
+                gradients.cover(variables.trained)
 
         def before_update(optimizer: Optimizer, trained: Sequence[Variable]) -> None:
             # A torch optimizer's schedule is a Python object, which a replay would move on.
@@ -117,12 +127,8 @@ class StepReplayer:
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(before_updates(before_update))
-            if inquiry.traces("loss"):
-                stack.enter_context(LossInterceptor(self.code.models, tracer.stop_if_bad, lambda roots: None).active())
-            if inquiry.traces("gradient"):
-                for _, weight in variables.trained:
-                    if weight.requires_grad:
-                        stack.enter_context(weight.register_hook(tracer.stop_if_bad))
+            stack.enter_context(LossInterceptor(self.code.models, take_loss, before_backward).active())
+            stack.callback(gradients.remove)
             stack.enter_context(tracer.tracing())
             tracer.base = sys._getframe()
             for name, role, tensor in self.code.parts_of(data):

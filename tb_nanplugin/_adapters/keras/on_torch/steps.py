@@ -56,7 +56,9 @@ class StepReporter:
         self._screen, self._ranks, inventory = Screen(), Ranks(core), Inventory(models)
         self._variables = StepVariables(inventory, models, lambda: fit.optimizers)
         self._reader = VariableReader(core, self._screen, self._variables)
-        self._observer = LayerObserver(core, inventory, self._screen, self._before_backward, self._before_update)
+        self._observer = LayerObserver(
+            core, inventory, self._screen, lambda: self._variables.trained, self._before_backward, self._before_update
+        )
         self._stage = ReplayStage(models, inventory, self._variables, self._observer.layers)
         self._has_started = False
         self._described: set[Split] = set()
@@ -128,12 +130,12 @@ class StepReporter:
 
     def _before_backward(self, roots: list[torch.Tensor]) -> None:
         """A custom step may train what no model holds. Its first call shows that."""
+        self._variables.refresh()
         if (step := self._running) and not step.replayer.code.has_trained:
-            self._variables.refresh()
             strangers = self._variables.strangers_among(leaves_behind(roots))
             self._variables.consider(strangers)
             step.replayer.before.cover(map(lone_weight, strangers))
-            self._copy_newcomers()
+        self._copy_newcomers()
 
     def _before_update(self, optimizer: Optimizer, variables: Sequence[Variable]) -> None:
         if variables and not optimizer.built and self._core.guard.is_on:
@@ -144,9 +146,8 @@ class StepReporter:
         self._copy_newcomers()
 
     def _run_watched(self, code: StepCode, data: Any, step: _RunningStep) -> Any:
-        trained = () if code.is_compiled or code.split == "validation" else self._variables.trained
         try:
-            with self._observer.listening(code, step.seen, trained):
+            with self._observer.listening(code, step.seen):
                 result = code.run(data)
         except Exception as error:
             with contextlib.suppress(NonFiniteError):  # The step's own exception says more.

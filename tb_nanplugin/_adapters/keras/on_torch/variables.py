@@ -13,7 +13,7 @@ import keras
 import torch
 
 from tb_nanplugin._adapters.keras import internals
-from tb_nanplugin._adapters.keras.internals import Model, Optimizer, Variable
+from tb_nanplugin._adapters.keras.internals import Layer, Model, Optimizer, Variable
 from tb_nanplugin._adapters.keras.names import (
     Inventory,
     NamedVariable,
@@ -62,6 +62,8 @@ class StepVariables:
         self._stray_variables: dict[int, Variable] = {}
         self._stray_tensors: dict[int, torch.Tensor] = {}
         self._candidates: list[weakref.ref[torch.Tensor]] = []
+        self._frozen_layers: list[Layer] = []
+        self._once_trainable: set[int] = set()
         self._census: list[object] = []
         self._by_roles: dict[tuple[Role, ...], list[TrackedTensor]] = {}
 
@@ -72,6 +74,7 @@ class StepVariables:
             found = _with_unique_names(dict(self._discover()))
             self._by_key = {key: _either(self._by_key.get(key), tracked) for key, tracked in found.items()}
             self.all = sorted(self._by_key.values(), key=lambda tracked: _ORDER.index(tracked.role))
+            self._frozen_layers = self._never_trainable()
             self._census, self._by_roles = self._count(), {}
 
     def with_role(self, *roles: Role) -> list[TrackedTensor]:
@@ -115,11 +118,17 @@ class StepVariables:
             self._stray_tensors |= {id(tensor): tensor for tensor in self.strangers_among(alive)}
             self._candidates = []
 
+    def _never_trainable(self) -> list[Layer]:
+        layers = [layer for layer, _ in self._inventory.prefixes()]
+        self._once_trainable.update(id(layer) for layer in layers if layer.trainable)
+        return [layer for layer in layers if id(layer) not in self._once_trainable]
+
     def _count(self) -> list[object]:
         census: list[object] = [(model.built, id(vars(model).get("optimizer"))) for model in self._models]
         for owner in [*self.optimizers.values(), *(metric for model in self._models for metric in model.metrics)]:
             is_torch = isinstance(owner, torch.optim.Optimizer)
             census.append((id(owner.state), len(owner.state)) if is_torch else (id(owner), len(owner.variables)))
+        census += [layer.trainable for layer in self._frozen_layers]
         adopted = map(len, (self._stepped, self._stray_variables, self._stray_tensors))
         return [*census, *adopted, internals.global_seed_state() is None]
 
@@ -184,7 +193,9 @@ def _with_unique_names(found: dict[object, TrackedTensor]) -> dict[object, Track
 
 
 def _either(old: TrackedTensor | None, new: TrackedTensor) -> TrackedTensor:
-    """Copies go by identity, so the old one stays while it is right."""
+    """Copies go by identity, so the old one stays while it is right. A step may thaw a layer and freeze it again."""
+    if old and new.frozen and not old.frozen:
+        return old
     return old if old and (old.role, old.name, old.frozen) == (new.role, new.name, new.frozen) else new
 
 

@@ -22,6 +22,12 @@ class NoteKeeper:
         if len(self._steps) > _STEPS_HELD:
             del self._steps[next(iter(self._steps))]
 
+    def hand_on(self, step: int, micro_batches: int) -> None:
+        """The step has turned out to have only so many. What was noted after them is the next step's."""
+        noted = self._steps.get(step, {})
+        for number in [number for number in noted if number > micro_batches]:
+            self.add(step + 1, number - micro_batches, noted.pop(number))
+
     def record_for(self, step: int, micro_batch: int | None) -> Notes | None:
         """A micro-batch's own notes and those of the whole step, but never another micro-batch's."""
         noted = self._steps.get(step, {})

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from tb_nanplugin._records.model import Split
+from tb_nanplugin._watch.notes import NoteKeeper
 
 
 class StepCounter:
     """The counter implements `StepNumbers`, and is the only writer of the current step."""
 
-    def __init__(self, initial_step: int | None) -> None:
+    def __init__(self, initial_step: int | None, notes: NoteKeeper) -> None:
         self.current = initial_step or 0
         self.micro_batch = 1
-        self._initial = initial_step
+        self._initial, self._notes = initial_step, notes
         self._ahead_of_trainer: int | None = None
 
     @property
@@ -27,9 +28,12 @@ class StepCounter:
             self._ahead_of_trainer = 0 if self._initial is None else self._initial - trainer_step
         self.move_to(trainer_step + self._ahead_of_trainer)
 
-    def take(self, split: Split) -> int:
-        number = self.current
+    def take(self, split: Split, micro_batches: int | None = None) -> int:
+        number, under_way = self.current, self.micro_batch
         self.move_to(number + (split == "train"))
+        if micro_batches is not None:
+            self.micro_batch = max(1, under_way - micro_batches)
+            self._notes.hand_on(number, micro_batches)
         return number
 
     def give_back(self, last: int) -> None:

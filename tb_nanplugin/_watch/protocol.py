@@ -107,8 +107,11 @@ class StepNumbers(Protocol):
     def follow(self, trainer_step: int) -> None:
         """Before each step of a trainer that counts for itself."""
 
-    def take(self, split: Split) -> int:
-        """The number for one step. Call it once for each, even if it could not be read."""
+    def take(self, split: Split, micro_batches: int | None = None) -> int:
+        """The number for one step. Call it once for each, even if it could not be read.
+
+        `micro_batches` is for a step whose end shows late: what the user has noted after so many is the next step's.
+        """
 
     def give_back(self, last: int) -> None:
         """The steps after this one were dispatched but changed nothing, so they do not count."""

@@ -51,7 +51,8 @@ class Session:
         self.options = options
         self.closed = False
         self._voice = Voice()
-        self.steps = StepCounter(options.initial_step)
+        self._notes = NoteKeeper()
+        self.steps = StepCounter(options.initial_step, self._notes)
         self.guard = GuardRule(options)
         self.replays = ReplayPolicy(options, self._voice)
         self.schedule = ReadingSchedule(options)
@@ -61,7 +62,6 @@ class Session:
         self._lock = threading.RLock()
         self._recorder: Recorder | None = None
         self._layouts: weakref.WeakKeyDictionary[Layout, Layout] = weakref.WeakKeyDictionary()
-        self._notes = NoteKeeper()
         self._noted_steps: dict[int, int | None] = {}
         """The steps whose notes are written, each with its bad micro-batch."""
         self._has_observed = False

@@ -180,11 +180,12 @@ class Lineage:
                 self._selected_out.update(birth for taint in sources for birth in taint.first.values())
             self._selected_out.difference_update(birth for taint in results for birth in taint.first.values())
 
-    def blame(self, harmed: Sequence[Value]) -> Replay | None:
-        """The birth behind these values, or None if they are all finite."""
+    def blame(self, harmed: Sequence[Value], spare_masks: bool = False) -> Replay | None:
+        """The birth behind these values, or None if they are all finite, or hold only the masks that are spared."""
         suspects = [
             birth for value in harmed if value.key in self._taints for birth in self._taints[value.key].first.values()
         ]
+        suspects = [birth for birth in suspects if not (spare_masks and self._births[birth].deliberate)]
         if not suspects:
             return None
         birth = self._births[number := min(suspects, key=self._rank)]

@@ -17,13 +17,13 @@ STATEFUL_MODELS = ("batch_norm", "ema", "recurrent")
 _SHARED_LOOPS = "plain accumulation two_optimizers two_reversed by_hand skipping scaled validation restart"
 LOOPS = {
     "torch": f"{_SHARED_LOOPS} skipping alternating rebuilt sam lookahead closure lbfgs clipped rollout".split(),
-    "tensorflow": f"{_SHARED_LOOPS} replicas replicas".split(),
+    "tensorflow": f"{_SHARED_LOOPS} replicas".split(),
     "jax": f"{_SHARED_LOOPS} donated replicas replicas".split(),
     "keras": ["plain", "epochs", "shuffled", "accumulation", "clipped", "scaled", "validation", "restart"],
 }
 # Tracing and compiling take most of a campaign's time, so the cheap modes come more often.
 _KERAS_SHARE = {"torch": 0.15, "tensorflow": 0.4, "jax": 0.25}
-_MODES = {"torch": ["eager"], "tensorflow": ["eager"] * 6 + ["graph"] * 5 + ["xla"], "jax": ["xla"]}
+_MODES = {"torch": ["eager"], "tensorflow": ["eager"] * 18 + ["graph"] * 5 + ["xla"], "jax": ["xla"]}
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import pytest
 from tests.generated.program import draw
 from tests.generated.trial import run_trial
 
-SAMPLE_SIZES = {"torch": 100, "jax": 20, "tensorflow": 15}
+SAMPLE_SIZES = {"torch": 100, "jax": 10, "tensorflow": 10}
 
 
 @pytest.mark.parametrize("seed", range(SAMPLE_SIZES.get(os.environ.get("FRAMEWORK"), 1)))

@@ -41,6 +41,7 @@ def set_up(framework: str) -> None:
         os.environ.setdefault("XLA_FLAGS", _QUICK_XLA)
         importlib.import_module("jax").config.update("jax_num_cpu_devices", 2)
     else:
+        os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         config = importlib.import_module("tensorflow").config
         cpu = config.list_physical_devices("CPU")[0]

@@ -28,7 +28,7 @@ def draw(rng, shape, dtype):
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_counts_first_indices_and_masks(compiled):
-    replica = Replica(None, 0, "CPU:0")
+    replica = Replica(0, "CPU:0", ["CPU:0"])
     group = ScreenGroup(replica, [len(shape) for shape in SHAPES])
     signature = [[tf.TensorSpec([None] * len(shape), dtype) for shape, dtype in zip(SHAPES, DTYPES, strict=True)]]
     examine = tf.function(group.examine, input_signature=signature, jit_compile=compiled, autograph=False)

@@ -2,6 +2,7 @@
 
 import sys
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -67,10 +68,36 @@ def test_xla_and_branches_are_recognised_and_barriers_change_no_value():
     assert seen == [(True, False), (True, True), (False, False)]
 
 
-def test_only_a_strategy_without_collectives_needs_a_merge_call():
-    with mirrored(8).scope():
-        assert internals.needs_merge_call()
-    assert not internals.needs_merge_call()
+def test_a_replica_knows_its_number_and_the_default_strategy_is_told_apart():
+    numbers = []
+    tf.function(lambda: mirrored(2).run(lambda: numbers.append(internals.replica_number())), autograph=False)()
+    assert numbers == [0, 1]
+    assert internals.is_default(tf.distribute.get_strategy()) and not internals.is_default(mirrored(2))
+
+
+def test_a_tensors_id_is_not_given_again():
+    assert len({internals.tensor_id(tf.ones(2) * 2) for _ in range(20)}) == 20
+
+
+def test_the_hooked_private_methods_are_still_called(monkeypatch):
+    called, variable = [], tf.Variable([1.0, 2.0])
+    monkeypatch.setattr(type(variable), internals.SLICE_ASSIGNMENT, lambda *_, **__: called.append("slice"))
+    monkeypatch.setattr(keras.layers.Layer, internals.BUILD_METHOD, lambda *_: called.append("build"))
+    variable[0].assign(3.0)
+    keras.layers.Lambda(tf.identity)(tf.ones(2))
+    assert called == ["slice", "build"]
+
+
+def test_what_keras_keeps_to_itself():
+    weight, optimizer = keras.Variable([1.0]), keras.optimizers.SGD()
+    optimizer.build([weight])
+    assert isinstance(internals.backend_variable(weight), tf.Variable)
+    assert [each is weight for each in internals.weights_built_for(optimizer)] == [True]
+    assert internals.is_metric_made(keras.metrics.Mean())
+
+    masked = keras.layers.Masking()(tf.constant([[[1.0], [0.0]]]))
+    internals.copy_keras_mask(masked, copy := tf.identity(masked))
+    assert keras.layers.GlobalAveragePooling1D()(copy) == 1
 
 
 def test_a_backward_op_leads_to_its_forward_op():

@@ -118,7 +118,7 @@ def variables_of_metric(metric: Metric) -> list[NamedVariable]:
 
 def metric_variables(models: Sequence[Model]) -> list[NamedVariable]:
     """Of all their metrics, however deep: what `compile` was given lies inside one metric that stands for them all."""
-    return _with_unique_names([named for metric in _metrics_in(models) for named in variables_of_metric(metric)])
+    return _with_unique_names([named for metric in metrics_in(models) for named in variables_of_metric(metric)])
 
 
 def saved_variables(
@@ -174,9 +174,9 @@ def _sublayers(layer: Layer) -> list[Any]:
     return [module for module in modules if id(module) not in nested]
 
 
-def _metrics_in(owners: Sequence[Model | Metric]) -> list[Metric]:
+def metrics_in(owners: Sequence[Model | Metric]) -> list[Metric]:
     held = [metric for owner in owners for metric in getattr(owner, "metrics", ())]
-    return list({id(metric): metric for metric in [*held, *(_metrics_in(held) if held else ())]}.values())
+    return list({id(metric): metric for metric in [*held, *(metrics_in(held) if held else ())]}.values())
 
 
 def _variables_in(value: Any, path: str, depth: int) -> Iterator[tuple[str, Variable]]:

@@ -9,43 +9,48 @@ from typing import Any
 import tensorflow as tf
 
 from tb_nanplugin._adapters.keras.fit import FitHooks
+from tb_nanplugin._adapters.keras.internals import Model
+from tb_nanplugin._adapters.keras.logs import logs_without_step
 from tb_nanplugin._adapters.tensorflow import internals
-from tb_nanplugin._adapters.tensorflow.names import keras_arguments
+from tb_nanplugin._adapters.tensorflow.names import is_shared_out, keras_arguments
 from tb_nanplugin._adapters.tensorflow.observe import hooks
 from tb_nanplugin._adapters.tensorflow.observe.dispatch import DirectCalls
 from tb_nanplugin._adapters.tensorflow.observe.observer import StepObserver
 from tb_nanplugin._adapters.tensorflow.observe.replicas import replica_here
 from tb_nanplugin._adapters.tensorflow.observe.variables import Variables
-from tb_nanplugin._adapters.tensorflow.replay.replayer import StepCall
-from tb_nanplugin._adapters.tensorflow.steps import Ran, StepReporter
+from tb_nanplugin._adapters.tensorflow.replay.sandbox import StepCall
+from tb_nanplugin._adapters.tensorflow.steps import END_OF_DATA, Ran, StepReporter
 from tb_nanplugin._records.model import Split
 from tb_nanplugin._watch.patching import patched
 
 
 class KerasSteps:
-    """Draws the batches itself, so that the one that failed is still at hand, and runs Keras's own function on each."""
+    """The function draws the batches itself, so that a failing one is still at hand, and runs Keras's own on each."""
 
     def __init__(
-        self, subject: Variables, fit: FitHooks, model: Any, split: Split, make_plain: Callable[[], Any]
+        self, variables: Variables, fit: FitHooks, model: Model, split: Split, make_plain: Callable[[], Any]
     ) -> None:
-        self._subject = subject
+        self._variables = variables
         self._fit = fit
         self._model = model
         self._make_plain = make_plain
-        self._is_keras_2 = hasattr(model, "_steps_per_execution")
+        self._is_keras_2 = internals.keras_2_steps_per_call(model) is not None
         self._method = "train_step" if split == "train" else "test_step"
         self._own_step = getattr(model, self._method)
         self._in_graph = not model.run_eagerly
         self._most_steps = self._steps_per_call()
-        self._runner = StepReporter(subject, fit, bool(model.jit_compile) and self._in_graph, self._most_steps, split)
+        self._reporter = StepReporter(
+            variables, fit, bool(model.jit_compile) and self._in_graph, self._most_steps, split
+        )
         self._watched = self._function_of(internals.unconverted(lambda data: self._watched_step(data)))
         self._direct = DirectCalls(self._watched) if self._in_graph else self._watched
+        self._logs: Any = None
         self._loop: tuple[Any, Callable[..., Any]] | None = None
 
     def __call__(self, iterator: Iterator[Any]) -> Any:
         try:
             return self._run_steps(iterator)
-        except (StopIteration, tf.errors.OutOfRangeError):
+        except END_OF_DATA:
             raise
         except BaseException:
             self._fit.fail()
@@ -54,27 +59,36 @@ class KerasSteps:
     def _run_steps(self, iterator: Iterator[Any]) -> Any:
         left, ran = self._steps_per_call(), None
         loops = self._most_steps > 1 and self._in_graph and isinstance(iterator, tf.data.Iterator)
-        self._runner.stopped = False
-        while left and not self._runner.stopped:
+        self._reporter.stopped = False
+        while left and not self._reporter.stopped:
             try:
                 data = next(iterator)
-            except (StopIteration, tf.errors.OutOfRangeError):
+            except END_OF_DATA:
                 if ran is None:
                     raise
                 break
+            call = self._call(data)
             if loops:
                 watched = functools.partial(self._run_several, data, iterator, min(left, self._most_steps))
             else:
-                watched = functools.partial(self._run_one, data)
-            ran = self._runner.run(watched, functools.partial(self._run_plain, data))
+                watched = functools.partial(self._run_one, call)
+            self._reporter.watched.splits_batch = bool(self._variables.strategy) and is_shared_out(data)
+            ran = self._reporter.run(call, watched, functools.partial(self._run_plain, data))
             left -= ran.steps
-        return ran.result if ran else None
+            self._logs = self._logs_of(ran)
+        return self._logs if ran else None
 
-    def _run_one(self, data: Any) -> Ran:
-        return Ran(self._direct(data), self._call(data))
+    def _logs_of(self, ran: Ran) -> Any:
+        if ran.dropped and self._method == "train_step":
+            with self._variables.core.contained("the logs of a dropped step still hold its values"):
+                return logs_without_step(self._model, ran.result, self._logs)
+        return ran.result
 
-    def _run_plain(self, data: Any) -> Ran:
-        return Ran(self._plain(data), self._call(data))
+    def _run_one(self, call: StepCall) -> Ran:
+        return Ran(self._direct(*call.args), call)
+
+    def _run_plain(self, data: Any) -> Any:
+        return self._plain(data)
 
     def _run_several(self, first: Any, iterator: Any, most: int) -> Ran:
         # Traced for the iterator's shapes and not for this batch's, as Keras's own loop is: the rounding can differ.
@@ -87,30 +101,35 @@ class KerasSteps:
 
     def _run_until_alarm(self, first: Any, iterator: Any, most: tf.Tensor) -> tuple[Any, Any, tf.Tensor]:
         """`steps_per_execution` steps in one graph, but back to the host at once when something goes bad."""
-        replica = self._subject.replicas[0]
+        replica, watched = self._variables.replicas[0], self._reporter.watched
 
         def step_on(data: Any, steps: tf.Tensor) -> tuple[Any, ...]:
             logs = tf.experimental.Optional.from_value(self._watched(data))
-            latest = tf.maximum(replica.alarm.variable, replica.dropped.variable)
-            return logs, tf.experimental.Optional.from_value(data), steps + 1, latest < replica.tick - 1
+            calm = replica.alarm.variable < replica.tick - 1
+            return logs, tf.experimental.Optional.from_value(data), steps + 1, calm
+
+        def next_step_on(data: Any, steps: tf.Tensor) -> tuple[Any, ...]:
+            if watched.undo:
+                watched.undo.save()
+            return step_on(data, steps)
 
         def body(logs: Any, data: Any, steps: tf.Tensor, calm: tf.Tensor) -> tuple[Any, ...]:
             batch = iterator.get_next_as_optional()
             at_end = (logs, data, steps, tf.constant(False))
-            return tf.cond(batch.has_value(), lambda: step_on(batch.get_value(), steps), lambda: at_end)
+            return tf.cond(batch.has_value(), lambda: next_step_on(batch.get_value(), steps), lambda: at_end)
 
         start = step_on(first, tf.constant(0))
+        if watched.checks_numerics:  # Its exception would take with it a batch that was drawn in here.
+            most = 1
         logs, data, steps, _ = tf.while_loop(lambda _, __, steps, calm: calm & (steps < most), body, start)
         return logs.get_value(), data.get_value(), steps
 
     def _watched_step(self, data: Any) -> Any:
-        watched, replica = self._runner.watched, replica_here(self._subject.replicas)
+        watched, replica = self._reporter.watched, replica_here(self._variables.replicas)
         watched.traces += not tf.executing_eagerly()
         step = internals.with_autograph(self._own_step, by_default=False)
-        tracer = StepObserver(watched, replica)
-        if self._method == "train_step":
-            watched.history.trains = True
-        logs = tracer.run(lambda: self._hearing_the_loss(step, data), keras_arguments(data), outermost=True, logs=True)
+        observer, inputs = StepObserver(watched, replica), keras_arguments(data)
+        logs = observer.run(lambda: self._hearing_the_loss(step, data), inputs, outermost=True, logs=True)
         replica.tick.assign_add(1, read_value=False)
         return logs
 
@@ -140,7 +159,7 @@ class KerasSteps:
             with patched(model, self._method, step):
                 function = self._make_plain()
             return lambda data: function(iter([data]))
-        with patched(model, "_steps_per_execution", None):
+        with internals.one_keras_2_step_per_call(model):
             function = self._make_plain()
 
         def run(data: Any) -> Any:
@@ -162,5 +181,5 @@ class KerasSteps:
         return StepCall(step, (data,), {}, lambda args, _: keras_arguments(*args), self._in_graph)
 
     def _steps_per_call(self) -> int:
-        # Keras 2 keeps the number in a variable, which it lowers for an epoch's last call.
-        return int(self._model._steps_per_execution.numpy()) if self._is_keras_2 else self._model.steps_per_execution
+        variable = internals.keras_2_steps_per_call(self._model) if self._is_keras_2 else None
+        return self._model.steps_per_execution if variable is None else int(variable.numpy())

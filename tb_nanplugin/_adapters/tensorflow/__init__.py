@@ -1,4 +1,9 @@
-"""TensorFlow: the summary op, and the adapter for Keras and hand-written loops."""
+"""TensorFlow: the summary op, and the adapter for Keras and hand-written loops.
+
+`observe/` hears the calls of a step while it is traced or runs eagerly, and `screen/` adds one reduction for each tensor
+and brings the results to the host. `steps.py` hands them to the core, after `guard.py` has undone a step that `on_nan`
+forbids. `replay/` runs a step again, op by op.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +11,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tb_nanplugin._watch.protocol import Adapter
-    from tb_nanplugin._watch.session import Session
+    from tb_nanplugin._watch.protocol import Adapter, Core
 
 
-def attach(session: Session, models: Sequence[Any], optimizers: Sequence[Any]) -> Adapter:
+def attach(core: Core, models: Sequence[Any], optimizers: Sequence[Any]) -> Adapter:
     from tb_nanplugin._adapters.tensorflow.adapter import TensorFlowAdapter  # The summary op needs none of it.
 
-    return TensorFlowAdapter(session, models, optimizers)
+    return TensorFlowAdapter(core, models, optimizers)

@@ -6,28 +6,27 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tb_nanplugin._adapters.keras.fit import FitHooks
+from tb_nanplugin._adapters.keras.internals import Model, Optimizer
 from tb_nanplugin._adapters.keras.on_tensorflow import KerasSteps
 from tb_nanplugin._adapters.tensorflow.observe.variables import Variables
 from tb_nanplugin._adapters.tensorflow.observe.wrapping import wrap_step
 from tb_nanplugin._records.model import Split
-from tb_nanplugin._watch.session import Session
+from tb_nanplugin._watch.protocol import Core, StepFunction
 
 
 class TensorFlowAdapter:
-    def __init__(self, session: Session, models: Sequence[Any], optimizers: Sequence[Any]) -> None:
-        self._subject = Variables(session, models)
-        self.fit_hooks = FitHooks(session, models, optimizers, self._build)
-        self._subject.optimizers |= {id(optimizer): optimizer for optimizer in self.fit_hooks.optimizers}
+    """The adapter watches the steps that Keras runs for the models, and those that the user wraps."""
 
-    def wrap(self, step: Callable[..., Any], state: tuple[int, int] | None) -> Callable[..., Any]:
-        if state is not None:
-            raise ValueError(
-                "wrap got state=, which is for JAX; TensorFlow keeps its state in variables, so leave it out"
-            )
-        return wrap_step(self._subject, self.fit_hooks, step)
+    def __init__(self, core: Core, models: Sequence[Model], optimizers: Sequence[Optimizer]) -> None:
+        self._variables = Variables(core, models, optimizers)
+        self.fit_hooks = FitHooks(core, models, optimizers, self._build)
 
-    def close(self, error: BaseException | None = None) -> None:
+    def wrap(self, step: StepFunction, state: None) -> StepFunction:
+        return wrap_step(self._variables, self.fit_hooks, step)
+
+    def close(self, error: BaseException | None) -> None:
         self.fit_hooks.remove()
+        self._variables.is_watched = False
 
-    def _build(self, model: Any, split: Split, make_plain: Callable[[], Any]) -> Callable[..., Any]:
-        return KerasSteps(self._subject, self.fit_hooks, model, split, make_plain)
+    def _build(self, model: Model, split: Split, make_plain: Callable[[], Any]) -> StepFunction:
+        return KerasSteps(self._variables, self.fit_hooks, model, split, make_plain)

@@ -1,4 +1,7 @@
-"""Every private TensorFlow API that the adapter uses, each with its reason."""
+"""Every private TensorFlow API that the adapter uses, each with its reason.
+
+tests/on_tensorflow/test_internals.py fails when one moves, and tests/on_oldest for those of Keras 2.
+"""
 
 from __future__ import annotations
 
@@ -18,16 +21,74 @@ from tensorflow.python.eager.record import stop_recording
 from tensorflow.python.framework import op_callbacks, random_seed
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, ResourceVariable
 
+from tb_nanplugin._adapters.keras.internals import Model, Optimizer, Variable
 from tb_nanplugin._watch.patching import patched
 
 __all__ = ["Function", "StrategyBase", "stop_recording"]
 """The classes whose calls are hooked, and a way to keep our ops off the user's tapes."""
 
 
-def new_variable(initial: Callable[[], Any], device: str) -> tf.Variable:
+BUILD_METHOD = "_maybe_build"
+"""Of a Keras layer. Nothing public comes between building and calling."""
+SLICE_ASSIGNMENT = "_strided_slice_assign"
+"""The method of a variable that `variable[index].assign` calls."""
+
+
+def new_variable(initial: Callable[[], Any], device: str, shape: tf.TensorShape | None = None) -> tf.Variable:
     """A plain variable on one device, even during a trace: `tf.Variable` would be mirrored, or refused."""
     with tf.init_scope(), tf.device(device):
-        return ResourceVariable(initial(), trainable=False, name="tb_nanplugin")
+        return ResourceVariable(initial(), trainable=False, name="tb_nanplugin", shape=shape)
+
+
+def backend_variable(variable: Variable) -> Any:
+    """The TensorFlow variable behind a Keras 3 variable or an autocasting one of Keras 2."""
+    # The public `value` gives a cast copy inside a mixed-precision layer.
+    return vars(variable).get("_value", vars(variable).get("_variable", variable))
+
+
+def weights_built_for(optimizer: Optimizer) -> Sequence[Variable]:
+    """Those that a Keras 3 optimizer updates when it is given only gradients. It does not tell them in public."""
+    return getattr(optimizer, "_trainable_variables", ())
+
+
+def is_metric_made(metric: Any) -> bool:
+    """Keras 2 asks for a metric's methods in `__new__`, before it has so much as a name."""
+    return bool({"name", "_name"} & vars(metric).keys())
+
+
+def copy_keras_mask(source: tf.Tensor, target: tf.Tensor) -> None:
+    """A mask travels as an attribute of its tensor, so a copy would lose it."""
+    if (mask := getattr(source, "_keras_mask", None)) is not None:
+        target._keras_mask = mask
+
+
+def keras_2_steps_per_call(model: Model) -> tf.Variable | None:
+    """Keras 2 keeps the number in a variable, which it lowers for an epoch's last call. None in Keras 3."""
+    return getattr(model, "_steps_per_execution", None)
+
+
+def one_keras_2_step_per_call(model: Model) -> contextlib.AbstractContextManager[None]:
+    """A step function that Keras 2 makes in the block runs one step. The public setter would write the variable."""
+    return patched(model, "_steps_per_execution", None)
+
+
+def is_default(strategy: tf.distribute.Strategy) -> bool:
+    """Whether it is the one that stands in for none. Its class is private."""
+    return type(strategy).__name__.startswith("_DefaultDistributionStrategy")
+
+
+def replica_number() -> int:
+    """That of the running replica among those of all workers. The public property is a tensor, even in a trace."""
+    return int(tf.distribute.get_replica_context()._replica_id)
+
+
+def tensor_id(tensor: tf.Tensor) -> int:
+    """Unlike `id`, it is never given to a later tensor, so a replay need not hold every value that it has seen."""
+    return tensor._id
+
+
+def current_graph() -> tf.Graph | None:
+    return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
 
 
 def unconverted(function: Any) -> Any:
@@ -85,11 +146,6 @@ def is_control_flow(graph: tf.Graph | None) -> bool:
     return getattr(graph, "is_control_flow_graph", False)
 
 
-def needs_merge_call() -> bool:
-    """Whether an update merges the replicas, which cannot happen inside a replica's `tf.cond`."""
-    return not tf.__internal__.distribute.strategy_supports_no_merge_call()
-
-
 @contextlib.contextmanager
 def watching_ops(callback: Callable[..., None]) -> Iterator[None]:
     """Calls `callback(op_type, inputs, attrs, outputs, ...)` after each op of this thread."""
@@ -122,7 +178,8 @@ def diverting_variables(stand_in: Callable[[tf.Variable], tf.Variable]) -> conte
 
 def is_complete(variable: tf.Variable) -> bool:
     """False for one that is still being made, and for the view of one that `assign` returns."""
-    return type(variable).__name__ != "_UnreadVariable" and hasattr(variable, "_cached_value")
+    is_made = not isinstance(variable, BaseResourceVariable) or hasattr(variable, "_cached_value")
+    return is_made and type(variable).__name__ != "_UnreadVariable"
 
 
 def separate_random_streams() -> contextlib.AbstractContextManager[None]:

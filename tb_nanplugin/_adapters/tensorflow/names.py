@@ -9,8 +9,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-TARGET_NAMES = ("y", "sample_weight", "label", "labels", "target", "targets", "y_true")
-
 
 def bound_arguments(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     try:
@@ -51,9 +49,17 @@ def is_float_data(value: Any) -> bool:
     return is_data(value) and (value.dtype.is_floating or value.dtype.is_complex)
 
 
+def is_shared_out(nest: Any) -> bool:
+    """Whether any of it is a value of which each replica has its own."""
+    leaves = tf.nest.flatten(nest)
+    return any(isinstance(leaf, tf.distribute.DistributedValues) and not hasattr(leaf, "assign") for leaf in leaves)
+
+
 def rows_of(arguments: Mapping[str, Any]) -> Any:
     """The length of the batch, or 0."""
     for _, value in named_leaves("", arguments):
-        if isinstance(value, np.ndarray | tf.Tensor) and tf.TensorShape(value.shape).rank:
-            return tf.shape(value)[0] if value.shape[0] is None else value.shape[0]
+        if not isinstance(value, tf.IndexedSlices) and tf.TensorShape(value.shape).rank:
+            if value.shape[0] is not None:
+                return value.shape[0]
+            return value.nrows() if isinstance(value, tf.RaggedTensor) else tf.shape(value)[0]
     return 0

@@ -14,7 +14,7 @@ _MAX_SIGNATURES = 64
 
 
 class DirectCalls(hooks.Listener):
-    """For a `function` that does nothing but pass its positional arguments to one `tf.function`.
+    """These are the calls of a `function` that does nothing but pass its positional arguments to one `tf.function`.
 
     The first call with each set of shapes goes the usual way, so TensorFlow chooses the very trace it would have.
     """

@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -18,9 +19,14 @@ from tb_nanplugin._watch.patching import patched
 
 Proceed = Callable[..., Any]
 
+_WRITES = re.compile(rf"assign(_add|_sub)?|(batch_)?scatter_\w+|{internals.SLICE_ASSIGNMENT}")
+
 
 class Listener:
-    """Each method gets the hooked method bound to its object, the object, and the call's arguments."""
+    """A listener hears the calls on one thread.
+
+    Each method that takes `proceed` gets the hooked method bound to its object, the object, and the call's arguments.
+    """
 
     def on_call(self, proceed: Proceed, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         return proceed(*args, **kwargs)
@@ -38,11 +44,16 @@ class Listener:
         """It is about to be used. Returns the one to use."""
         return variable
 
+    def on_write(self, variable: tf.Variable) -> None:
+        """It is about to be written by one of its own methods."""
+
     def on_probe(self, name: str, value: Any, expected: int) -> None:
-        pass
+        """The user has marked this value."""
 
 
 class _Listening(threading.local):
+    """The listener of each thread."""
+
     listener: Listener | None = None
 
 
@@ -95,17 +106,19 @@ def _install() -> None:
     hooked: list[tuple[type, str, str]] = [
         (tf.GradientTape, "gradient", "on_gradient"),
         (internals.Function, "__call__", "on_function"),
-        (internals.StrategyBase, "run", "on_strategy_run"),
-        (internals.StrategyBase, "reduce", "on_reduce"),
-        (internals.StrategyBase, "gather", "on_reduce"),
     ]
+    for strategy in _with_subclasses(internals.StrategyBase):  # `TPUStrategy` has a `run` of its own.
+        hooked += [
+            (strategy, "run", "on_strategy_run"),
+            *((strategy, name, "on_reduce") for name in ("reduce", "gather")),
+        ]
     for iterator in tf.data.Iterator.__subclasses__():
         hooked += [(iterator, name, "on_next_batch") for name in ("__next__", "get_next", "get_next_as_optional")]
     for name, update, scale in (("keras", "apply", "scale_loss"), ("tf_keras", "apply_gradients", "get_scaled_loss")):
         if keras := sys.modules.get(name):
             hooked += [
                 (keras.layers.Layer, "__call__", "on_layer"),
-                (keras.layers.Layer, "_maybe_build", "on_build"),  # Nothing public comes between building and calling.
+                (keras.layers.Layer, internals.BUILD_METHOD, "on_build"),
                 (keras.losses.Loss, "__call__", "on_loss"),
             ]
             for optimizer in _optimizer_classes(keras):
@@ -114,6 +127,9 @@ def _install() -> None:
     for owner, method, event in dict.fromkeys(hooked):
         if method in vars(owner):
             _patches.enter_context(patched(owner, method, _diverted(vars(owner)[method], event)))
+    for owner in dict.fromkeys(base for kind in _with_subclasses(tf.Variable) for base in kind.__mro__):
+        for method, hook in _write_hooks(owner):
+            _patches.enter_context(patched(owner, method, hook))
     _patches.enter_context(internals.diverting_variables(_variable_to_use))
     probes.receivers.append(_receive_probe)
     _patches.callback(probes.receivers.remove, _receive_probe)
@@ -124,11 +140,25 @@ def _optimizer_classes(keras: Any) -> list[type]:
     roots = [keras.optimizers.Optimizer]
     if keras.__name__ == "tf_keras":
         roots.append(keras.optimizers.legacy.Optimizer)
-    classes = [base for root in roots for base in root.__mro__]
-    while roots:
-        classes += (subclasses := roots.pop().__subclasses__())
-        roots += subclasses
-    return classes
+    return [kind for root in roots for kind in (*root.__mro__, *_with_subclasses(root))]
+
+
+def _with_subclasses(root: type) -> list[type]:
+    return [root, *(kind for subclass in root.__subclasses__() for kind in _with_subclasses(subclass))]
+
+
+@functools.cache
+def _write_hooks(owner: type) -> list[tuple[str, Callable[..., Any]]]:
+    def announced(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method, updated=())
+        def hook(variable: tf.Variable, /, *args: Any, **kwargs: Any) -> Any:
+            if (listener := _thread.listener) is not None and internals.is_complete(variable):
+                listener.on_write(variable)
+            return method(variable, *args, **kwargs)
+
+        return internals.unconverted(hook)
+
+    return [(name, announced(method)) for name, method in vars(owner).items() if _WRITES.fullmatch(name)]
 
 
 def _diverted(method: Callable[..., Any], event: str) -> Callable[..., Any]:
@@ -143,8 +173,7 @@ def _diverted(method: Callable[..., Any], event: str) -> Callable[..., Any]:
 
 def _metric_attribute(metric: Any, name: str) -> Any:
     # Every metric defines `update_state` for itself, so there is no one method to hook.
-    # Keras 2 also asks for it in `__new__`, before the metric has so much as a name.
-    if name == "update_state" and (listener := _thread.listener) and {"name", "_name"} & vars(metric).keys():
+    if name in ("update_state", "reset_state") and (listener := _thread.listener) and internals.is_metric_made(metric):
         listener.on_metric(metric)
     return object.__getattribute__(metric, name)
 
@@ -166,25 +195,3 @@ def _receive_probe(name: str, value: Any, expected: int) -> Any:
 def gradient_call(target: Any, sources: Any, *_: Any, **__: Any) -> tuple[Any, list[Any]]:
     """The arguments of `tape.gradient` that matter."""
     return target, tf.nest.flatten(sources)
-
-
-class OptimizerCall:
-    """A call of an optimizer, in Keras 3's form or in Keras 2's, that can be made with other gradients."""
-
-    def __init__(self, proceed: Proceed, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._proceed, self._rest, self._options = proceed, args[1:], dict(kwargs)
-        self._paired = not hasattr(optimizer, "apply")
-        given = args[0] if args else self._options.pop("grads_and_vars" if self._paired else "grads")
-        if self._paired:
-            pairs = list(given)
-            self.gradients, self.variables = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-        else:
-            variables = args[1] if len(args) > 1 else kwargs.get("trainable_variables")
-            self.gradients = list(given)
-            # With none given they are those that it was built with, which it does not tell in public.
-            self.variables = list(getattr(optimizer, "_trainable_variables", ()) if variables is None else variables)
-            self._rest = (self.variables,) if len(args) > 1 and variables is not None else self._rest
-
-    def apply(self, gradients: list[Any]) -> Any:
-        given = list(zip(gradients, self.variables, strict=True)) if self._paired else gradients
-        return self._proceed(given, *self._rest, **self._options)

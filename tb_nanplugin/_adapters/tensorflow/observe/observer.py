@@ -4,142 +4,126 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import weakref
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import tensorflow as tf
 
-from tb_nanplugin._adapters.keras.names import NamedVariable, dtype_name
-from tb_nanplugin._adapters.tensorflow import guard, internals
-from tb_nanplugin._adapters.tensorflow.names import TARGET_NAMES, bound_arguments, is_float_data, named_leaves, rows_of
+from tb_nanplugin._adapters.keras.internals import Layer, Optimizer, Variable
+from tb_nanplugin._adapters.keras.names import Metric, NamedVariable
+from tb_nanplugin._adapters.tensorflow import internals
+from tb_nanplugin._adapters.tensorflow.names import bound_arguments, is_float_data, is_shared_out, named_leaves, rows_of
 from tb_nanplugin._adapters.tensorflow.observe import hooks
-from tb_nanplugin._adapters.tensorflow.observe.carried import Carried, CarriedHistory
+from tb_nanplugin._adapters.tensorflow.observe.carried import Carried
 from tb_nanplugin._adapters.tensorflow.observe.hooks import Proceed
-from tb_nanplugin._adapters.tensorflow.observe.replicas import Replica, is_default, replica_here
-from tb_nanplugin._adapters.tensorflow.observe.variables import Variables
-from tb_nanplugin._adapters.tensorflow.screen.board import Board
-from tb_nanplugin._adapters.tensorflow.screen.groups import Item
-from tb_nanplugin._adapters.tensorflow.screen.reduction import stored_values
-from tb_nanplugin._adapters.tensorflow.screen.rings import Marks
-from tb_nanplugin._adapters.tensorflow.screen.scopes import GraphScope, current_graph
-from tb_nanplugin._records.model import Phase, Role, Tensor
+from tb_nanplugin._adapters.tensorflow.observe.replicas import Replica, replica_here
+from tb_nanplugin._adapters.tensorflow.observe.scaler import scales_loss, with_shared_overflow
+from tb_nanplugin._adapters.tensorflow.observe.scopes import Scopes
+from tb_nanplugin._adapters.tensorflow.observe.updates import OptimizerCall, UpdateListener
+from tb_nanplugin._adapters.tensorflow.observe.watched import Watched
+from tb_nanplugin._adapters.tensorflow.screen.reduction import holds_nonfinite
+from tb_nanplugin._watch.protocol import role_of_argument
 
 # Fewer activations than this may as well wait for the gradients, and save a branch.
 _WORTH_FREEING = 1 << 20
 
 
-@dataclass
-class Watched:
-    """One watched function: what all its traces and eager calls share."""
-
-    subject: Variables
-    board: Board
-    history: CarriedHistory = field(default_factory=CarriedHistory)
-    twins: weakref.WeakKeyDictionary[Any, Any] = field(default_factory=weakref.WeakKeyDictionary)
-    traces: int = 0
-    order_after: dict[Any, int] = field(default_factory=dict)
-    """Where each twin's tensors end, for the calls that do not trace it again."""
-
-
 class StepObserver(hooks.Listener):
-    """One replica's part of one step."""
+    """The observer hears one replica's part of one step, or the part outside `strategy.run`."""
 
-    def __init__(self, watched: Watched, replica: Replica, parent: StepObserver | None = None) -> None:
-        self._watched = watched
-        self._subject = watched.subject
-        self._replica = replica
-        self._order: int = parent._order if parent else 0
-        self._occurrences: Counter[tuple[str, Role]] = parent._occurrences.copy() if parent else Counter()
-        self._scopes: list[GraphScope] = []
+    def __init__(self, watched: Watched, replica: Replica) -> None:
+        self.watched = watched
+        self.scopes = Scopes(watched, replica)
+        self._variables = watched.variables
         self._carried: Carried | None = None
+        self._written: dict[str, NamedVariable] = {}
         self._layers_entered = 0
-        self._has_loss = self._loss_was_scaled = False
+        self._has_loss = self._loss_was_scaled = self._has_gradients = False
         self._plain_loss: Any = None
-        self._gradients: dict[int, Any] = {}
 
     def run(self, body: Callable[[], Any], inputs: Mapping[str, Any], *, outermost: bool, logs: bool = False) -> Any:
         """Runs this replica's step. With `logs`, it returns Keras's dict of metrics."""
-        with hooks.listening(self), self._scope(outermost):
-            with self._our_ops():
-                self._carried = Carried(self._subject, self._replica, self._watched.history)
+        with hooks.listening(self), self.scopes.opened(outermost):
+            with self.watched.our_ops():
+                if outermost:
+                    self.watched.begin()
+                self._carried = Carried(self.watched, self.scopes)
                 self._add_inputs(inputs)
             result = body()
-            with self._our_ops():
-                self._add_results(result, logs, find_loss=not self._has_loss and not self._watched.history.trains)
+            with self.watched.our_ops():
+                self._add_results(result, logs, find_loss=not self._has_loss and not self.watched.differentiates)
         return result
 
     def survey(self, inputs: Mapping[str, Any], result: Any, logs: bool) -> None:
         """Screens what can be seen from outside of a step that has run unwatched."""
-        with self._scope(outermost=True), self._our_ops():
-            self._scopes[-1].marks = Marks(trains=self._watched.history.trains)
-            self._carried = Carried(self._subject, self._replica, self._watched.history)
+        with self.scopes.opened(outermost=True), self.watched.our_ops():
+            self.scopes.innermost.marks.trains = self.watched.trains
             self._add_inputs(inputs)
             self._add_results(result, logs, find_loss=True)
+            self.scopes.add_variables(self._variables.changeable(self._variables.optimizers.values()))
 
     def coordinate(self, body: Callable[[], Any]) -> Any:
         """Runs a step that hands the replicas their parts through `strategy.run`."""
-        with hooks.listening(self), self._scope(outermost=True):
-            return body()
+        with hooks.listening(self), self.scopes.opened(outermost=True):
+            with self.watched.our_ops():
+                self.watched.begin()
+            result = body()
+            with self.watched.our_ops():
+                self.scopes.add_variables(list(self._written.values()))
+        return result
 
     def add_loss(self, loss: Any) -> None:
         with self._our_ops_here():
             self._has_loss = True
-            self._add("loss", "loss", "loss", loss)
-            if self._subject.session.options.guards:
-                self._replica.harmed.set_if(guard.holds_nonfinite(list(filter(is_float_data, tf.nest.flatten(loss)))))
+            self.scopes.add("loss", "loss", loss)
 
-    def on_layer(self, proceed: Proceed, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        name = self._subject.inventory.name_of(layer)
+    def on_layer(self, proceed: Proceed, layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
+        name, scopes = self._variables.inventory.name_of(layer), self.scopes
         # Inside a layer's own loop, as in an RNN, screening would cost at every turn. Its output speaks for it.
-        if name is None or (
-            current_graph() is not self._scopes[-1].graph and (self._layers_entered or not self._can_record())
-        ):
+        if name is None or not (scopes.is_in_innermost() or (not self._layers_entered and scopes.can_record())):
             return proceed(*args, **kwargs)
-        with self._scope_here():
+        with scopes.here():
             self._layers_entered += 1
             try:
                 outputs = proceed(*args, **kwargs)
             finally:
                 self._layers_entered -= 1
-            with self._our_ops():
-                self._add(name, "output", "forward", outputs, layer_type=type(layer).__name__)
+            with self.watched.our_ops():
+                scopes.add(name, "output", outputs, layer_type=type(layer).__name__)
         return outputs
 
-    def on_build(self, proceed: Proceed, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def on_build(self, proceed: Proceed, layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
         if layer.built:
             return proceed(*args, **kwargs)
-        with hooks.unheard(), self._subject.noting_first_values():
+        with hooks.unheard(), self._variables.noting_first_values():
             result = proceed(*args, **kwargs)
-        with self._our_ops():
-            self._subject.refresh()
-            self._subject.observe_unseen(self._subject.variables)
+        with self.watched.our_ops():
+            self._variables.refresh()
+            self._variables.observe_unseen(self._variables.named_variables)
         return result
 
     def on_probe(self, name: str, value: Any, expected: int) -> None:
-        if self._can_record():
+        if self.scopes.can_record():
             with self._our_ops_here():
-                phase: Phase = "backward" if self._gradients else "forward"
                 value = tf.convert_to_tensor(value) if hasattr(value, "assign") else value
-                self._add(name, "output", phase, value, expected=expected, again=True)
+                phase = "backward" if self._has_gradients else None
+                self.scopes.add(name, "output", value, phase, again=True, expected=expected)
 
     def on_next_batch(self, proceed: Proceed, iterator: Any, /, *args: Any, **kwargs: Any) -> Any:
         with hooks.unheard():
             batch = proceed(*args, **kwargs)
-        if self._carried and self._can_record():
+        if self._carried and self.scopes.can_record():
             with self._our_ops_here():
                 self._add_inputs({"batch": batch})
         return batch
 
     def on_loss(self, proceed: Proceed, loss: Any, /, *args: Any, **kwargs: Any) -> Any:
         value = proceed(*args, **kwargs)
-        if current_graph() is self._scopes[0].graph and is_float_data(value) and value.shape.rank == 0:
+        if self.scopes.is_in_first() and is_float_data(value) and value.shape.rank == 0:
             self._plain_loss = value
         return value
 
-    def on_scale_loss(self, proceed: Proceed, optimizer: Any, /, loss: Any) -> Any:
+    def on_scale_loss(self, proceed: Proceed, optimizer: Optimizer, /, loss: Any) -> Any:
         self.add_loss(loss)
         self._loss_was_scaled = True
         return proceed(loss)
@@ -147,114 +131,118 @@ class StepObserver(hooks.Listener):
     def on_gradient(self, proceed: Proceed, tape: Any, /, *args: Any, **kwargs: Any) -> Any:
         target, sources = hooks.gradient_call(*args, **kwargs)
         # Others are inner derivatives, as for a gradient penalty: part of the loss.
-        if not all(hasattr(source, "assign") for source in sources) or not self._can_record():
+        if not all(hasattr(source, "assign") for source in sources) or not self.scopes.can_record():
             return proceed(*args, **kwargs)
-        with self._scope_here():
+        with self.scopes.here():
             if not self._loss_was_scaled:
                 self.add_loss(target)
             self._loss_was_scaled = False
-            with self._our_ops():
-                self._scopes[-1].flush(_WORTH_FREEING)
+            with self.watched.our_ops():
+                self.scopes.innermost.flush(_WORTH_FREEING)
             with hooks.unheard():
                 gradients = proceed(*args, **kwargs)
-            with self._our_ops():
+            with self.watched.our_ops():
                 self._add_gradients(tf.nest.flatten(gradients), sources)
         return gradients
 
-    def on_apply(self, proceed: Proceed, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        update, guards = hooks.OptimizerCall(proceed, optimizer, args, kwargs), self._subject.session.options.guards
-        if not self._can_record():
+    def on_apply(self, proceed: Proceed, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+        update = OptimizerCall(proceed, optimizer, args, kwargs)
+        if not self.scopes.can_record():
             return update.apply(update.gradients)
-        with self._scope_here(), hooks.unheard():
-            scope, pairs = self._scopes[-1], list(zip(update.gradients, update.variables, strict=False))
-            with self._our_ops():
-                self._watched.history.optimizers[id(optimizer)] = self._subject.optimizers[id(optimizer)] = optimizer
-                # A dropped step needs its reason on record, which may lie in the user's own clipping.
-                if not self._gradients or (
-                    guards and any(g is not None and id(g) not in self._gradients for g, _ in pairs)
-                ):
-                    self._add_gradients(update.gradients, update.variables)
-            before = tf.identity(optimizer.iterations) if guard.scales_loss(optimizer) else None
-            if guards:
-                dropped = guard.apply_unless_harmful(update, optimizer, self._replica)
-                scope.marks = scope.marks._replace(dropped=dropped)
-                result = None if hasattr(optimizer, "apply") else optimizer.iterations
-            else:
-                result = update.apply(update.gradients)
+        with self.scopes.here():
+            gradients, marks, before = update.gradients, self.scopes.innermost.marks, None
+            with self.watched.our_ops():
+                if self._has_gradients:
+                    self._adopt_weights(update.variables)
+                else:
+                    self._add_gradients(gradients, update.variables)
+                if scales_loss(optimizer):
+                    before = tf.identity(optimizer.iterations)
+                    gradients = with_shared_overflow(gradients) if self.watched.undo else gradients
+            result = UpdateListener(self.watched, optimizer).run(lambda: update.apply(gradients))
             if before is not None:
-                skipped = guard.holds_nonfinite(update.gradients) & tf.equal(before, optimizer.iterations)
-                scope.marks = scope.marks._replace(
-                    scaler_skipped=skipped | tf.cast(scope.marks.scaler_skipped, tf.bool)
-                )
+                with self.watched.our_ops():
+                    skipped = holds_nonfinite(update.gradients) & tf.equal(before, optimizer.iterations)
+                    marks.scaler_skipped = skipped | tf.cast(marks.scaler_skipped, tf.bool)
         return result
 
-    def on_metric(self, metric: Any) -> None:
-        if self._carried:
-            with self._our_ops():
-                self._carried.add_metric(metric)
+    def on_metric(self, metric: Metric) -> None:
+        with self.watched.our_ops():
+            (self._carried.add_metric if self._carried else self.watched.note_metric)(metric)
 
     def on_variable(self, variable: tf.Variable) -> tf.Variable:
         if self._carried:
-            with self._our_ops():
+            with self.watched.our_ops():
                 self._carried.add_variable(variable)
         return variable
+
+    def on_write(self, variable: tf.Variable) -> None:
+        with self.watched.our_ops():
+            if named := self.watched.note_write(variable):
+                self._written[named.name] = named
+                if named.role == "weight" and not self._layers_entered:  # An update that is written by hand.
+                    self.watched.trains, self.scopes.innermost.marks.trains = True, 1
 
     def on_function(self, proceed: Proceed, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if tf.config.functions_run_eagerly():
             return proceed(*args, **kwargs)
         module = getattr(function.python_function, "__module__", None) or ""
-        if module.startswith("tensorflow.") or not self._can_record():
+        if module.startswith("tensorflow.") or not self.scopes.can_record():
             with hooks.unheard():
                 return proceed(*args, **kwargs)
         # The user's function keeps its own traces, so that none of ours outlives the watching.
-        twins = self._watched.twins.setdefault(function, {})
-        if self._replica not in twins:
-            twins[self._replica] = internals.twin_of(function, _in_a_scope_of_its_own)
-        twin = twins[self._replica]
+        twins, scopes, order_after = self.watched.twins.setdefault(function, {}), self.scopes, self.watched.order_after
+        if scopes.replica not in twins:
+            twins[scopes.replica] = internals.twin_of(function, _in_a_scope_of_its_own)
+        twin = twins[scopes.replica]
         result = hooks.unhooked_call(twin)(*args, **kwargs)
-        self._order = self._watched.order_after[twin] = max(self._order, self._watched.order_after.get(twin, 0))
+        scopes.order = order_after[twin] = max(scopes.order, order_after.get(twin, 0))
         return result
 
     def on_strategy_run(
-        self, proceed: Proceed, strategy: Any, /, fn: Any, args: Any = (), kwargs: Any = None, **options: Any
+        self, proceed: Proceed, strategy: Any, /, fn: Any, args: Any = (), kwargs: Any = None, options: Any = None
     ) -> Any:
-        if is_default(strategy):
-            return proceed(fn, args, kwargs, **options)
-        tracers: list[StepObserver] = []
-        is_function = isinstance(fn, internals.Function)
+        if internals.is_default(strategy):
+            return proceed(fn, args, kwargs, options)
+        self.watched.splits_batch = is_shared_out((args, kwargs))
+        observers: list[StepObserver] = []
 
         def on_replica(body: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            self._watched.traces += not tf.executing_eagerly()
-            tracers.append(tracer := StepObserver(self._watched, replica_here(self._subject.replicas), self))
+            self.watched.traces += not tf.executing_eagerly()
+            observers.append(observer := StepObserver(self.watched, replica_here(self._variables.replicas)))
+            observer.scopes.count_on_from(self.scopes)
             inputs = bound_arguments(inspect.unwrap(body), args, kwargs)
-            return tracer.run(lambda: body(*args, **kwargs), inputs, outermost=False)
+            return observer.run(lambda: body(*args, **kwargs), inputs, outermost=False)
 
-        if is_function:  # The strategy treats a tf.function differently, so it must get one.
-            twins = self._watched.twins.setdefault(fn, {})
+        if isinstance(fn, internals.Function):  # The strategy treats a tf.function differently, so it must get one.
+            twins = self.watched.twins.setdefault(fn, {})
             watched_fn = twins.get(None) or twins.setdefault(None, internals.twin_of(fn, on_replica))
         else:
             body = internals.with_autograph(fn, by_default=False)
             watched_fn = internals.unconverted(lambda *args, **kwargs: on_replica(body, args, kwargs))
         with hooks.unheard():
-            result = proceed(watched_fn, args, kwargs, **options)
-        for tracer in tracers:
-            self._order, self._occurrences = max(self._order, tracer._order), self._occurrences | tracer._occurrences
+            result = proceed(watched_fn, args, kwargs, options)
+        for observer in observers:
+            self.scopes.count_on_from(observer.scopes)
         return result
 
     def _add_inputs(self, inputs: Mapping[str, Any]) -> None:
-        scope = self._scopes[-1]
-        scope.marks = scope.marks._replace(batch_size=rows_of(inputs))
+        self.scopes.innermost.marks.batch_size = rows_of(inputs)
         for name, value in named_leaves("", inputs):
-            self._add(name, "target" if name.partition("/")[0] in TARGET_NAMES else "input", "input", value)
+            self.scopes.add(name, role_of_argument(name), value)
 
-    def _add_gradients(self, gradients: list[Any], variables: list[Any]) -> None:
-        scope, weights = self._scopes[-1], [self._subject.adopt(variable) for variable in variables]
-        scope.marks = scope.marks._replace(trains=1)
-        self._watched.history.trains = True
-        self._gradients |= {id(gradient): gradient for gradient in gradients}
+    def _adopt_weights(self, variables: list[Variable]) -> list[NamedVariable]:
+        weights = [self._variables.adopt(variable, "weight") for variable in variables]
+        self.watched.keep(variables)
+        return weights
+
+    def _add_gradients(self, gradients: list[Any], variables: list[Variable]) -> None:
+        weights = self._adopt_weights(variables)
+        self.scopes.innermost.marks.trains = 1
+        self.watched.trains = self.watched.differentiates = self._has_gradients = True
         for gradient, weight in reversed(list(zip(gradients, weights, strict=False))):
-            self._add(weight.name, "gradient", "backward", gradient)
-        scope.flush()
+            self.scopes.add(weight.name, "gradient", gradient)
+        self.scopes.innermost.flush()
         if self._carried:
             self._carried.before_update(weights)
 
@@ -263,72 +251,20 @@ class StepObserver(hooks.Listener):
         if find_loss:
             # With no tape to say which tensor is the loss, it is the last loss object's, or goes by its name.
             scalars = [value for name, value in results if value.shape == () and (not logs or "loss" in name)]
-            self._add("loss", "loss", "loss", scalars if self._plain_loss is None else self._plain_loss)
+            self.scopes.add("loss", "loss", scalars if self._plain_loss is None else self._plain_loss)
         if self._carried:
-            self._carried.finish(self._add_variables, self._scope_here, self._scopes[-1], results if logs else [])
-
-    def _add_variables(self, variables: list[NamedVariable], phase: Phase) -> None:
-        self._subject.mark_seen(variables)
-        for named in variables:
-            value = named.variable if is_float_data(named.variable) else self._replica.own_copy(named.variable).value()
-            self._add(named.name, named.role, phase, value)
-
-    def _add(self, name: str, role: Role, phase: Phase, nest: Any, again: bool = False, **details: Any) -> None:
-        scope = self._scopes[-1]
-        for value in filter(is_float_data, tf.nest.flatten(nest)):
-            values = stored_values(value)
-            if values.shape.num_elements() == 0 or (scope.holds(values, role) and not again):
-                continue
-            occurrence, label = self._occurrences[name, role], self._replica.label
-            scope.add(
-                Item(Tensor(name, role, phase, label, dtype_name(values), self._order, occurrence, **details), values)
-            )
-            self._occurrences[name, role] += 1
-            self._order += 1
-
-    def _can_record(self) -> bool:
-        """Not in the graphs that Keras builds to infer shapes, nor in a `tf.data` function."""
-        graph = current_graph()
-        while graph is not self._scopes[-1].graph and internals.is_control_flow(graph):
-            graph = graph.outer_graph  # type: ignore[union-attr]
-        return graph is self._scopes[-1].graph
-
-    @contextlib.contextmanager
-    def _scope(self, outermost: bool = False) -> Iterator[None]:
-        self._scopes.append(GraphScope(self._watched.board, self._replica, outermost))
-        try:
-            yield
-            with self._our_ops():
-                self._scopes[-1].close()
-                self._watched.history.note_graph(self._scopes[-1].graph)
-        finally:
-            closed = self._scopes.pop()
-        if self._scopes and closed.marks.trains:  # A step that may update is one of training, even when it does not.
-            self._scopes[-1].marks = self._scopes[-1].marks._replace(trains=1)
-
-    def _scope_here(self) -> contextlib.AbstractContextManager[None]:
-        """A branch or a loop's body is a graph of its own, whose tensors cannot leave it."""
-        return contextlib.nullcontext() if current_graph() is self._scopes[-1].graph else self._scope()
-
-    @contextlib.contextmanager
-    def _our_ops(self) -> Iterator[None]:
-        with (
-            hooks.unheard(),
-            internals.stop_recording(),
-            self._subject.session.contained("some tensors are not watched"),
-        ):
-            yield
+            self._carried.finish(results if logs else [])
 
     @contextlib.contextmanager
     def _our_ops_here(self) -> Iterator[None]:
-        with self._scope_here(), self._our_ops():
+        with self.scopes.here(), self.watched.our_ops():
             yield
 
 
 def _in_a_scope_of_its_own(body: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    tracer = hooks.current_listener()
-    if not isinstance(tracer, StepObserver):
+    observer = hooks.current_listener()
+    if not isinstance(observer, StepObserver):
         return body(*args, **kwargs)
-    tracer._watched.traces += 1
-    with tracer._scope():
+    observer.watched.traces += 1
+    with observer.scopes.opened():
         return body(*args, **kwargs)

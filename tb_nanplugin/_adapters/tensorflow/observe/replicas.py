@@ -7,11 +7,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from tb_nanplugin._adapters.keras.internals import Variable
 from tb_nanplugin._adapters.tensorflow import internals
 
 
 class Flag:
-    """True for the rest of the step in which it is set. It stores that step's tick, so it needs no clearing."""
+    """A flag is true for the rest of the step in which it is set. It stores that tick, so it needs no clearing."""
 
     def __init__(self, replica: Replica) -> None:
         self._tick = replica.tick
@@ -25,50 +26,80 @@ class Flag:
 
 
 class Replica:
-    def __init__(self, strategy: tf.distribute.Strategy | None, index: int, device: str) -> None:
-        self.strategy = strategy
+    """A replica is one device for which the step is traced."""
+
+    def __init__(self, index: int, device: str, labels: Sequence[str]) -> None:
         self.index = index
         self.device = device
-        self.label = _label(device)
+        self.labels = labels
+        """Of the devices that run its trace."""
+        self.label = labels[0]
         self.tick = self.new_variable([], tf.int64, 1)
         """Counts the watched steps of both splits."""
         self.alarm = Flag(self)
         """Something has gone bad that was not bad in the step before."""
-        self.harmed = Flag(self)
-        self.dropped = Flag(self)
 
     def new_variable(self, shape: Sequence[int], dtype: tf.DType, value: int = 0) -> tf.Variable:
         return internals.new_variable(lambda: tf.cast(tf.fill(shape, value), dtype), self.device)
 
-    def own_copy(self, variable: Any) -> tf.Variable:
-        """This replica's component of a Keras or TensorFlow variable."""
-        variable = backend_variable(variable)
+    def own_copy(self, variable: Variable) -> tf.Variable:
+        """What this replica's trace uses of a Keras or TensorFlow variable."""
+        variable = internals.backend_variable(variable)
         return variable.values[self.index] if isinstance(variable, tf.distribute.DistributedValues) else variable
 
-
-def backend_variable(variable: Any) -> Any:
-    """The TensorFlow variable behind a Keras 3 variable or an autocasting one of Keras 2."""
-    # The public `value` gives a cast copy inside a mixed-precision layer.
-    return vars(variable).get("_value", vars(variable).get("_variable", variable))
+    def parts(self, variable: Variable) -> list[tf.Variable]:
+        """What the host sees of it, for each of `labels`."""
+        return [self.own_copy(variable)]
 
 
-def local_replicas(variables: Sequence[Any], models: Sequence[Any]) -> list[Replica]:
-    owners = [*map(backend_variable, variables[:1]), *models]
-    strategies = [owner.distribute_strategy for owner in owners if hasattr(owner, "distribute_strategy")]
-    strategy = next((s for s in strategies if s is not None and not is_default(s)), None)
-    if strategy is not None:
-        return [Replica(strategy, index, device) for index, device in enumerate(strategy.extended.worker_devices)]
-    return [Replica(None, 0, backend_variable(variables[0]).device if variables else tf.zeros([]).device)]
+class ReplicatedTrace(Replica):
+    """This stands for all replicas of a strategy that traces the step once and names no device, as `TPUStrategy` does.
+
+    Each of its variables has a part on every device, so the host tells the replicas apart when it reads them.
+    """
+
+    def __init__(self, strategy: tf.distribute.Strategy, labels: Sequence[str]) -> None:
+        self._strategy = strategy
+        super().__init__(0, strategy.extended.worker_devices[0], labels)
+
+    def new_variable(self, shape: Sequence[int], dtype: tf.DType, value: int = 0) -> tf.Variable:
+        with tf.init_scope(), self._strategy.scope():
+            initial = tf.cast(tf.fill(shape, value), dtype)
+            return tf.Variable(initial, False, name="tb_nanplugin", synchronization=tf.VariableSynchronization.ON_READ)
+
+    def own_copy(self, variable: Variable) -> tf.Variable:
+        return internals.backend_variable(variable)
+
+    def parts(self, variable: Variable) -> list[tf.Variable]:
+        variable = self.own_copy(variable)
+        is_distributed = isinstance(variable, tf.distribute.DistributedValues)
+        return list(variable.values) if is_distributed else [variable] * len(self.labels)
+
+
+def strategy_of(owners: Sequence[Any]) -> tf.distribute.Strategy | None:
+    """That under which any of these variables or models was made, unless it is the default one."""
+    strategies = (getattr(owner, "distribute_strategy", None) for owner in owners)
+    return next((each for each in strategies if each is not None and not internals.is_default(each)), None)
+
+
+def traces_once(strategy: tf.distribute.Strategy) -> bool:
+    return isinstance(strategy, tf.distribute.TPUStrategy | tf.distribute.experimental.TPUStrategy)
+
+
+def local_replicas(strategy: tf.distribute.Strategy | None, device: str) -> list[Replica]:
+    """`device` is the only one where there is no strategy."""
+    devices = strategy.extended.worker_devices if strategy else [device]
+    labels = [_label(device) for device in devices]
+    if len(set(labels)) < len(labels):  # One process drives several machines, as in a TPU pod.
+        labels = [f"task{tf.DeviceSpec.from_string(device).task}/{_label(device)}" for device in devices]
+    if strategy and traces_once(strategy):
+        return [ReplicatedTrace(strategy, labels)]
+    return [Replica(index, device, [labels[index]]) for index, device in enumerate(devices)]
 
 
 def replica_here(replicas: Sequence[Replica]) -> Replica:
     """The one whose code is running, inside `strategy.run`."""
-    label = _label(tf.identity(0.0).device) if len(replicas) > 1 else ""
-    return next((replica for replica in replicas if replica.label == label), replicas[0])
-
-
-def is_default(strategy: tf.distribute.Strategy) -> bool:
-    return type(strategy).__name__.startswith("_DefaultDistributionStrategy")
+    return replicas[0] if len(replicas) == 1 else replicas[internals.replica_number() % len(replicas)]
 
 
 def _label(device: str) -> str:

@@ -14,24 +14,25 @@ from tb_nanplugin._adapters.tensorflow.names import bound_arguments
 from tb_nanplugin._adapters.tensorflow.observe.dispatch import DirectCalls
 from tb_nanplugin._adapters.tensorflow.observe.observer import StepObserver
 from tb_nanplugin._adapters.tensorflow.observe.variables import Variables
-from tb_nanplugin._adapters.tensorflow.replay.replayer import StepCall
-from tb_nanplugin._adapters.tensorflow.steps import Ran, StepReporter, advance_ticks
+from tb_nanplugin._adapters.tensorflow.replay.sandbox import StepCall
+from tb_nanplugin._adapters.tensorflow.steps import Ran, StepReporter
+from tb_nanplugin._watch.protocol import StepFunction
 
 
-def wrap_step(subject: Variables, fit: FitHooks, step: Callable[..., Any]) -> Callable[..., Any]:
-    step = getattr(step, "_unwatched", step)
+def wrap_step(variables: Variables, fit: FitHooks, step: StepFunction) -> StepFunction:
     is_function = isinstance(step, internals.Function)
     body = step.python_function if isinstance(step, internals.Function) else step
-    runner = StepReporter(subject, fit, internals.is_compiled(step))
+    reporter = StepReporter(variables, fit, internals.is_compiled(step))
 
     def watch_body(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        runner.watched.traces += not tf.executing_eagerly()
-        tracer, call = StepObserver(runner.watched, subject.replicas[0]), functools.partial(function, *args, **kwargs)
-        if subject.replicas[0].strategy:
-            result = tracer.coordinate(call)
+        reporter.watched.traces += not tf.executing_eagerly()
+        observer = StepObserver(reporter.watched, variables.coordinator)
+        call = functools.partial(function, *args, **kwargs)
+        if variables.strategy:
+            result = observer.coordinate(call)
         else:
-            result = tracer.run(call, bound_arguments(body, args, kwargs), outermost=True)
-        advance_ticks(subject)
+            result = observer.run(call, bound_arguments(body, args, kwargs), outermost=True)
+        variables.advance_ticks()
         return result
 
     twin = (
@@ -45,16 +46,16 @@ def wrap_step(subject: Variables, fit: FitHooks, step: Callable[..., Any]) -> Ca
         if not tf.executing_eagerly() or (
             tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
         ):
-            subject.session.warn_once(
+            variables.core.narrow(
                 "a wrapped step is called inside a tf.function or strategy.run, where it is not watched; "
                 "wrap the outermost function instead"
             )
             return step(*args, **kwargs)
         call = StepCall(body, args, kwargs, functools.partial(bound_arguments, body), is_function)
-        return runner.run(
+        return reporter.run(
+            call,
             lambda: Ran(twin(*args, **kwargs) if kwargs else direct(*args), call),
-            lambda: Ran(step(*args, **kwargs), call),
+            lambda: step(*args, **kwargs),
         ).result
 
-    watched_step._unwatched = step  # type: ignore[attr-defined]
     return internals.unconverted(watched_step)

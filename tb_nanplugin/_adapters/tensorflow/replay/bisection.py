@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,17 +11,18 @@ import tensorflow as tf
 
 from tb_nanplugin._adapters.keras.names import Inventory
 from tb_nanplugin._adapters.tensorflow import internals
-from tb_nanplugin._adapters.tensorflow.guard import holds_nonfinite
 from tb_nanplugin._adapters.tensorflow.names import is_float_data
 from tb_nanplugin._adapters.tensorflow.observe import hooks
 from tb_nanplugin._adapters.tensorflow.observe.hooks import Proceed
 from tb_nanplugin._adapters.tensorflow.observe.replicas import Replica
-from tb_nanplugin._adapters.tensorflow.replay.sandbox import Interruption, Sandbox
-from tb_nanplugin._adapters.tensorflow.screen.scopes import current_graph
+from tb_nanplugin._adapters.tensorflow.replay.sandbox import Interruption, Sandbox, StepCall
+from tb_nanplugin._adapters.tensorflow.screen.reduction import holds_nonfinite
 
 
 @dataclass(eq=False)
 class _LayerCall:
+    """One call of a layer, with the tensors at its boundaries."""
+
     name: str
     parent: _LayerCall | None
     inputs: list[tf.Tensor] = field(default_factory=list)
@@ -29,6 +30,8 @@ class _LayerCall:
 
 
 class Bisection(Sandbox):
+    """The bisection takes the gradient at the boundaries of every layer, in one compiled rerun."""
+
     def __init__(self, inventory: Inventory, replica: Replica, before: Mapping[int, tf.Tensor]) -> None:
         super().__init__(replica, before, replica.device)
         self._inventory = inventory
@@ -38,16 +41,16 @@ class Bisection(Sandbox):
         self._calls: list[_LayerCall] = []
         self._flags: list[tuple[tf.Tensor, tf.Tensor]] = []
 
-    def run(self, step: Callable[..., Any], arguments: tuple[Any, Any], compiled: bool) -> str | None:
+    def run(self, step: StepCall, compiled: bool) -> str | None:
         """The innermost layer that was handed finite gradients and passed on bad ones."""
-        leaves = tf.nest.flatten(arguments)
+        leaves = tf.nest.flatten(arguments := (step.args, step.kwargs))
 
         def traced(tensors: dict[int, tf.Tensor]) -> Any:
             # The batch goes in as arguments: as a constant, the compiler would fold the fault away.
             args, kwargs = tf.nest.pack_sequence_as(arguments, [tensors.get(i, leaf) for i, leaf in enumerate(leaves)])
-            self._graph = current_graph()
+            self._graph = internals.current_graph()
             with self.isolated(), contextlib.suppress(Interruption):
-                internals.with_autograph(step)(*args, **kwargs)
+                internals.with_autograph(step.function)(*args, **kwargs)
             return self._flags
 
         tensors = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, tf.Tensor)}
@@ -59,7 +62,7 @@ class Bisection(Sandbox):
         return "loss" if handed_bad else None
 
     def on_layer(self, proceed: Proceed, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (name := self._inventory.name_of(layer)) is None or current_graph() is not self._graph:
+        if (name := self._inventory.name_of(layer)) is None or internals.current_graph() is not self._graph:
             return proceed(*args, **kwargs)
         call = self._open = _LayerCall(name, self._open)
         self._undifferentiated.append(call)
@@ -69,8 +72,7 @@ class Bisection(Sandbox):
             if not (isinstance(value, tf.Tensor) and is_float_data(value)):
                 return value
             call.inputs.append(copy := tf.identity(value))
-            if (mask := getattr(value, "_keras_mask", None)) is not None:
-                copy._keras_mask = mask
+            internals.copy_keras_mask(value, copy)
             return copy
 
         args, kwargs = tf.nest.map_structure(own_copy, (args, kwargs))

@@ -5,7 +5,8 @@ from __future__ import annotations
 
 import contextlib
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,20 +15,50 @@ import tensorflow as tf
 from tb_nanplugin._adapters.tensorflow import internals
 from tb_nanplugin._adapters.tensorflow.observe import hooks
 from tb_nanplugin._adapters.tensorflow.observe.hooks import Proceed
-from tb_nanplugin._adapters.tensorflow.observe.replicas import Replica, is_default
+from tb_nanplugin._adapters.tensorflow.observe.replicas import Replica
+
+
+@dataclass
+class StepCall:
+    """A step's Python code, with what it was given."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    name_inputs: Callable[[tuple[Any, ...], dict[str, Any]], Mapping[str, Any]]
+    traced: bool
+
+    def inputs(self) -> Mapping[str, Any]:
+        return self.name_inputs(self.args, self.kwargs)
+
+    def part(self, index: int) -> StepCall:
+        """With the arguments of one local replica."""
+        args, kwargs = _part_of(index, (self.args, self.kwargs))
+        return replace(self, args=args, kwargs=kwargs)
+
+    def on(self, replica: Replica) -> StepCall:
+        """As the code on that replica got it."""
+        call = self.part(replica.index)
+        if self.traced:
+            call.args, call.kwargs = internals.tensors_for_arrays((call.args, call.kwargs))
+        return call
 
 
 class Interruption(BaseException):
-    """Leaves the user's step. It is no `Exception`, so that neither their code nor Keras catches it."""
+    """This leaves the user's step. It is no `Exception`, so that neither their code nor Keras catches it."""
 
 
 class CannotRerun(Interruption):
-    pass
+    """This carries the text of a `CannotReplayError` out of the user's step."""
 
 
 class Sandbox(hooks.Listener):
+    """The sandbox is the listener under which a step runs again. Its subclasses say what to find out."""
+
     def __init__(self, replica: Replica, before: Mapping[int, tf.Tensor], device: str) -> None:
         """`before`: the values from before the step, by the `id` of their variable. Others are taken as they are."""
+        self.is_muted = False
+        """The ops that run are ours."""
         self._replica = replica
         self._before = before
         self._device = device
@@ -48,17 +79,28 @@ class Sandbox(hooks.Listener):
             random.setstate(python_state)
             np.random.set_state(numpy_state)
 
+    @contextlib.contextmanager
+    def muted(self) -> Iterator[None]:
+        was_muted, self.is_muted = self.is_muted, True
+        try:
+            with hooks.unheard(), internals.stop_recording():
+                yield
+        finally:
+            self.is_muted = was_muted
+
     def on_variable(self, variable: tf.Variable) -> tf.Variable:
         if id(variable) not in self._stand_ins:
             # It shares the original's memory until the step writes to it.
             value = self._before.get(id(variable))
-            stand_in = internals.new_variable(variable.value if value is None else lambda: value, self._device)
+            with self.muted():
+                initial = variable.value if value is None else lambda: value
+                stand_in = internals.new_variable(initial, self._device, variable.shape)
             self._stand_ins[id(variable)] = self._stand_ins[id(stand_in)] = (variable, stand_in)
             self.on_stand_in(variable, stand_in)
         return self._stand_ins[id(variable)][1]
 
     def on_stand_in(self, variable: tf.Variable, stand_in: tf.Variable) -> None:
-        pass
+        """The step is about to use this variable for the first time."""
 
     def on_merge(self, values: list[Any]) -> None:
         """These were to be assigned to a variable of all replicas."""
@@ -73,40 +115,42 @@ class Sandbox(hooks.Listener):
         raise CannotRerun("the step draws its own batch from an iterator; pass it the batch instead")
 
     def on_reduce(self, proceed: Proceed, strategy: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_default(strategy):
+        if internals.is_default(strategy):
             return proceed(*args, **kwargs)
         raise Interruption
 
     def on_strategy_run(
-        self, proceed: Proceed, strategy: Any, /, fn: Any, args: Any = (), kwargs: Any = None, **_: Any
+        self, proceed: Proceed, strategy: Any, /, fn: Any, args: Any = (), kwargs: Any = None, options: Any = None
     ) -> Any:
-        args, kwargs = part_of(self._replica, (args, kwargs or {}))
+        args, kwargs = _part_of(self._replica.index, (args, kwargs or {}))
         self.on_replica_start(fn, args, kwargs)
-        if is_default(strategy):
+        if internals.is_default(strategy):
             return fn(*args, **kwargs)
         with strategy.scope(), _LoneReplica(strategy, self._replica.index, self), tf.device(self._device):
             return fn(*args, **kwargs)
 
     def on_replica_start(self, fn: Any, args: Any, kwargs: Any) -> None:
-        pass
+        """`strategy.run` is about to call this function."""
 
 
-def part_of(replica: Replica, nest: Any) -> Any:
+def _part_of(index: int, nest: Any) -> Any:
     def part(value: Any) -> Any:
         shared_out = isinstance(value, tf.distribute.DistributedValues) and not isinstance(value, tf.Variable)
-        return value.values[replica.index] if shared_out else value
+        return value.values[index] if shared_out else value
 
     return tf.nest.map_structure(part, nest)
 
 
 class _LoneReplica(tf.distribute.ReplicaContext):
-    def __init__(self, strategy: tf.distribute.Strategy, index: int, rerun: Sandbox) -> None:
+    """The context of a replica that runs without the others."""
+
+    def __init__(self, strategy: tf.distribute.Strategy, index: int, sandbox: Sandbox) -> None:
         super().__init__(strategy, index)
-        self._rerun = rerun
+        self._sandbox = sandbox
 
     def merge_call(self, merge_fn: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Replicas merge to assign a shared variable, and nothing in the same step depends on that.
-        self._rerun.on_merge(tf.nest.flatten(args))
+        self._sandbox.on_merge(tf.nest.flatten(args))
         return next(iter(args), None)
 
     def all_reduce(self, *args: Any, **kwargs: Any) -> Any:

@@ -10,12 +10,30 @@ from tb_nanplugin._adapters.tensorflow import internals
 from tb_nanplugin._adapters.tensorflow.observe.replicas import Flag, Replica
 
 
-class Snapshots:
-    """One replica's. A variable has one copy, however many functions save it."""
+class SpareVariables:
+    """These hold the variables' earlier values. A variable has one copy, however many functions save it."""
 
-    def __init__(self, replica: Replica) -> None:
-        self._replica = replica
+    def __init__(self) -> None:
         self._copies: dict[int, tuple[tf.Variable, tf.Variable]] = {}
+
+    def __getitem__(self, key: int) -> tf.Variable:
+        return self._copies[key][1]
+
+    def of(self, variable: tf.Variable) -> tf.Variable:
+        if id(variable) not in self._copies:
+            shape = variable.shape
+            lengths = [length or 0 for length in shape] if shape.rank is not None else []
+            copy = internals.new_variable(lambda: tf.zeros(lengths, variable.dtype), variable.device, shape)
+            self._copies[id(variable)] = (variable, copy)
+        return self[id(variable)]
+
+
+class Snapshots:
+    """These are the snapshots of one replica, where no guard keeps the variables at every step."""
+
+    def __init__(self, replica: Replica, copies: SpareVariables) -> None:
+        self._replica = replica
+        self._copies = copies
         self._saved: dict[tuple[int, ...], Flag] = {}
 
     def save_if_alarmed(self, variables: Sequence[tf.Variable], values: Sequence[tf.Tensor] | None = None) -> None:
@@ -25,7 +43,7 @@ class Snapshots:
         key = tuple(map(id, variables))
         if key not in self._saved:
             self._saved[key] = Flag(self._replica)
-        saved, copies = self._saved[key], [self._copy_of(variable) for variable in variables]
+        saved, copies = self._saved[key], [self._copies.of(variable) for variable in variables]
 
         def save(*_: object) -> list[tf.Tensor]:
             # Read inside the branch: a read that outlives the update makes TensorFlow copy the weight at every step.
@@ -45,13 +63,7 @@ class Snapshots:
     def saved_at(self, tick: int) -> dict[int, tf.Tensor]:
         """By the `id` of the variable."""
         keys = [key for key, saved in self._saved.items() if saved.variable.numpy() == tick]
-        return {variable: self._copies[variable][1].read_value() for key in keys for variable in key}
-
-    def _copy_of(self, variable: tf.Variable) -> tf.Variable:
-        if id(variable) not in self._copies:
-            copy = internals.new_variable(lambda: tf.zeros(variable.shape, variable.dtype), self._replica.device)
-            self._copies[id(variable)] = (variable, copy)
-        return self._copies[id(variable)][1]
+        return {variable: self._copies[variable].read_value() for key in keys for variable in key}
 
 
 def when(condition: tf.Tensor, action: Callable[[], object]) -> None:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from types import FrameType
 from typing import Any
@@ -12,19 +11,20 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tb_nanplugin._adapters.keras.names import PHASE_OF_VARIABLE
 from tb_nanplugin._adapters.tensorflow import internals
 from tb_nanplugin._adapters.tensorflow.names import bound_arguments, is_float_data, named_leaves
 from tb_nanplugin._adapters.tensorflow.observe import hooks
-from tb_nanplugin._adapters.tensorflow.observe.carried import UNREPEATABLE_OPS
 from tb_nanplugin._adapters.tensorflow.observe.hooks import Proceed
 from tb_nanplugin._adapters.tensorflow.observe.replicas import Replica
+from tb_nanplugin._adapters.tensorflow.observe.updates import OptimizerCall
 from tb_nanplugin._adapters.tensorflow.observe.variables import Variables
-from tb_nanplugin._adapters.tensorflow.replay.sandbox import Interruption, Sandbox
-from tb_nanplugin._adapters.tensorflow.screen.reduction import screen, stored_values
+from tb_nanplugin._adapters.tensorflow.observe.watched import UNREPEATABLE_OPS
+from tb_nanplugin._adapters.tensorflow.replay.sandbox import CannotRerun, Interruption, Sandbox, StepCall
+from tb_nanplugin._adapters.tensorflow.screen.reduction import is_suspicious, stored_values
 from tb_nanplugin._records.measure import as_numeric
-from tb_nanplugin._records.model import Replay, Spell
-from tb_nanplugin._watch.replay.lineage import Lineage, Site, Value
+from tb_nanplugin._records.model import BatchPart, Replay, Role
+from tb_nanplugin._watch.protocol import CannotReplayError, Inquiry, role_of_argument
+from tb_nanplugin._watch.replay.lineage import OpKind, Site, Value
 from tb_nanplugin._watch.replay.source import stack_between
 
 _PLUMBING = ("/tensorflow/", "/keras/src/backend/", "/keras/src/ops/", "/keras/src/utils/", "/keras/src/tree/")
@@ -41,48 +41,54 @@ _ASSIGNMENTS = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"
 
 
 class OpTracer(Sandbox):
+    """The tracer runs one replica's step once, on one device."""
+
     def __init__(
-        self, subject: Variables, replica: Replica, before: Mapping[int, tf.Tensor], device: str, spell: Spell
+        self, variables: Variables, replica: Replica, before: Mapping[int, tf.Tensor], device: str, inquiry: Inquiry
     ) -> None:
         super().__init__(replica, before, device)
         self.repeatable = True
         """No op drew from a random stream, or used a variable whose value from before the step is lost."""
-        self._subject = subject
-        self._spell = spell
-        self._lineage = Lineage(_PLUMBING)
+        self._variables = variables
+        self._inquiry, self._spell = inquiry, inquiry.spell
+        self._lineage = inquiry.lineage(_PLUMBING)
+        self._of_metrics = {id(replica.own_copy(named.variable)): named for named in variables.of_metrics()}
         self._found: Replay | None = None
         self._layers: list[str] = []
         self._watched_was_bad: bool | None = None
-        self._bad: dict[int, tf.Tensor] = {}  # Held, so that no other tensor gets the same `id`.
+        self._bad: set[int] = set()
+        self._last_bad: list[Value] = []
         self._forward_sites: dict[int, tuple[Any, Site]] = {}
         self._backward_site: Site | None = None
-        self._variables: dict[int, tuple[tf.Variable, tf.Variable]] = {}
+        self._by_handle: dict[int, tuple[tf.Variable, tf.Variable]] = {}
         self._outermost: FrameType | None = None
+        self._written: dict[int, list[Value]] = {}
         self._entered: set[object] = set()
-        self._muted = False
 
-    def run(self, step: Callable[[], Any], inputs: Mapping[str, Any]) -> Replay | None:
+    def run(self, call: StepCall) -> Replay | None:
         """The birth of the harm, or None if the harm does not come again."""
         self._outermost = sys._getframe()
         try:
-            self._enter(inputs)
+            self._enter(call.inputs())
             with self.isolated(), internals.watching_ops(self._on_op):
-                result = step()
+                result = call.function(*call.args, **call.kwargs)
             self._harmed(result, "metric", "loss")
-        except Interruption as interruption:
-            if type(interruption) is not Interruption:
+        except CannotRerun as obstacle:
+            raise CannotReplayError(str(obstacle)) from None
+        except Interruption:
+            pass
+        except Exception:
+            if not self._spell.raised:
                 raise
-        if self._found is None or self._watched_was_bad is False:
-            return None
-        if self._spell.tensor.phase == "metric":
-            return replace(self._found, name=None, phase=None)  # Metrics lie outside every layer, like the loss.
-        return self._found
+            self._lineage.check_time()
+            return self._lineage.blame(self._last_bad)
+        return None if self._watched_was_bad is False else self._found
 
     def on_replica_start(self, fn: Any, args: Any, kwargs: Any) -> None:
         self._enter(bound_arguments(getattr(fn, "python_function", fn), args, kwargs))
 
     def on_layer(self, proceed: Proceed, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (name := self._subject.inventory.name_of(layer)) is None:
+        if (name := self._variables.inventory.name_of(layer)) is None:
             return proceed(*args, **kwargs)
         self._layers.append(name)
         try:
@@ -112,33 +118,29 @@ class OpTracer(Sandbox):
         finally:
             self._backward_site = None
         if trains and self._spell.tensor.occurrence == 0:
-            self._harmed(gradients, "gradient", "weight", "slot")
+            self._harmed(gradients, "gradient")
         return gradients
 
     def on_apply(self, proceed: Proceed, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._harmed(hooks.OptimizerCall(proceed, optimizer, args, kwargs).gradients, "gradient", "weight", "slot")
+        self._harmed(OptimizerCall(proceed, optimizer, args, kwargs).gradients, "gradient")
         return super().on_apply(proceed, optimizer)
 
     def on_merge(self, values: list[Any]) -> None:
         self._harmed(values, "state", "metric")
 
-    def on_variable(self, variable: tf.Variable) -> tf.Variable:
-        with self._muting():
-            return super().on_variable(variable)
-
     def on_stand_in(self, variable: tf.Variable, stand_in: tf.Variable) -> None:
-        self._variables[id(stand_in.handle)] = (variable, stand_in)
+        self._by_handle[id(stand_in.handle)] = (variable, stand_in)
 
     def _on_op(
         self, op_type: str | bytes, inputs: Sequence[Any], attrs: Any, outputs: Sequence[Any], *_: Any, **__: Any
     ) -> None:
-        if self._muted or not tf.executing_eagerly():
+        if self.is_muted or not tf.executing_eagerly():
             return
         op = op_type.decode() if isinstance(op_type, bytes) else op_type
         self._lineage.check_time()
         self.repeatable &= op not in UNREPEATABLE_OPS
-        with self._muting():
-            variable, stand_in = self._variables.get(id(inputs[0]), (None, None)) if inputs else (None, None)
+        with self.muted():
+            variable, stand_in = self._by_handle.get(id(inputs[0]), (None, None)) if inputs else (None, None)
             if variable is not None and op in (*_ASSIGNMENTS, "RngReadAndSkip"):
                 self.repeatable &= id(variable) in self._before
             if variable is not None and op == "ReadVariableOp":
@@ -153,13 +155,14 @@ class OpTracer(Sandbox):
             if any(result.bad for result in results):
                 self._recognise_reads(inputs)
             operands = self._values(inputs)
-            if any(value.bad for value in (*operands, *results)):
+            if site.phase == "backward" or any(value.bad for value in (*operands, *results)):
                 self._lineage.follow(site, operands, results)
-                if op in _ASSIGNMENTS:
-                    self._blame(results, ("state", "metric"))
+            self._last_bad = [result for result in results if result.bad] or self._last_bad
+            if variable is not None and op in _ASSIGNMENTS:
+                self._assigned(variable, results)
 
     def _site(self, op: str, attrs: Any) -> Site:
-        kind: Any = "select" if op in _SELECTS else "pointwise" if op in _POINTWISE else "other"
+        kind: OpKind = "select" if op in _SELECTS else "pointwise" if op in _POINTWISE else "other"
         frames = stack_between(sys._getframe(), self._outermost)
         if self._backward_site is None:
             site = Site(self._layers[-1], "forward") if self._layers else Site("loss", "loss")
@@ -171,32 +174,42 @@ class OpTracer(Sandbox):
             self._backward_site = Site(forward.name, "backward", frames=forward.frames, forward_op=forward.op)
         elif op != "AddN":  # That sums the gradients just computed. Any other belongs to a custom gradient.
             self._backward_site = Site("", "backward", frames=frames)
-        return replace(self._backward_site, op=op, kind=kind)
+        return replace(self._backward_site, op=op, kind=kind, forward_kind=forward.kind if forward else None)
 
     def _recognise_reads(self, inputs: Sequence[Any]) -> None:
         """A variable that is handed straight to an op is read with no callback, so it is known only by its value."""
         for tensor in filter(is_float_data, inputs):
-            if id(tensor) not in self._bad and self._values(tensor, screens=True)[0].bad:
-                for variable, stand_in in self._variables.values():
+            if internals.tensor_id(tensor) not in self._bad and self._values(tensor, screens=True)[0].bad:
+                for variable, stand_in in self._by_handle.values():
                     if stand_in.shape == tensor.shape and stand_in.numpy().tobytes() == tensor.numpy().tobytes():
                         self._read(variable, tensor)
                         break
 
+    def _name_of(self, variable: tf.Variable) -> tuple[str, Role]:
+        named = self._variables.named(variable) or self._of_metrics.get(id(variable))
+        return (named.name, named.role) if named else (variable.name.partition(":")[0], "state")
+
     def _read(self, variable: tf.Variable, value: tf.Tensor) -> None:
-        named = self._subject.named(variable)
-        site = (
-            Site(named.name, PHASE_OF_VARIABLE[named.role]) if named else Site(variable.name.partition(":")[0], "state")
-        )
         for read in self._values(value, screens=True):
-            # An infinity in a buffer is a mask, or a minimum that has not begun.
-            self._lineage.enter(read, site, deliberate=named is None or named.role != "weight")
+            if written := self._written.get(id(variable)):
+                self._lineage.follow(Site("", None, kind="pointwise"), written, [read])
+            else:
+                self._lineage.give(read, *self._name_of(variable))
+
+    def _assigned(self, variable: tf.Variable, values: list[Value]) -> None:
+        self._written[id(variable)] = values
+        name, role = self._name_of(variable)
+        # Where a variable was the first to go bad, another that is written before it has been bad all along.
+        if role != "weight" and (self._spell.tensor.role != role or self._spell.tensor.name == name):
+            self._blame(values, (role,))
 
     def _enter(self, inputs: Mapping[str, Any]) -> None:
         for name, value in named_leaves("", inputs):
+            part = None if isinstance(value, np.ndarray | tf.Tensor) else BatchPart()  # Stored values have no rows.
             for given in self._values(value, screens=True):
                 if given.key not in self._entered:
                     self._entered.add(given.key)
-                    self._lineage.enter(given, Site(name, "input"))
+                    self._lineage.give(given, name, role_of_argument(name), part)
 
     def _compare_with_watched(self, name: str, outputs: Any) -> None:
         """A replay that fails somewhere else has found another fault, not this one."""
@@ -205,32 +218,24 @@ class OpTracer(Sandbox):
                 value.bad for value in self._values(outputs, screens=True)
             )
 
-    def _harmed(self, nest: Any, *roles: str) -> None:
+    def _harmed(self, nest: Any, *roles: Role) -> None:
         self._blame(self._values(nest), roles)
 
-    def _blame(self, values: Sequence[Value], roles: Sequence[str]) -> None:
-        if any(role in self._spell.reached for role in roles) and (found := self._lineage.blame(values)):
+    def _blame(self, values: Sequence[Value], roles: Sequence[Role]) -> None:
+        if any(map(self._inquiry.traces, roles)) and (found := self._lineage.blame(values)):
             self._found = found
             raise Interruption
 
     def _values(self, nest: Any, screens: bool = False) -> list[Value]:
         """The floating-point tensors in `nest`. Without `screens`, only those seen to be bad before count as bad."""
         values = []
-        with self._muting():
+        with self.muted():
             for tensor in map(stored_values, filter(is_float_data, tf.nest.flatten(nest))):
-                if screens and not np.isfinite(screen(tensor).numpy()):
-                    self._bad[id(tensor)] = tensor
-                values.append(Value(id(tensor), tensor.dtype.name, id(tensor) in self._bad, _fetcher(tensor)))
+                key = internals.tensor_id(tensor)
+                if screens and is_suspicious(tensor):
+                    self._bad.add(key)
+                values.append(Value(key, tensor.dtype.name, key in self._bad, _fetcher(tensor)))
         return values
-
-    @contextlib.contextmanager
-    def _muting(self) -> Iterator[None]:
-        was_muted, self._muted = self._muted, True
-        try:
-            with hooks.unheard(), internals.stop_recording():
-                yield
-        finally:
-            self._muted = was_muted
 
 
 def _fetcher(tensor: tf.Tensor) -> Callable[[], np.ndarray]:

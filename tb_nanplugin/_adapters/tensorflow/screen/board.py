@@ -9,20 +9,23 @@ import numpy as np
 
 from tb_nanplugin._adapters.tensorflow.observe.replicas import Replica
 from tb_nanplugin._adapters.tensorflow.screen.groups import Item, ScreenGroup, rank_of
-from tb_nanplugin._adapters.tensorflow.screen.rings import Ring, RingRow, known_size
-from tb_nanplugin._records.model import Measurement, Split, Update
+from tb_nanplugin._adapters.tensorflow.screen.rings import Lane, Ring, RingRow, known_size
+from tb_nanplugin._records.model import BatchPart, Measurement
 from tb_nanplugin._records.step import Layout, Step
 
 
 class Board:
-    def __init__(self, rows: int) -> None:
-        """`rows`: how many steps may run before the host reads them."""
+    """The board makes a function's rings while it is traced, and reads them after each step."""
+
+    def __init__(self, rows: int, labels: Sequence[str]) -> None:
+        """`rows`: how many steps may run before the host reads them. `labels`: of the replicas, in their order."""
         self._rows = rows
+        self._labels = labels
         self._groups: dict[object, ScreenGroup] = {}
         self._rings: dict[object, Ring] = {}
-        self._outermost: dict[Replica, list[Ring]] = {}
-        self._inner: list[Ring] = []
-        self._layouts: dict[tuple[Ring, ...], tuple[Layout, np.ndarray]] = {}
+        self._outermost: dict[str, list[Lane]] = {}
+        self._inner: list[Lane] = []
+        self._layouts: dict[tuple[Lane, ...], tuple[Layout, np.ndarray]] = {}
 
     def group_for(self, replica: Replica, items: Sequence[Item]) -> ScreenGroup:
         ranks = [rank_of(item.values) for item in items]
@@ -40,55 +43,61 @@ class Board:
         )
         if key not in self._rings:
             self._rings[key] = Ring(replica, groups, self._rows)
-            (self._outermost.setdefault(replica, []) if outermost else self._inner).append(self._rings[key])
+            for lane in self._rings[key].lanes:
+                (self._outermost.setdefault(lane.label, []) if outermost else self._inner).append(lane)
         return self._rings[key]
 
-    def read(self, ticks: range) -> list[Step]:
-        """The steps that have just run, not yet numbered."""
-        fetched: dict[Ring, np.ndarray] = {}
+    def read(self, tick: int, fetched: dict[Lane, np.ndarray]) -> Step:
+        """A step that has just run, not yet numbered. Steps that ran in one call share what is `fetched`."""
 
-        def reading(ring: Ring, tick: int) -> RingRow | None:
-            if ring not in fetched:
-                fetched[ring] = ring.fetch()
-            return ring.reading(fetched[ring], tick)
+        def reading(lane: Lane) -> RingRow | None:
+            if lane not in fetched:
+                fetched[lane] = lane.fetch()
+            return lane.reading(fetched[lane], tick)
 
-        steps = []
-        for tick in ticks:
-            readings = []
-            for traces in self._outermost.values():
-                # Only one trace of the function has run, and most likely the same as last time.
-                for index, ring in enumerate(traces):
-                    if found := reading(ring, tick):
-                        readings.append(found)
-                        traces.insert(0, traces.pop(index))
-                        break
-            readings += filter(None, (reading(ring, tick) for ring in self._inner))
-            steps.append(self._combine(readings))
-        return steps
+        readings = []
+        for traces in self._outermost.values():
+            # Only one trace of the function has run, and most likely the same as last time.
+            for index, lane in enumerate(traces):
+                if found := reading(lane):
+                    readings.append(found)
+                    traces.insert(0, traces.pop(index))
+                    break
+        readings += filter(None, map(reading, self._inner))
+        return self._combine(readings)
 
     def _combine(self, readings: Sequence[RingRow]) -> Step:
-        layout, order = self._layout(tuple(reading.ring for reading in readings))
-        trains, dropped, scaler_skipped, batch_size = map(
-            max, zip(*(reading.marks for reading in readings), strict=True)
-        )
-        update: Update = "dropped" if dropped else "scaler_skipped" if scaler_skipped else "applied"
-        magnitudes = np.concatenate([reading.magnitudes for reading in readings])[order]
-        split: Split = "train" if trains else "validation"
-        step = Step(0, layout, magnitudes, split=split, update=update, batch_size=int(batch_size) or None)
+        layout, order = self._layout(tuple(reading.lane for reading in readings))
+        step = Step(0, layout, np.concatenate([reading.magnitudes for reading in readings])[order], split="validation")
+        rows = dict.fromkeys(self._labels, 0)
+        for reading in readings:
+            marks, label = reading.marks, reading.lane.label
+            step.split = "train" if marks.trains else step.split
+            step.update = "scaler_skipped" if marks.scaler_skipped else step.update
+            rows[label] = max(rows.get(label, 0), int(marks.batch_size))
+        step.batch_size = max(rows.values()) or None
         if any(reading.kinds is not None for reading in readings):
             kinds = [np.zeros(len(r.magnitudes), np.uint8) if r.kinds is None else r.kinds for r in readings]
             step.kinds = np.concatenate(kinds)[order]
             step.measure = lambda position: _measure(readings, int(order[position]))
+            step.part = lambda position: part_of_batch(rows, layout.tensors[position].device)
         return step
 
-    def _layout(self, rings: tuple[Ring, ...]) -> tuple[Layout, np.ndarray]:
-        """The rings' tensors in execution order, and where each lies when the rings are put end to end."""
-        if rings not in self._layouts:
-            tensors = [tensor for ring in rings for tensor in ring.tensors]
+    def _layout(self, lanes: tuple[Lane, ...]) -> tuple[Layout, np.ndarray]:
+        """The lanes' tensors in execution order, and where each lies when the lanes are put end to end."""
+        if lanes not in self._layouts:
+            tensors = [tensor for lane in lanes for tensor in lane.tensors]
             order = np.argsort([tensor.order for tensor in tensors], kind="stable")
-            feeds = functools.cache(functools.partial(_feeds, rings, np.argsort(order).tolist()))
-            self._layouts[rings] = Layout([tensors[index] for index in order], feeds), order
-        return self._layouts[rings]
+            feeds = functools.cache(functools.partial(_feeds, lanes, np.argsort(order).tolist()))
+            self._layouts[lanes] = Layout([tensors[index] for index in order], feeds), order
+        return self._layouts[lanes]
+
+
+def part_of_batch(rows: Mapping[str, int], label: str) -> BatchPart:
+    """`rows`: how many each replica was given, in the order in which a strategy cuts a batch."""
+    if not rows.get(label):
+        return BatchPart()
+    return BatchPart(rows[label], sum(list(rows.values())[: list(rows).index(label)]), sum(rows.values()))
 
 
 def _measure(readings: Sequence[RingRow], index: int) -> Measurement | None:
@@ -99,18 +108,18 @@ def _measure(readings: Sequence[RingRow], index: int) -> Measurement | None:
     return None
 
 
-def _feeds(rings: Sequence[Ring], positions: Sequence[int]) -> Mapping[int, Collection[int]]:
+def _feeds(lanes: Sequence[Lane], positions: Sequence[int]) -> Mapping[int, Collection[int]]:
     """What one ring's graph cannot show is taken to be possible: any earlier tensor of another may feed it."""
-    owners = [(ring, tensor) for ring in rings for tensor in ring.tensors]
+    owners = [(lane, tensor) for lane in lanes for tensor in lane.tensors]
     gradients = [positions[index] for index, (_, tensor) in enumerate(owners) if tensor.role == "gradient"]
     feeds: dict[int, Collection[int]] = {}
     start = 0
-    for ring in rings:
-        foreign = [(positions[i], t) for i, (owner, t) in enumerate(owners) if owner is not ring]
-        for index, sources in ring.feeds().items():
-            tensor = ring.tensors[index]
+    for lane in lanes:
+        foreign = [(positions[i], t) for i, (owner, t) in enumerate(owners) if owner is not lane]
+        for index, sources in lane.ring.feeds().items():
+            tensor = lane.tensors[index]
             earlier = [position for position, t in foreign if t.order < tensor.order and t.device == tensor.device]
             feeds[positions[start + index]] = [*(positions[start + source] for source in sources), *earlier]
-        start += len(ring.tensors)
+        start += len(lane.tensors)
     updated = [positions[index] for index, (_, tensor) in enumerate(owners) if tensor.role in ("weight", "slot")]
     return feeds | dict.fromkeys(updated if gradients else (), gradients)

@@ -27,6 +27,8 @@ _WORTH_FUSING = 1 << 14
 
 @dataclass(frozen=True)
 class Item:
+    """A watched tensor with its values."""
+
     tensor: Tensor
     values: tf.Tensor
 
@@ -57,8 +59,8 @@ class ScreenGroup:
         findings = tf.cond(healthy, lambda: tf.constant(nothing), lambda: self._resolve(values, screens))
         return tf.concat([screens, tf.reshape(findings, nothing.shape)], 0)
 
-    def fetch(self) -> tuple[np.ndarray, np.ndarray]:
-        return self._details.numpy(), self._masks.numpy()
+    def fetch(self, lane: int = 0) -> tuple[np.ndarray, np.ndarray]:
+        return self._replica.parts(self._details)[lane].numpy(), self._replica.parts(self._masks)[lane].numpy()
 
     def measurement(self, fetched: tuple[np.ndarray, np.ndarray], index: int, magnitude: float) -> Measurement:
         details, masks = fetched
@@ -72,8 +74,7 @@ class ScreenGroup:
 
     def _resolve(self, values: Sequence[tf.Tensor], screens: tf.Tensor) -> tf.Tensor:
         tick, stored = self._replica.tick.read_value(), self._known.read_value()
-        # A dropped step leaves nothing behind, so whatever is bad after it is bad anew.
-        known = tf.where((stored[0] >= tick - 1) & (self._replica.dropped.variable < tick - 1), stored[1:], 0)
+        known = tf.where(stored[0] >= tick - 1, stored[1:], 0)
         has_nan = tf.math.is_nan(screens)
         # A NaN screen is proof, so a run that stays NaN needs no second look.
         due = ~tf.math.is_finite(screens) & ~(has_nan & (known == NAN))

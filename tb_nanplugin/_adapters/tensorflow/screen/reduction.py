@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -33,6 +34,25 @@ def screen(values: tf.Tensor) -> tf.Tensor:
     if values.dtype.is_complex:
         return tf.nn.l2_loss(tf.math.real(values)) + tf.nn.l2_loss(tf.math.imag(values))
     return tf.nn.l2_loss(values)
+
+
+def is_suspicious(value: Any) -> bool:
+    """Whether the screen of an eager tensor trips."""
+    return not math.isfinite(screen(stored_values(value)))
+
+
+def holds_nonfinite(tensors: Sequence[Any]) -> tf.Tensor:
+    """Exact, and no dearer than the screen where the answer is no. The compiler shares that with the recording."""
+    values = [stored_values(tensor) for tensor in tensors if tensor is not None]
+    if not values:
+        return tf.constant(False)
+    total = tf.add_n([tf.cast(screen(tensor), tf.float32) for tensor in values])
+
+    def look() -> tf.Tensor:
+        # Less itself, every finite value is zero, and every other NaN.
+        return tf.math.is_nan(tf.add_n([tf.cast(screen(tensor - tensor), tf.float32) for tensor in values]))
+
+    return tf.cond(tf.math.is_finite(total), lambda: tf.constant(False), look)
 
 
 def screened_rms(screened: float, size: int) -> float:

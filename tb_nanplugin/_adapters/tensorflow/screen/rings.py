@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -17,23 +18,40 @@ from tb_nanplugin._records.model import Measurement
 _STAMPS = 1 << 23  # float32 holds whole numbers exactly up to twice this.
 
 
-class Marks(NamedTuple):
+@dataclass
+class Marks:
     """What a row says besides its tensors."""
 
     trains: Any = 0
-    dropped: Any = 0
     scaler_skipped: Any = 0
     batch_size: Any = 0
 
 
-_HEAD = 1 + len(Marks._fields)
+_HEAD = 1 + len(fields(Marks))
+
+
+class Lane:
+    """A lane is what one device writes of a ring."""
+
+    def __init__(self, ring: Ring, index: int, label: str, variable: tf.Variable) -> None:
+        self.ring, self.index, self.label = ring, index, label
+        self.tensors = [replace(tensor, device=label) for tensor in ring.tensors]
+        self._variable = variable
+
+    def fetch(self) -> np.ndarray:
+        # `numpy()` on the variable itself costs three times as much, which a tiny model notices.
+        return tf.raw_ops.ReadVariableOp(resource=self._variable.handle, dtype=tf.float32).numpy()
+
+    def reading(self, fetched: np.ndarray, tick: int) -> RingRow | None:
+        row = fetched[tick % len(fetched)]
+        return RingRow(self, row) if row[0] == tick % _STAMPS else None
 
 
 class RingRow:
-    """One step's row of a ring."""
+    """One step's row of a ring, on one device."""
 
-    def __init__(self, ring: Ring, row: np.ndarray) -> None:
-        self.ring = ring
+    def __init__(self, lane: Lane, row: np.ndarray) -> None:
+        self.lane, ring = lane, lane.ring
         self.marks = Marks(*row[1:_HEAD].tolist())
         self.kinds: np.ndarray | None = None
         self._fetched: dict[ScreenGroup, tuple[np.ndarray, np.ndarray]] = {}
@@ -53,9 +71,9 @@ class RingRow:
         """Valid until the next step runs."""
         if self.kinds is None or not self._counted[position]:
             return None
-        group, index = self.ring.members[position]
+        group, index = self.lane.ring.members[position]
         if group not in self._fetched:
-            self._fetched[group] = group.fetch()
+            self._fetched[group] = group.fetch(self.lane.index)
         return group.measurement(self._fetched[group], index, self.magnitudes[position])
 
 
@@ -77,28 +95,24 @@ class Ring:
         self._rows = rows
         self._symbolic = [item.values if tf.is_symbolic_tensor(item.values) else None for item in items]
         self._variable = replica.new_variable([rows, _HEAD + len(self.unsized) + 3 * len(items)], tf.float32, -1)
+        parts = zip(replica.labels, replica.parts(self._variable), strict=True)
+        self.lanes = [Lane(self, index, label, part) for index, (label, part) in enumerate(parts)]
 
     def write(self, marks: Marks, sizes: Sequence[Any], examined: Sequence[tf.Tensor], repeats: bool) -> None:
         """`sizes` are those of the items with no known size. A function that `repeats` keeps its first bad call."""
         tick = self._replica.tick.read_value()
-        head = tf.stack([tf.cast(value, tf.float32) for value in (tick % _STAMPS, *marks, *sizes)])
+        head = tf.stack([tf.cast(value, tf.float32) for value in (tick % _STAMPS, *vars(marks).values(), *sizes)])
         row = tf.concat([head, *examined], 0)
         if repeats and self.tensors:
-            earlier = self._variable.sparse_read(tick % self._rows)
+            earlier = tf.gather(self._variable.value(), tick % self._rows)
             tripped = ~tf.reduce_all(tf.math.is_finite(tf.gather(earlier, self.screen_columns)))
             row = tf.where((earlier[0] == row[0]) & tripped, earlier, row)
         if self._rows == 1:
             self._variable.assign(tf.reshape(row, self._variable.shape), read_value=False)
         else:
-            self._variable.scatter_nd_update([[tick % self._rows]], row[None])
-
-    def fetch(self) -> np.ndarray:
-        # `numpy()` on the variable itself costs three times as much, which a tiny model notices.
-        return tf.raw_ops.ReadVariableOp(resource=self._variable.handle, dtype=tf.float32).numpy()
-
-    def reading(self, fetched: np.ndarray, tick: int) -> RingRow | None:
-        row = fetched[tick % self._rows]
-        return RingRow(self, row) if row[0] == tick % _STAMPS else None
+            # The op itself, since a TPU's variable has no such method.
+            indices = [[tick % self._rows]]
+            tf.raw_ops.ResourceScatterNdUpdate(ref=self._variable.handle, indices=indices, updates=row[None])
 
     def feeds(self) -> Mapping[int, Collection[int]]:
         return trace_feeds(self.tensors, self._symbolic)

@@ -7,19 +7,18 @@ from typing import Any
 
 import tensorflow as tf
 
+from tb_nanplugin._adapters.tensorflow import internals
 from tb_nanplugin._adapters.tensorflow.observe.replicas import Replica
 from tb_nanplugin._adapters.tensorflow.screen.board import Board
 from tb_nanplugin._adapters.tensorflow.screen.groups import MAX_ELEMENTS, MAX_TENSORS, Item, ScreenGroup
 from tb_nanplugin._adapters.tensorflow.screen.rings import Marks, known_size
 
 
-def current_graph() -> tf.Graph | None:
-    return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
-
-
 class GraphScope:
+    """A scope screens the watched tensors of one graph, and writes their row when it closes."""
+
     def __init__(self, board: Board, replica: Replica, outermost: bool) -> None:
-        self.graph = current_graph()
+        self.graph = internals.current_graph()
         self.marks = Marks()
         self.gradient_screens: list[tf.Tensor] = []
         self._board = board
@@ -57,7 +56,7 @@ class GraphScope:
 
     def close(self) -> None:
         self.flush()
-        if self._groups or self._outermost or any(map(tf.is_tensor, self.marks)):
+        if self._groups or self._outermost or self.marks.trains or tf.is_tensor(self.marks.scaler_skipped):
             ring = self._board.ring_for(self._replica, self._groups, self._outermost)
             ring.write(self.marks, self._sizes, self._examined, repeats=not self._outermost)
 

@@ -1,0 +1,71 @@
+"""Readings that the host takes itself, one tensor at a time, outside a running step."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tb_nanplugin._adapters.keras.names import dtype_name
+from tb_nanplugin._adapters.tensorflow.screen.reduction import screen, screened_rms, stored_values
+from tb_nanplugin._records.measure import as_numeric, measure
+from tb_nanplugin._records.model import PHASE_OF_ROLE, Counts, Measurement, Phase, Role, Tensor
+from tb_nanplugin._records.step import Layout, Step
+
+
+class HostReadings:
+    """These are the readings of one step, in the order in which they are added."""
+
+    def __init__(self) -> None:
+        self._tensors: list[Tensor] = []
+        self._magnitudes: list[float | None] = []
+        self._kinds: list[int] = []
+        self._measures: list[Callable[[], Measurement | None]] = []
+        self._occurrences: Counter[tuple[str, Role, str]] = Counter()
+        self._orders: dict[tuple[str, Role, int], int] = {}
+        self._next_order = 0
+
+    def add(self, name: str, role: Role, device: str, value: Any, phase: Phase | None = None, **details: Any) -> None:
+        seen, occurrence = measure_tensor(value), self._occurrences[name, role, device]
+        order = self._orders.setdefault((name, role, occurrence), self._next_order)
+        tensor = Tensor(
+            name, role, phase or PHASE_OF_ROLE[role], device, dtype_name(value), order, occurrence, **details
+        )
+        self._append(tensor, seen.magnitude, seen.counts.kinds, lambda: seen)
+
+    def extend(self, step: Step) -> None:
+        """With what the devices have read."""
+        bad = step.bad_positions()
+        for position, tensor in enumerate(step.layout.tensors):
+            look = functools.partial(step.measure, position)
+            self._append(tensor, step.magnitudes[position], bad.get(position, 0), look)
+
+    def to_step(self, number: int) -> Step:
+        magnitudes, kinds = np.array(self._magnitudes, np.float64), np.array(self._kinds, np.uint8)
+        layout = Layout(self._tensors)
+        return Step(number, layout, magnitudes, kinds if kinds.any() else None, lambda at: self._measures[at]())
+
+    def _append(
+        self, tensor: Tensor, magnitude: float | None, kinds: int, look: Callable[[], Measurement | None]
+    ) -> None:
+        self._tensors.append(tensor)
+        self._magnitudes.append(magnitude)
+        self._kinds.append(kinds)
+        self._measures.append(look)
+        self._occurrences[tensor.name, tensor.role, tensor.device] += 1
+        self._next_order = max(self._next_order, tensor.order + 1)
+
+
+def measure_tensor(value: Any) -> Measurement:
+    """Only a tensor whose screen trips leaves its device."""
+    values = stored_values(value)
+    with tf.device(values.device):
+        screened = float(screen(values))
+    if math.isfinite(screened):
+        return Measurement(Counts(), tuple(values.shape), magnitude=screened_rms(screened, math.prod(values.shape)))
+    return measure(as_numeric(values.numpy(), "the watcher")[0])

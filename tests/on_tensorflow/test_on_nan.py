@@ -1,6 +1,9 @@
+import contextlib
+
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import tb_nanplugin
 from tb_nanplugin import NanCallback, NonFiniteError
@@ -117,9 +120,36 @@ def test_a_fault_under_a_finite_loss_is_kept_out_too(tmp_path, fault):
     assert all_finite(values_of(model))
 
 
-def test_a_fault_born_in_the_update_is_admitted(tmp_path):
-    with pytest.raises(NonFiniteError, match="born in the update, so it could not be kept out"):
-        watched_fit(tmp_path, *faults.epsilon_lost_in_float16(fixed=False), on_nan="raise")
+@pytest.mark.parametrize(
+    ("replicas", "scaled", "options"),
+    [(1, False, {"jit_compile": True}), (2, False, {}), (1, False, {"steps_per_execution": 3}), (1, True, {})],
+    ids=str,
+)
+def test_a_fault_born_in_the_update_is_kept_out(tmp_path, replicas, scaled, options):
+    """The optimizer's rate is infinite in its third update, which it never gets past."""
+
+    class Spike(keras.optimizers.schedules.LearningRateSchedule):
+        def __call__(self, step):
+            return tf.where(step == 2, np.inf, 0.01)
+
+    def build():
+        keras.utils.set_random_seed(0)
+        with mirrored(2).scope() if replicas > 1 else contextlib.nullcontext():
+            model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1, name="line")])
+            optimizer = keras.optimizers.SGD(Spike(), momentum=0.5)
+            optimizer = keras.optimizers.LossScaleOptimizer(optimizer) if scaled else optimizer
+            model.compile(optimizer, "mse", **{"jit_compile": False, **options})
+        return model
+
+    x, y = prices(steps=4)
+    origin = watched_fit(tmp_path, model := build(), x, y, on_nan="skip").origin
+    fit(reference := build(), x[: 2 * BATCH], y[: 2 * BATCH])
+    assert (origin.step, origin.phase, origin.tensor) == (2, "update", "line/kernel")
+    assert int(model.optimizer.iterations.numpy()) == 2
+    assert all_finite(values_of(model))
+    for weight, expected in zip(model.weights, reference.weights, strict=True):
+        for copy in getattr(weight.value, "values", [weight.value]):
+            np.testing.assert_allclose(copy.numpy(), expected.numpy(), rtol=1e-6)
 
 
 def test_a_broken_metric_stops_nothing(tmp_path):

@@ -1,8 +1,8 @@
 """TensorFlow: the summary op, and the adapter for Keras and hand-written loops.
 
-`observe/` hears the calls of a step while it is traced or runs eagerly, and `screen/` adds one reduction for each tensor
-and brings the results to the host. `steps.py` hands them to the core, after `guard.py` has undone a step that `on_nan`
-forbids. `replay/` runs a step again, op by op.
+`observe/` hears the calls of a step while it is traced or runs eagerly, and `screen/` adds one reduction for each
+tensor and brings the results to the host. `steps.py` hands them to the core, after `guard.py` has undone a step that
+`on_nan` forbids. `replay/` runs a step again, op by op.
 """
 
 from __future__ import annotations

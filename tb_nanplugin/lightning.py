@@ -64,12 +64,12 @@ class NanCallback(Callback):
             trainer.should_stop |= self._watch.stop_wanted
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._close(interrupted=False)
+        self._close(None)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._close(interrupted=True)
+        self._close(exception)
 
-    def _close(self, interrupted: bool) -> None:
+    def _close(self, error: BaseException | None) -> None:
         watch, self._watch = self._watch, None
         if watch:
-            watch.close(interrupted)
+            watch.close(error)

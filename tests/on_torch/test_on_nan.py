@@ -86,10 +86,13 @@ def test_a_gradient_that_is_spoiled_after_the_backward_pass_is_named(tmp_path):
     assert (caught.value.origin.tensor, caught.value.origin.phase) == ("weight", "update")
 
 
-def test_a_value_born_in_the_update_cannot_be_kept_out(tmp_path):
+def test_a_value_born_in_the_update_is_kept_out(tmp_path):
     model = nn.Embedding(4, 1).half()
-    with pytest.raises(tb_nanplugin.NonFiniteError, match="could not be kept out"):
-        watched(tmp_path, model, [(torch.tensor([0]), torch.ones(1, 1).half())], on_nan="raise")
+    optimizer, before = adam(model), state_of(model)
+    with pytest.raises(tb_nanplugin.NonFiniteError, match="did not reach the weights") as caught:
+        watched(tmp_path, model, [(torch.tensor([0]), torch.ones(1, 1).half())], optimizer, on_nan="raise")
+    assert (caught.value.origin.phase, caught.value.origin.counts.nan) == ("update", 3)
+    assert_same(state_of(model, optimizer), before)
 
 
 def test_buffers_are_restored_after_a_step_that_the_scaler_skips(tmp_path):

@@ -169,7 +169,7 @@ def test_a_metric_object_does_not_count_the_batch_twice(tmp_path):
 
 
 def test_over_the_budget_there_is_no_replay_and_that_is_said_at_the_start(tmp_path, monkeypatch, said):
-    monkeypatch.setattr(policy, "BUDGET_BYTES", 100)
+    monkeypatch.setattr(policy, "BUDGET_BYTES", 300)
     origin = watched(tmp_path / "auto", Net(), batches(mine_at=3)).origin
     assert (origin.tensor, origin.replay, len(said("there will be no replay"))) == ("mine", "unavailable", 1)
     assert watched(tmp_path / "forced", Net(), batches(mine_at=3), replay=True).origin.op == "aten.log"

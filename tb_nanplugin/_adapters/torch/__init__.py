@@ -1,8 +1,9 @@
-"""The PyTorch adapter: follows a loop that it does not control.
+"""The PyTorch adapter follows a loop that it does not control.
 
-`tap` sees module calls and the code between them, `loop` works out where passes and steps begin and end, `updates`
-stands around the optimizers, and `judge` hands each step to the session. A step's readings (`screen`, `ledger`) and
-what is needed to run it again (`tape`, `replay`, `tracer`) are kept in a `Round`.
+In `observe`, the `hooks` see module calls and the ops between them, and `updates` stands around the optimizers. From
+what they see, `loop` cuts the training into rounds, each of which leads to one update, and `cadence` says which rounds
+make a step. `screen` reads the tensors, `guard` withholds or undoes a round's update, `steps` hands each step to the
+core, and `replay` runs one again.
 """
 
 from __future__ import annotations
@@ -11,8 +12,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from tb_nanplugin._adapters.torch.adapter import TorchAdapter
-from tb_nanplugin._watch.session import Session
+from tb_nanplugin._watch.protocol import Core
 
 
-def attach(session: Session, models: Sequence[Any], optimizers: Sequence[Any]) -> TorchAdapter:
-    return TorchAdapter(session, models, optimizers)
+def attach(core: Core, models: Sequence[Any], optimizers: Sequence[Any]) -> TorchAdapter:
+    return TorchAdapter(core, models, optimizers)

@@ -5,77 +5,82 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import nn
 
-from tb_nanplugin._adapters.torch.guard import UpdateHooks
+from tb_nanplugin._adapters.torch.guard import UpdateGuard
 from tb_nanplugin._adapters.torch.names import Inventory
+from tb_nanplugin._adapters.torch.observe.attention import Attention
+from tb_nanplugin._adapters.torch.observe.checks import RoundChecker
 from tb_nanplugin._adapters.torch.observe.hooks import Hooks
 from tb_nanplugin._adapters.torch.observe.loop import Loop
-from tb_nanplugin._adapters.torch.observe.outside import Outside
+from tb_nanplugin._adapters.torch.observe.outside import OutsideReader
 from tb_nanplugin._adapters.torch.observe.passes import PassReader
-from tb_nanplugin._adapters.torch.steps import StepReporter
-from tb_nanplugin._watch.session import Session
+from tb_nanplugin._adapters.torch.observe.skips import SkipFinder
+from tb_nanplugin._adapters.torch.observe.turns import Turns
+from tb_nanplugin._adapters.torch.observe.updates import OptimizerHooks, Updates
+from tb_nanplugin._adapters.torch.observe.variables import Variables
+from tb_nanplugin._adapters.torch.optimizers import optimizers_in
+from tb_nanplugin._adapters.torch.ranks import Ranks
+from tb_nanplugin._adapters.torch.replay.keeper import ReplayKeeper
+from tb_nanplugin._adapters.torch.screen.reduction import Screen
+from tb_nanplugin._adapters.torch.steps import StepReporter, Trainer
+from tb_nanplugin._watch.protocol import Core, StepFunction
 
 
 class TorchAdapter:
+    """The adapter watches from its making until `close`. A `trainer` says where steps end, by calling `end_step`."""
+
     def __init__(
-        self, session: Session, models: Sequence[Any], optimizers: Sequence[Any], stop: Callable[[], None] | None = None
+        self, core: Core, models: Sequence[Any], optimizers: Sequence[Any], trainer: Trainer | None = None
     ) -> None:
-        """A trainer that knows where its steps end gives its way to `stop`, and calls `end_step`."""
         for model in models:
             if not isinstance(model, nn.Module):
                 raise TypeError(f"watch got a {type(model).__name__} among its models; give only torch.nn.Modules")
-        if session.options.on_nan == "skip" and not optimizers:
+        if core.guard.is_on and not core.guard.halts and not optimizers:
             raise ValueError('on_nan="skip" drops updates, so it needs the optimizer: watch(logdir, model, optimizer)')
-        inventory = Inventory(models, [_innermost(optimizer) for optimizer in optimizers])
-        self.judge = StepReporter(session, inventory, stop or session.leave_loop, counts_steps=stop is None)
-        self._loop = Loop(inventory, self.judge, infers_steps=stop is None)
-        self._outside = Outside(inventory, self._loop)
-        passes = PassReader(session, inventory, self._loop, self._outside.gradients)
-        self.tap = tap = Hooks(session, passes, self._outside.run_op)
-        self._outside.safely = tap.safely
-        self._outside.deafened = self.judge.deafened = tap.attention.deafened
-        self._updates = UpdateHooks(inventory, self.judge, self._loop, tap)
+        inventory = Inventory(models, [inner for given in optimizers for inner in optimizers_in(given)])
+        attention, variables, ranks = Attention(core), Variables(inventory, Screen()), Ranks(core)
+        guard, keeper = UpdateGuard(core, variables, ranks), ReplayKeeper(core, variables)
+        checker = RoundChecker(core, variables, guard, keeper, ranks)
+        reporter = StepReporter(core, variables, guard, keeper, ranks, attention, trainer)
+        turns = Turns(core, variables, checker, keeper, reporter, infers_steps=trainer is None)
+        skips = SkipFinder(core, inventory, turns, checker, guard, ranks)
+        self._ranks, self._loop = ranks, Loop(core, variables, turns, skips, keeper, reporter)
+        updates = Updates(core, variables, self._loop, turns, checker, reporter)
+        self._outside = OutsideReader(self._loop, updates, skips, attention)
+        passes = PassReader(core, inventory, self._loop, self._outside.gradients)
+        admits = trainer.admits if trainer else lambda module: True
+        self._hooks = Hooks(core, passes, self._outside.run_op, attention, admits)
+        self._optimizer_hooks = OptimizerHooks(updates, self._hooks)
         self._closed = False
 
-    def wrap(self, step: Callable[..., Any], state: tuple[int, int] | None) -> Callable[..., Any]:
+    def wrap(self, step: StepFunction, state: Any) -> StepFunction:
         """The loop is watched as it is, so there is nothing to build in."""
         return step
 
     def end_step(self) -> None:
-        self._loop.train.scaler_skipped |= self._loop.train.unscaled and not self._loop.train.updates
         self._paused(self._loop.end_step)
 
     def end_validation(self) -> None:
         self._paused(self._loop.end_validation)
 
-    def close(self, error: BaseException | None = None) -> None:
+    def close(self, error: BaseException | None) -> None:
         if self._closed:
             return
         self._closed = True
-        self._updates.remove()
+        self._optimizer_hooks.remove()
         self._outside.gradients.remove()
-        self.tap.remove()
+        self._hooks.remove()
         try:
-            self.tap.drain()
-            self.tap.safely(self._loop.close)
+            self._hooks.drain()
+            self._hooks.safely(self._loop.close, error)
         finally:
-            self.judge.ranks.leave()
+            self._ranks.leave()
 
     def _paused(self, action: Callable[[], None]) -> None:
-        self.tap.pause()
+        self._hooks.pause()
         try:
-            self.tap.drain()
-            self.tap.safely(action)
+            self._hooks.drain()
+            self._hooks.safely(action)
         finally:
-            self.tap.resume()
-
-
-def _innermost(optimizer: Any) -> torch.optim.Optimizer:
-    """Accelerate and Lightning wrap the optimizer, and only the real one runs hooks."""
-    while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
-        optimizer = optimizer.optimizer
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise TypeError(f"watch got a {type(optimizer).__name__} as its optimizer; give a torch.optim.Optimizer")
-    return optimizer
+            self._hooks.resume()

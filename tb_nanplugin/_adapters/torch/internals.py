@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -20,6 +21,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # GradScaler has no hooks, and a step that it skips shows only in these two ops.
 UNSCALE_OP = "_amp_foreach_non_finite_check_and_unscale_"
 UPDATE_SCALE_OP = "_amp_update_scale_"
+
+# The profiler's marks around `zero_grad` and `step` come by as ops.
+PROFILER_OPS = "_record_function"
+# `zero_grad` clears all gradients of a device with this one.
+ZERO_TOGETHER_OP = "_foreach_zero_"
 
 # The wrappers that add a segment to a module's path that the user never wrote.
 WRAPPED_ATTRIBUTES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
@@ -89,6 +95,42 @@ def clone_together(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
         return [tensors[0].detach().clone()]
     with torch.no_grad():
         return torch._utils._unflatten_dense_tensors(torch._utils._flatten_dense_tensors(tensors), tensors)
+
+
+def copy_together(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """In a few launches, where the tensors allow it."""
+    torch._foreach_copy_(targets, sources)
+
+
+def is_transforming() -> bool:
+    """Inside `vmap` or `torch.func.grad`, where our own ops would be transformed too."""
+    return torch._C._functorch.maybe_current_level() is not None
+
+
+def outside_transforms() -> AbstractContextManager[Any]:
+    return torch._C._DisableFuncTorch()
+
+
+def untransformed(tensor: torch.Tensor) -> torch.Tensor:
+    """What was passed to the transformed function: with `vmap`, the whole batch."""
+    while is_transformed(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def is_loading_state(caller: FrameType) -> bool:
+    """Whether this frame is `load_state_dict`'s, whose writes are no part of a step."""
+    return caller.f_code.co_name == "_load_from_state_dict"
+
+
+def is_redirected(module: nn.Module) -> bool:
+    """Whether Lightning has put a step method in the place of its `forward`."""
+    return getattr(vars(module).get("forward"), "__name__", None) == "wrapped_forward"
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Those that run after the update may change the weights once more."""
+    return bool(optimizer._optimizer_step_post_hooks)
 
 
 def is_transformed(tensor: torch.Tensor) -> bool:
@@ -177,12 +219,10 @@ def is_tracing_subgraph() -> bool:
 
 
 def is_nested_step() -> bool:
-    """Whether an optimizer's `step` was called by its subclass's, in which case the hooks run twice."""
+    """Whether an optimizer's `step` was called by another's, as by its subclass's or a wrapper's."""
     frame: FrameType | None = sys._getframe()
-    wrappers = []
+    wrappers = 0
     while frame is not None:
-        if frame.f_code.co_name == "wrapper" and "profile_name" in frame.f_code.co_varnames:
-            wrappers.append(frame)
+        wrappers += frame.f_code.co_name == "wrapper" and "profile_name" in frame.f_code.co_varnames
         frame = frame.f_back
-    optimizers = [wrapper.f_locals["self"] for wrapper in wrappers] if len(wrappers) > 1 else []
-    return any(outer is optimizers[0] for outer in optimizers[1:])
+    return wrappers > 1

@@ -6,6 +6,7 @@ import functools
 import inspect
 import operator
 import sys
+import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,15 +15,18 @@ import torch
 from torch import nn
 
 from tb_nanplugin._adapters.torch import internals
+from tb_nanplugin._adapters.torch.optimizers import Optimizer, family, groups_of, share_weights, states_of, updated_by
 from tb_nanplugin._adapters.torch.screen.reduction import Place
 from tb_nanplugin._adapters.torch.tensors import named_tensors
 from tb_nanplugin._records.model import Phase, Role
 
 Named = tuple[str, torch.Tensor]
+_Entry = tuple[str, dict[str, Any], str]
+"""A variable's name, the module's dict that holds it, and its key there."""
 
 
 @functools.lru_cache(maxsize=1 << 16)
-def place(name: str, role: Role, phase: Phase, layer_type: str | None = None, expected: int = 0) -> Place:
+def place(name: str, role: Role, phase: Phase | None, layer_type: str | None = None, expected: int = 0) -> Place:
     return Place(name, role, phase, layer_type, expected)
 
 
@@ -30,64 +34,129 @@ LOSS = place("loss", "loss", "loss")
 
 
 class Inventory:
-    """Variables are looked up anew each time, since assignment and sharding replace them."""
+    """The inventory looks the variables up anew each time, since assignment and sharding replace them."""
 
-    def __init__(self, models: Sequence[nn.Module], optimizers: Sequence[Any]) -> None:
-        self.models, self.optimizers = list(models), list(optimizers)
+    def __init__(self, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
+        self.models, self.optimizers = list(models), list(dict.fromkeys(optimizers))
         self.outputs: dict[nn.Module, Place] = {}
+        self.time_major: set[nn.Module] = set()
         self.sharded = False
+        self.written_by_forward: set[str] = set()
+        """A Parameter among them is state, and no weight."""
+        self.known_weights: list[Named] = []
+        """As of the last `weights`. It is the same list while nothing has changed."""
         self._prefixes: list[tuple[str, nn.Module]] = []
-        self._parameters: list[tuple[str, dict[str, Any], str]] = []
-        self._buffers: list[tuple[str, dict[str, Any], str]] = []
+        self._parameters: list[_Entry] = []
+        self._state: list[_Entry] = []
         self._held: list[Any] = []
-        self._weights: list[Named] = []
+        self._by_name: dict[str, torch.Tensor] = {}
+        self._ids: set[int] = set()
+        self._ever_seated = weakref.WeakSet[Optimizer]()
         self.refresh()
 
     def refresh(self) -> None:
         self._prefixes = list(self._walk())
         self.outputs.clear()
-        self._held = []
         for prefix, module in self._prefixes:
             if unwrap(module) is module:
                 kind = _type_name(module)
                 phase: Phase = "loss" if type(module).__module__ == nn.modules.loss.__name__ else "forward"
                 self.outputs[module] = place(prefix[:-1] or kind, "output", phase, kind)
-        self._parameters = self._entries(internals.own_parameters)
-        self._buffers = self._entries(internals.own_buffers)
+        self.time_major = {module for module in self.outputs if vars(module).get("batch_first") is False}
+        parameters = self._entries(internals.own_parameters)
+        self._parameters = [entry for entry in parameters if entry[0] not in self.written_by_forward]
+        self._state = self._entries(internals.own_buffers)
+        self._state += [entry for entry in parameters if entry[0] in self.written_by_forward]
         self.sharded = any(_is_sharded(module) for _, module in self._prefixes)
+        self._held = []
+        self.weights()
+
+    def take_as_state(self, name: str) -> None:
+        self.written_by_forward.add(name)
+        self.refresh()
 
     def weights(self) -> list[Named]:
-        """A tied weight comes once, under its first name. The same list is returned while nothing has changed."""
+        """A tied weight comes once, under its first name."""
         held = [holder.get(key) for _, holder, key in self._parameters]
         for optimizer in self.optimizers:
             held += updated_by(optimizer)
         if len(held) != len(self._held) or not all(map(operator.is_, held, self._held)):
-            self._held, self._weights = held, self._name_weights()
-        return self._weights
+            self._held, self.known_weights = held, self._name_weights()
+            self._by_name, self._ids = dict(self.known_weights), {id(weight) for _, weight in self.known_weights}
+        return self.known_weights
+
+    def weight_named(self, name: str) -> torch.Tensor | None:
+        return self._by_name.get(name)
+
+    def is_watched(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._ids
+
+    def is_weight(self, tensor: torch.Tensor) -> bool:
+        """Of any model, or a plain tensor that a watched optimizer updates."""
+        return isinstance(tensor, nn.Parameter) or id(tensor) in self._ids
 
     def _name_weights(self) -> list[Named]:
         found: dict[int, Named] = {}
         for name, holder, key in self._parameters:
             if (weight := holder.get(key)) is not None:
                 found.setdefault(id(weight), (name, weight))
-        for optimizer in self.optimizers:
-            for number, group in enumerate(optimizer.param_groups):
+        for seat, optimizer in enumerate(self.optimizers):
+            owner = f"optimizers[{seat}]." if seat else ""
+            for number, group in enumerate(groups_of(optimizer)):
+                names = group.get("param_names")
                 for index, weight in enumerate(group["params"]):
-                    if id(weight) not in found:
-                        names = group.get("param_names")
-                        found[id(weight)] = (names[index] if names else f"param_groups[{number}][{index}]", weight)
+                    name = names[index] if names else f"{owner}param_groups[{number}][{index}]"
+                    found.setdefault(id(weight), (name, weight))
+        for _, tensor in self.state():
+            found.pop(id(tensor), None)
         return list(found.values())
 
-    def buffers(self) -> list[Named]:
-        return [(name, holder[key]) for name, holder, key in self._buffers if holder.get(key) is not None]
+    def state(self) -> list[Named]:
+        return [(name, holder[key]) for name, holder, key in self._state if holder.get(key) is not None]
 
-    def slots(self, optimizer: Any) -> list[Named]:
+    def is_statistic(self, name: str) -> bool:
+        """Whether it belongs to a norm layer, which writes its buffers without counting the write."""
+        prefix = name[: name.rfind(".") + 1]
+        return any(path == prefix and "track_running_stats" in vars(module) for path, module in self._prefixes)
+
+    def slots(self, optimizer: Optimizer) -> list[Named]:
+        states = states_of(optimizer)
         return [
             (f"{name}.{key}", slot)
             for name, weight in self.weights()
-            for key, slot in optimizer.state.get(weight, {}).items()
+            for state in states
+            for key, slot in state.get(weight, {}).items()
             if key != "step" and isinstance(slot, torch.Tensor)
         ]
+
+    def claimed_weights(self) -> set[int]:
+        """The ids of those that a known optimizer has."""
+        return {id(weight) for optimizer in self.optimizers for weight in updated_by(optimizer)}
+
+    def has_unclaimed_weights(self) -> bool:
+        claimed = self.claimed_weights()
+        return any(weight.requires_grad and id(weight) not in claimed for _, weight in self.weights())
+
+    def seat_of(self, optimizer: Optimizer) -> int | None:
+        """Its index, or that of the wrapper around it."""
+        if optimizer in self.optimizers:
+            return self.optimizers.index(optimizer)
+        return next((seat for seat, known in enumerate(self.optimizers) if optimizer in family(known)), None)
+
+    def adopt(self, optimizer: Optimizer) -> int | None:
+        """The seat for an optimizer that is about to step. None if it has no watched weight.
+
+        A new one for the weights of a known one has been rebuilt, or wraps it. If the old one comes back, it stays.
+        """
+        if (seat := self.seat_of(optimizer)) is not None or self._ids.isdisjoint(map(id, updated_by(optimizer))):
+            return seat
+        seat = next((seat for seat, known in enumerate(self.optimizers) if share_weights(known, optimizer)), None)
+        if seat is None or optimizer in self._ever_seated:
+            self.optimizers.append(optimizer)
+            return len(self.optimizers) - 1
+        self._ever_seated.add(self.optimizers[seat])
+        self.optimizers[seat] = optimizer
+        return seat
 
     def weights_in_use(self, module: nn.Module) -> list[Named]:
         """What a sharded module computes with: gathered tensors, which stand in for its parameters while it runs."""
@@ -108,7 +177,7 @@ class Inventory:
     def argument_names(self, module: nn.Module) -> list[str]:
         return _argument_names((module if module in self.outputs else unwrap(module)).__class__)
 
-    def _entries(self, registry: Any) -> list[tuple[str, dict[str, Any], str]]:
+    def _entries(self, registry: Any) -> list[_Entry]:
         return [(prefix + key, registry(module), key) for prefix, module in self._prefixes for key in registry(module)]
 
     def _walk(self) -> Iterator[tuple[str, nn.Module]]:
@@ -117,10 +186,6 @@ class Inventory:
         for index, (model, kind) in enumerate(zip(self.models, kinds, strict=True)):
             label = kind if counts[kind] == 1 else f"{kind}[{index}]"
             yield from _descend(model, f"{label}." if len(self.models) > 1 else "", seen)
-
-
-def updated_by(optimizer: Any) -> list[torch.Tensor]:
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
 def _descend(module: nn.Module, prefix: str, seen: set[nn.Module]) -> Iterator[tuple[str, nn.Module]]:

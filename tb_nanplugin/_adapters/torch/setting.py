@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import torch
 
 from tb_nanplugin._adapters.torch.names import Inventory
 from tb_nanplugin._adapters.torch.observe.round import Round
+from tb_nanplugin._adapters.torch.optimizers import groups_of
 from tb_nanplugin._adapters.torch.tensors import dtype_name
 from tb_nanplugin._watch.protocol import TrainingSetting
 
@@ -18,43 +18,32 @@ def accelerators_among(weights: Iterable[torch.Tensor]) -> list[torch.device]:
 
 
 def device_setting(devices: list[torch.device], ranks: int) -> TrainingSetting:
-    return TrainingSetting("torch", **describe_devices(devices, ranks))
-
-
-def describe_devices(devices: list[torch.device], ranks: int) -> dict[str, Any]:  # TRANSITION
     device = devices[0] if devices else torch.device("cpu")
     name_of = getattr(torch.get_device_module(device), "get_device_name", None)
-    return {
-        "device_kind": name_of(device) if name_of else device.type.upper(),
-        "devices": max(1, len(devices)) * ranks,
-        "replicas": ranks,
-        "driver": f"CUDA {torch.version.cuda}" if torch.version.cuda else torch.version.hip,
-    }
+    return TrainingSetting(
+        framework="torch",
+        device_kind=name_of(device) if name_of else device.type.upper(),
+        driver=f"CUDA {torch.version.cuda}" if torch.version.cuda else torch.version.hip,
+        devices=max(1, len(devices)) * ranks,
+        replicas=ranks,
+    )
 
 
-def describe_training(inventory: Inventory, first: Round) -> dict[str, Any]:
-    passes = [call for call in first.tape.calls if call.is_pass]
-    autocast = next((dtype for call in passes for dtype in call.ambient.autocast.values() if dtype), None)
+def training_setting(inventory: Inventory, first_step: Sequence[Round], ranks: int) -> TrainingSetting:
+    parts = [part for round_ in first_step for part in round_.micro_batches]
+    ambients = (call.ambient for part in parts for call in part.calls)
+    autocast = next((dtype for ambient in ambients for dtype in ambient.autocast.values() if dtype), None)
     dtype = next((weight.dtype for _, weight in inventory.weights() if weight.is_floating_point()), None)
-    setting = {
-        "framework": "torch",
-        "dtype_policy": f"mixed_{dtype_name(autocast)}" if autocast else dtype and dtype_name(dtype),
-        "compiled": first.compiled,
-        "batch_size": first.batch_size,
-    }
-    if inventory.optimizers:
-        optimizer = inventory.optimizers[0]
-        group = optimizer.param_groups[0]
-        rate, epsilon = group.get("max_lr", group.get("initial_lr", group.get("lr"))), group.get("eps")
-        setting |= {
-            "optimizer": type(optimizer).__name__,
-            "learning_rate": None if rate is None else float(rate),
-            "epsilon": epsilon if isinstance(epsilon, float) else None,
-        }
-    return setting
-
-
-def updates_so_far(optimizer: Any) -> int:
-    """Adam and its kin count them, and their `state_dict` carries the count through a checkpoint."""
-    counts = [state["step"] for state in optimizer.state.values() if isinstance(state, dict) and "step" in state]
-    return int(max(counts, default=0))
+    seat = min((seat for round_ in first_step for seat in round_.seats), default=0)
+    optimizer = inventory.optimizers[seat] if inventory.optimizers else None
+    group = next(iter(groups_of(optimizer)), {}) if optimizer else {}
+    rate, epsilon = group.get("max_lr", group.get("initial_lr", group.get("lr"))), group.get("eps")
+    return TrainingSetting(
+        replicas=ranks,
+        rows_per_replica=parts[0].size,
+        dtype_policy=f"mixed_{dtype_name(autocast)}" if autocast else dtype_name(dtype) if dtype else None,
+        compiled=any(part.is_compiled for part in parts),
+        optimizer=type(optimizer).__name__ if optimizer else None,
+        learning_rate=None if rate is None else float(rate),
+        epsilon=epsilon if isinstance(epsilon, float) else None,
+    )

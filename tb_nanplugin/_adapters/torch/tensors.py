@@ -99,6 +99,13 @@ def is_too_sparse(tensor: torch.Tensor) -> bool:
     return tensor.layout in _SPARSE and tensor.numel() > _DENSE_ELEMENTS
 
 
+def are_alike(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Element for element, with NaN like NaN."""
+    if (one.shape, one.dtype, one.device) != (other.shape, other.dtype, other.device):
+        return False
+    return bool(((one == other) | ((one != one) & (other != other))).all())
+
+
 def is_ordinary(tensor: torch.Tensor) -> bool:
     plain = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided
     return plain and not tensor.is_nested and not internals.is_transformed(tensor)

@@ -2,48 +2,51 @@
 
 from __future__ import annotations
 
+import atexit
+import sys
+import traceback
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
+from tb_nanplugin._adapters.torch import internals
 from tb_nanplugin._adapters.torch.adapter import TorchAdapter
 from tb_nanplugin._adapters.torch.names import unwrap
 from tb_nanplugin._adapters.torch.observe.hooks import is_running
-from tb_nanplugin._diagnosis.error import NonFiniteError
+from tb_nanplugin._watch.attach import open_core
 from tb_nanplugin._watch.options import Options
-from tb_nanplugin._watch.session import Session
+from tb_nanplugin._watch.protocol import NonFiniteError, describe_error
 
 _open: list[DrivenWatch] = []
 
 
 class DrivenWatch:
-    """One attempt. `stop_wanted` tells the callback to end the training."""
+    """A driven watch is one attempt under a trainer. `stop_wanted` tells the callback to end the training."""
 
     def __init__(
         self, options: Options, model: Any, optimizers: Sequence[Any], loop_frame: FrameType | None = None
     ) -> None:
         """`loop_frame`: for a trainer that lets an exception out without a word, a frame that lasts as it trains."""
-        for abandoned in [watch for watch in _open if watch._is_abandoned()]:
-            abandoned.close(interrupted=True)
+        for other in list(_open):
+            other.close_if_abandoned()
         self.stop_wanted = False
+        self.epoch: int | None = None
+        self.batch: int | None = None
         self._model, self._loop_frame = model, loop_frame
-        self._offset: int | None = None
-        self._session = Session(options)
+        self._core = open_core(options)
         self._adapter: TorchAdapter | None = None
-        with self._session.contained("this model cannot be watched"):
-            self._adapter = TorchAdapter(self._session, [model], optimizers, self._stop)
-            self._adapter.tap._admits = self._admits
+        try:
+            self._adapter = TorchAdapter(self._core, [model], optimizers, self)
+        except Exception as error:
+            self._core.narrow(f"this model cannot be watched, and training goes on ({describe_error(error)})")
         _open.append(self)
+        atexit.register(self.close_if_abandoned)
 
     def begin_step(self, global_step: int, epoch: int | None, batch: int | None) -> None:
         """`epoch` and `batch` count from 1."""
-        if self._offset is None:
-            initial = self._session.options.initial_step
-            self._offset = 0 if initial is None else initial - global_step
-        if self._adapter:
-            self.end_validation()
-            self._session.step = global_step + self._offset
-            self._adapter.judge.epoch, self._adapter.judge.batch = epoch, batch
+        self.end_validation()
+        self._core.steps.follow(global_step)
+        self.epoch, self.batch = epoch, batch
 
     def end_step(self) -> None:
         if self._adapter:
@@ -53,37 +56,45 @@ class DrivenWatch:
         if self._adapter:
             self._closing_on_error(self._adapter.end_validation)
 
-    def close(self, interrupted: bool = False) -> None:
+    def close(self, error: BaseException | None = None, interrupted: bool = False) -> None:
+        """`error` is the exception that ends the training, where the trainer tells."""
         adapter, self._adapter, self._loop_frame = self._adapter, None, None
+        interrupted = interrupted or error is not None
         if self in _open:
             _open.remove(self)
+            atexit.unregister(self.close_if_abandoned)
         try:
             if adapter:
-                adapter.close()
+                adapter.close(error)
         except NonFiniteError:
             if not interrupted:
                 raise
         finally:
-            self._session.close(interrupted)
+            self._core.close(interrupted)
+
+    def close_if_abandoned(self) -> bool:
+        """If the trainer has been left by an exception, which is known only where nothing has caught it."""
+        frame = self._loop_frame
+        if frame is None or is_running(frame):
+            return False
+        errors = (error for error in (sys.exc_info()[1], getattr(sys, "last_value", None)) if error)
+        passed = (error for error in errors if any(each is frame for each, _ in traceback.walk_tb(error.__traceback__)))
+        self.close(next(passed, None), interrupted=True)
+        return True
+
+    def stop(self) -> None:
+        self.stop_wanted = True
+
+    def admits(self, module: Any) -> bool:
+        if self.close_if_abandoned():
+            return False
+        # To get through DDP's `forward`, Lightning puts `training_step` in the place of the model's own. That is the
+        # loop's code, which logs and may step an optimizer, so it must not be replayed as a whole.
+        return not (internals.is_redirected(self._model) and unwrap(module) is self._model)
 
     def _closing_on_error(self, action: Callable[[], None]) -> None:
         try:
             action()
-        except NonFiniteError:
-            self.close(interrupted=True)
+        except NonFiniteError as error:
+            self.close(error)
             raise
-
-    def _stop(self) -> None:
-        self.stop_wanted = True
-
-    def _is_abandoned(self) -> bool:
-        return self._loop_frame is not None and not is_running(self._loop_frame)
-
-    def _admits(self, module: Any) -> bool:
-        if self._is_abandoned():
-            self.close(interrupted=True)
-            return False
-        # To get through DDP's `forward`, Lightning puts `training_step` in the place of the model's own. That is the
-        # loop's code, which logs and may step an optimizer, so it must not be replayed as a whole.
-        redirected = getattr(vars(self._model).get("forward"), "__name__", None) == "wrapped_forward"
-        return not (redirected and unwrap(module) is self._model)

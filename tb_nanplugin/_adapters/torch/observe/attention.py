@@ -11,6 +11,9 @@ from tb_nanplugin._watch.protocol import Core
 
 T = TypeVar("T")
 
+UNREAD = "a part of the model or the loop could not be watched"
+"""One sentence for all faults that lose readings, so that the user is told once."""
+
 
 class Attention:
     """The attention of one adapter's hooks."""
@@ -35,6 +38,6 @@ class Attention:
         try:
             return function(*arguments)
         except Exception:
-            with self._core.reading("a part of the model or the loop could not be watched"):
+            with self._core.reading(UNREAD):
                 raise
         return None

@@ -102,10 +102,6 @@ class Hooks:
             internals.insert_mode(self._mode, self._lifted_from_below)
             self._lifted_from_below = None
 
-    deaf: Any = property(  # TRANSITION
-        lambda self: self.attention.is_deaf, lambda self, deaf: setattr(self.attention, "is_deaf", deaf)
-    )
-
     def drain(self) -> None:
         if self._compiled.traced:
             self.safely(self._listener.take_traced, self._compiled.take())
@@ -208,6 +204,8 @@ class Hooks:
             return value
         if not self.listens:
             return None
+        if internals.is_transforming():
+            return value
         was_on = self._lifted_from_below is None
         self.pause()
         self.drain()
@@ -227,6 +225,8 @@ class _OutsideMode(TorchFunctionMode):
     @internals.never_compile_alone
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling() or func in _FREQUENT or not self._hooks.listens or _is_tracing():
+            return func(*args, **(kwargs or {}))
+        if internals.is_transforming():
             return func(*args, **(kwargs or {}))
         self._hooks.drain()
         return self._run_op(func, args, kwargs or {}, sys._getframe(1))

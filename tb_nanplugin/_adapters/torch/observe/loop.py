@@ -1,32 +1,51 @@
-"""Works out, from the calls that a loop makes, which step or validation batch each of them belongs to."""
+"""Works out, from the calls that a loop makes, which round or validation batch each of them belongs to."""
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections.abc import Sequence
 
 import torch
 from torch import nn
 
-from tb_nanplugin._adapters.torch.names import Inventory, updated_by
-from tb_nanplugin._adapters.torch.observe.round import LOSS, Round, blame_crash_on_nan
+from tb_nanplugin._adapters.torch.names import LOSS
+from tb_nanplugin._adapters.torch.observe.cadence import Outlook
+from tb_nanplugin._adapters.torch.observe.crash import note_crash
+from tb_nanplugin._adapters.torch.observe.round import Fate, Round, Stage
+from tb_nanplugin._adapters.torch.observe.skips import SkipFinder
+from tb_nanplugin._adapters.torch.observe.turns import Turns
+from tb_nanplugin._adapters.torch.observe.variables import Variables
+from tb_nanplugin._adapters.torch.replay.keeper import ReplayKeeper
 from tb_nanplugin._adapters.torch.steps import StepReporter
-from tb_nanplugin._records.kinds import NAN
+from tb_nanplugin._watch.protocol import Core, NonFiniteError
 
 _MAX_PASSES_ASIDE = 8
-_MAX_PASSES = 4096
 
 
 class Loop:
-    """`train` is the step under way. `aside` holds passes that take no part in training, or none that is known yet."""
+    """The loop has a round under way, `train`, and may have one `aside`.
 
-    def __init__(self, inventory: Inventory, judge: StepReporter, infers_steps: bool) -> None:
-        self.train = judge.new_round()
+    That holds the passes which take no part in training, or none that is known yet.
+    """
+
+    def __init__(
+        self,
+        core: Core,
+        variables: Variables,
+        turns: Turns,
+        skips: SkipFinder,
+        keeper: ReplayKeeper,
+        reporter: StepReporter,
+    ) -> None:
         self.aside: Round | None = None
-        self._inventory, self._judge, self.infers_steps = inventory, judge, infers_steps
+        self._core, self._variables, self._inventory = core, variables, variables.inventory
+        self._turns, self._skips, self._keeper, self._reporter = turns, skips, keeper, reporter
         self._trained: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._accumulated_passes = 0
+        self._announced: Round | None = None
+
+    @property
+    def train(self) -> Round:
+        return self._turns.current
 
     def round_of(self, tensors: Sequence[torch.Tensor]) -> Round | None:
         """The round that computed one of these."""
@@ -35,88 +54,124 @@ class Loop:
         return self.train if self.train.tape.made_any(tensors) else None
 
     def begin_pass(self, module: nn.Module, inputs: Sequence[torch.Tensor], grad_enabled: bool) -> Round:
-        self._judge.start(module)
+        self._reporter.start(module)
+        self._skips.end_abandoned(is_fresh=self.round_of(inputs) is None)
         source = self.round_of(inputs)
-        if source is None:
-            self._end_step_if_skipped()
         # Some fine-tune in eval mode, so that marks validation only for a module that has been in train mode.
-        if grad_enabled and (module.training or module not in self._trained or source is self.train):
+        if trains := grad_enabled and (module.training or module not in self._trained or source is self.train):
             if module.training:
                 self._trained.add(module)
             round_ = self._join_training(self.aside is not None and (source is self.aside or self.aside.may_train))
-            round_.awaits_backward = True
         else:
             round_ = self._beside_training(module, source)
-        if round_.buffers_before is None and (round_ is self.train or module.training):
-            self._judge.hold_buffers(round_)
-        round_.checked = False
-        round_.passes.append(module)
+        if round_.kept.state is None and (round_ is self.train or module.training):
+            self._keeper.keep_state(round_)
+        round_.begin_pass(module, trains)
         return round_
 
     def begin_compiled_pass(self, module: nn.Module, grad_enabled: bool) -> Round:
         """One that has already run, inside a compiled function of the user's."""
-        self._judge.enter_compiled_step()
+        self._keeper.enter_compiled_step()
         round_ = self.begin_pass(module, (), grad_enabled)
-        round_.tape.flaw = "the model was called from inside a compiled function"
+        round_.tape.spoil("the model was called from inside a compiled function")
         return round_
 
+    def begin_op_on_weights(self) -> Round:
+        """A penalty, say. Where the weights belong to no module, such ops are all there is of a pass."""
+        if self._inventory.models:
+            self._turns.end_writes()
+        else:
+            self._reporter.start()
+            self._skips.end_abandoned(is_fresh=True)
+            self.train.begin_forward()
+        return self.train
+
     def before_backward(self, roots: Sequence[torch.Tensor]) -> Round:
+        self._reporter.start()
         if self.aside and self.round_of(roots) is self.aside:
             self._trained -= set(self.aside.passes)
             self._join_training(with_aside=True)
-        if self.train.awaits_backward and self._gradients_were_discarded():
-            later = self.train.split_off_last_pass()
-            if scaled := self.train.scaled_loss:
-                later.scaled_loss = scaled
-                later.objectives.append(self.train.objectives.pop())
-            self.end_step(following=later, together=False)
+        self._skips.end_discarded_before_backward()
         return self.train
 
-    def after_backward(self) -> None:
-        self.train.awaits_backward, self.train.awaits_update, self.train.checked = False, True, False
-        self.train.gradients_handled = False
-        self.train.ledger.cut()
-        if self._inventory.optimizers:
-            weights = updated_by(self._inventory.optimizers[-1])
-            self.train.witness = next((weight for weight in weights if weight.grad is not None), None)
-        else:
-            self._judge.prepare_for_unseen_update(self.train)
+    def after_backward(self, witness: torch.Tensor | None) -> None:
+        if self.train.stage is not Stage.TESTED:
+            self._core.steps.end_micro_batch()
+        self.train.end_backward(witness)
+        self._skips.after_backward()
 
-    def end_step(self, following: Round | None = None, together: bool = True) -> None:
-        """`together`: all ranks come here, which cannot be said of a step that the loop gave up."""
-        ended, self.train = self.train, following or self._judge.new_round()
-        if ended.updates == 1 and len(ended.objectives) > 1:
-            self._accumulated_passes = len(ended.passes)
-        self._judge.finish_step(ended, together)
+    def note_test(self, scalar: torch.Tensor | None) -> None:
+        """The loop may give the batch up now, and note the next one before we hear of that."""
+        if self.train.stage is Stage.FORWARD:
+            self._core.steps.end_micro_batch()
+        self.train.note_test(scalar)
+
+    def note_result(self, round_: Round, scalar: torch.Tensor | None = None) -> None:
+        """A validation batch is judged when its loss is known. The job may be killed before that."""
+        if round_ is not self.aside or round_ is self._announced or (round_.may_train and not round_.scalars):
+            return
+        if scalar is not None and not round_.screen.may_hold_bad:
+            round_.screen.read(LOSS, scalar)
+        if round_.screen.may_hold_bad:
+            self._announced = round_
+            self._end_step_before_validation()
+            self._core.await_validation()
+
+    def note_bad_number(self, scalar: torch.Tensor) -> None:
+        """The loop has waited for it, so a look at its validation batch costs no further wait."""
+        if self.aside and not scalar.requires_grad and self.aside.tape.result_of(scalar) in self.aside.scalars:
+            self.end_validation()
+
+    def end_step(self) -> None:
+        """For a trainer."""
+        self._reporter.start()
+        if self.train.scaling.overflows:
+            self.train.meet(Fate.SCALER_SKIPPED)
+        self._turns.end_step(is_late=False)
 
     def end_validation(self) -> None:
-        ended, self.aside = self.aside, None
+        ended, self.aside, self._announced = self.aside, None, None
         if ended:
-            self._judge.finish_validation(ended)
+            self._end_step_before_validation()
+            self._reporter.report_validation(ended)
 
-    def close(self) -> None:
-        """A step that the loop left unfinished counts only if it has something to show."""
+    def close(self, error: BaseException | None) -> None:
+        """A round that the loop left unfinished counts only if it has something to show."""
+        if isinstance(error, Exception) and not isinstance(error, NonFiniteError):
+            with self._core.contained("the value that made the program raise could not be looked for"):
+                note_crash(self.aside or self.train, error, self._inventory)
         self.end_validation()
-        if self.train.passes:
-            self.train.read_scalars()
-            if isinstance(sys.exc_info()[1], Exception):
-                self.train.crashed = blame_crash_on_nan(self.train.screen, self.train.ledger)
-            self.train.screen.fetch()
-            if self.train.ledger.bad() or (self.train.awaits_update and not self._inventory.optimizers):
-                self.end_step(together=False)
+        self._skips.end_last()
+        train = self.train
+        train.read_scalars()
+        train.screen.fetch()
+        if train.ledger.bad():
+            self._turns.end_step(is_late=False, together=False)
+        self._turns.end_waiting()
+        if (
+            self._variables.written and self._reporter.has_started
+        ):  # Nothing else would see a write after the last step.
+            readings = self._variables.read_all()
+            if any(reading.place.role != "slot" and self._variables.is_new(reading) for reading in readings):
+                self._turns.end_step(is_late=False, together=False)
+
+    def _end_step_before_validation(self) -> None:
+        if self._turns.infers_steps and self._turns.outlook is not Outlook.LIKELY:
+            self._turns.end_waiting()
 
     def _join_training(self, with_aside: bool) -> Round:
-        if with_aside and self.aside and not self.train.passes and not (self.aside.may_train and self.aside.scalars):
-            self.train, self.aside = self.aside, None
+        aside = self.aside
+        if with_aside and aside and not self.train.passes and not (aside.may_train and aside.scalars):
+            self._turns.go_on_with(aside)
+            self.aside = None
         self.end_validation()
-        if len(self.train.passes) >= _MAX_PASSES:
-            self._judge.warn_of_endless_step(_MAX_PASSES)
-            self.end_step(together=False)
+        self._skips.end_endless()
         return self.train
 
     def _beside_training(self, module: nn.Module, source: Round | None) -> Round:
         helps = module.training or not self._is_optimized(module)
-        if helps and self.train.passes and not self.aside and (self.train.awaits_backward or self.train.updates):
+        is_within_step = self.train.awaits_backward or self._turns.outlook is Outlook.LIKELY
+        if helps and is_within_step and not self.aside:
             return self.train
         aside = self.aside
         if aside and source is not aside:
@@ -125,40 +180,11 @@ class Loop:
                 self.end_validation()
                 helps = False  # Validation has begun, whatever mode the model is in.
         if self.aside is None:
-            self.aside = self._judge.new_round()
-            self.aside.may_train = True
-        self.aside.may_train &= helps
+            self.aside = Round(self._variables.screen, self._keeper.new_tape(), may_train=True)
+        if not helps:
+            self.aside.rule_out_training()
         return self.aside
 
     def _is_optimized(self, module: nn.Module) -> bool:
-        optimized = {id(weight) for optimizer in self._inventory.optimizers for weight in updated_by(optimizer)}
-        return any(w.requires_grad and (id(w) in optimized or not optimized) for w in module.parameters())
-
-    def _end_step_if_skipped(self) -> None:
-        train = self.train
-        if self.infers_steps and not self._inventory.optimizers and train.awaits_update:
-            self.end_step(together=False)
-        elif self.infers_steps and train.doubted and train.awaits_backward and self._gave_up_on_loss():
-            train.read_scalars()
-            if not train.awaits_update and len(train.passes) >= self._accumulated_passes:  # Else only a micro-batch.
-                self.end_step(together=False)
-        if self._gradients_were_discarded():
-            self.end_step(together=False)
-
-    def _gave_up_on_loss(self) -> bool:
-        readings = [self.train.screen.read(LOSS, scalar) for scalar in self.train.scalars.values()]
-        self.train.screen.fetch()
-        self.train.doubted = False
-        bad_output = not readings and any(reading.kinds & NAN for reading in self.train.predictions)
-        return bad_output or any(reading.kinds for reading in readings if reading)
-
-    def _gradients_were_discarded(self) -> bool:
-        """As by `if not isfinite(norm): zero_grad(); continue`. Adversarial training discards sound ones."""
-        train = self.train
-        if not (self.infers_steps and train.awaits_update and not train.updates and (train.doubted or train.unscaled)):
-            return False
-        if train.witness is None or (train.witness.grad is not None and not train.zeroed):
-            return False
-        train.screen.fetch()
-        train.scaler_skipped = train.unscaled
-        return self._judge.ranks.several or bool(train.ledger.bad())
+        claimed = self._inventory.claimed_weights()
+        return any(weight.requires_grad and (id(weight) in claimed or not claimed) for weight in module.parameters())

@@ -1,135 +1,160 @@
-"""The code outside the model: the loss, the backward pass, and the signs that a step is being skipped."""
+"""The code outside the model: the loss, the backward pass, writes to the weights, and signs of a skipped step."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
 
 import torch
-from torch import nn
 
 from tb_nanplugin._adapters.torch import internals
-from tb_nanplugin._adapters.torch.names import Inventory, updated_by
+from tb_nanplugin._adapters.torch.observe.attention import Attention
 from tb_nanplugin._adapters.torch.observe.device_asserts import raise_before_op
 from tb_nanplugin._adapters.torch.observe.gradients import DIFFERENTIATIONS, GradientHooks
+from tb_nanplugin._adapters.torch.observe.hand_writes import WeightFinder, is_in_place, is_same_memory
 from tb_nanplugin._adapters.torch.observe.loop import Loop
-from tb_nanplugin._adapters.torch.observe.round import Objective, Round
-from tb_nanplugin._adapters.torch.replay.tape import TapedCall, ancestors, in_torch
+from tb_nanplugin._adapters.torch.observe.round import Objective, Round, Stage
+from tb_nanplugin._adapters.torch.observe.skips import SkipFinder
+from tb_nanplugin._adapters.torch.observe.updates import Updates
+from tb_nanplugin._adapters.torch.replay.tape import CallKind, TapedCall, ancestors, in_torch
 from tb_nanplugin._adapters.torch.screen.reduction import Place
 from tb_nanplugin._adapters.torch.tensors import is_inexact, leaves_behind, tensors_in
 
 _DATA = torch.Tensor.data
 _VIEW_PROPERTIES = frozenset(("T", "mT", "H", "mH", "real", "imag", "data"))
-_QUERIES = frozenset(("__set__", "size", "dim", "numel", "__len__", "is_floating_point", "__bool__", "__hash__"))
+_QUERIES = frozenset(("size", "dim", "numel", "__len__", "is_floating_point", "__bool__", "__hash__"))
 _TESTS = frozenset(("isnan", "isinf", "isfinite", "ne", "__ne__", "numpy", "__array__"))
 _CONVERSIONS = frozenset(("item", "__float__", "tolist"))
-_SIGNS = _TESTS | _CONVERSIONS | {"zero_", "_foreach_zero_", internals.UNSCALE_OP, internals.UPDATE_SCALE_OP}
+_SIGNS = _TESTS | _CONVERSIONS | {"zero_", internals.ZERO_TOGETHER_OP, internals.UNSCALE_OP, internals.UPDATE_SCALE_OP}
 _RANDOM = re.compile("rand|dropout|^normal_?$|bernoulli|uniform|gumbel|poisson|exponential|rrelu|gamma|dirichlet")
-_IN_PLACE = re.compile("[^_]_$|^__i(add|sub|mul|truediv|div|pow)__$|^__setitem__$")
+_ARITHMETIC = re.compile(r"_*r?(add|sub|mul|div|truediv|pow|sqrt|log\w*|exp|std|var|mean|sum|norm|reciprocal)(__)?")
+_MAX_DATA_ELEMENTS = 1 << 20
+"""A larger operand is no part of one batch."""
 
 
-class Outside:
-    safely: Callable[..., Any]
-    deafened: Callable[[], AbstractContextManager[None]]
-    """Both are the tap's, which is made after this."""
+class OutsideReader:
+    """The reader runs each op of the loop's. A fault in our own part neither repeats it nor keeps it from running."""
 
-    def __init__(self, inventory: Inventory, loop: Loop) -> None:
+    def __init__(self, loop: Loop, updates: Updates, skips: SkipFinder, attention: Attention) -> None:
         self.gradients = GradientHooks(self._take_gradient)
-        self._inventory, self._loop = inventory, loop
+        self._inventory, self._loop, self._updates, self._skips = updates.inventory, loop, updates, skips
+        self._attention, self._safely = attention, attention.safely
+        self._finder = WeightFinder(self._inventory)
         self._objective: Objective | None = None
 
     def run_op(self, func: Any, args: Any, kwargs: Any, caller: FrameType) -> Any:
-        """A fault in our own part neither repeats the op nor keeps it from running."""
         name = getattr(func, "__name__", "")
         if name in _QUERIES or (name == "__get__" and getattr(func.__self__, "__name__", "") not in _VIEW_PROPERTIES):
             return func(*args, **kwargs)
-        if name.startswith("_record_function"):  # The profiler's marks around `zero_grad` and `step`.
+        if name.startswith(internals.PROFILER_OPS):
             return func(*args, **kwargs)
+        if name == "__set__":
+            return self._set(func, args, caller)
         if name in _SIGNS:
             result = func(*args, **kwargs)
-            self.safely(self._read_sign, name, args, result)
+            self._safely(self._read_sign, name, args, result)
             return result
         if func in DIFFERENTIATIONS:
             return self._differentiate(func, args, kwargs, caller)
-        begun = self.safely(self._begin, func, name, args, kwargs, caller)
+        begun = self._safely(self._begin, func, name, args, kwargs, caller)
         if begun:
             raise_before_op(name, args)
+        target = args[0] if args and is_in_place(name) else kwargs.get("out")
+        if target is not None and self._safely(self._allows_write, target, caller) is False:
+            return target
         result = func(*args, **kwargs)
         if begun:
-            self.safely(self._end, *begun, name, args[0] if name in ("__setitem__", "register_hook") else result)
+            self._safely(self._end, *begun, name, args[0] if name in ("__setitem__", "register_hook") else result)
         return result
+
+    def _set(self, func: Any, args: Any, caller: FrameType) -> None:
+        is_weight = func.__self__ is _DATA and self._inventory.is_watched(args[0])
+        if not is_weight or self._safely(self._allows_write, args[0], caller) is not False:
+            func(*args)
+        if is_weight:
+            self._safely(self._finder.note_moved, args[0])
+
+    def _allows_write(self, target: Any, caller: FrameType) -> bool:
+        if not (weights := self._finder.written_by(target)):
+            return True
+        if internals.is_loading_state(caller):
+            self._updates.note_loaded(weights)
+            return True
+        return self._updates.allows_write(weights)
 
     def _begin(self, func: Any, name: str, args: Any, kwargs: Any, caller: FrameType) -> tuple[Round, TapedCall] | None:
         tensors = tensors_in(args) + tensors_in(kwargs) if kwargs else tensors_in(args)
         round_ = self._loop.round_of(tensors)
-        if round_ is None:  # A penalty on the weights, say, or their mere initialisation.
-            if not torch.is_grad_enabled() or not any(tensor.requires_grad for tensor in tensors):
-                train = self._loop.train
-                if train.awaits_update and not train.gradients_handled and not in_torch(caller.f_code):
-                    train.gradients_handled = any(tensor.ndim for tensor in tensors)
-                return None
+        kind: CallKind = "op"
+        if round_ is None and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             if name in ("detach", "requires_grad_", "register_hook") or getattr(func, "__self__", 0) is _DATA:
                 return None
-            round_ = self._loop.train
+            on_weights = any(map(self._inventory.is_watched, tensors))
+            round_ = self._loop.begin_op_on_weights() if on_weights else self._loop.train
+        elif round_ is None:
+            round_, kind = self._loop.train, "data"
+            self._note_use_of_gradients(round_, tensors, caller)
+            if round_.stage is not Stage.FORWARD or not _prepares_loss(round_, name, tensors):
+                return None
+        elif round_.gradients and round_.gradients.witness is None:  # They are results of `autograd.grad`.
+            round_.note_gradients(used=True)
         if name in ("mul", "__mul__") and internals.is_scaling_loss(caller):
-            round_.scaled = True
-            round_.scaled_loss = round_.read_losses({round_.tape.source_of(args[0]): args[0]})
-        call = round_.tape.begin(func, args, kwargs, caller, random=bool(_RANDOM.search(name)))
-        call.in_place = bool(_IN_PLACE.search(name) and call.sources) and not isinstance(tensors[0], nn.Parameter)
+            round_.scale_loss(args[0])
+        call = round_.tape.begin(func, args, kwargs, caller, bool(_RANDOM.search(name)), kind)
+        call.in_place = is_in_place(name) and bool(call.sources) and not self._inventory.is_weight(tensors[0])
         return round_, call
+
+    def _note_use_of_gradients(self, round_: Round, tensors: list[torch.Tensor], caller: FrameType) -> None:
+        if gradients := round_.gradients:
+            if not gradients.used and tensors and self._finder.are_gradients(tensors):
+                round_.note_gradients(used=True)
+            if not gradients.altered and not in_torch(caller.f_code) and any(tensor.ndim for tensor in tensors):
+                round_.note_gradients(altered=True)
 
     def _end(self, round_: Round, call: TapedCall, name: str, result: Any) -> None:
         call.returns_argument = name in ("__setitem__", "register_hook")
         if any(map(is_inexact, tensors_in(result))):
             round_.tape.end(call, result)
-            if isinstance(result, torch.Tensor) and not result.ndim and round_.scaled_loss is None:
+            is_scalar = isinstance(result, torch.Tensor) and not result.ndim and call.kind == "op"
+            if is_scalar and round_.scaling.loss is None:
                 round_.note_scalar(call, name, result)
+                self._loop.note_result(round_, result)
 
     def _read_sign(self, name: str, args: Any, result: Any) -> None:
         train = self._loop.train
         if name in _CONVERSIONS or name in _TESTS:
-            if name in _TESTS or (isinstance(result, float) and not math.isfinite(result)):
-                train.doubted = True
-                made = isinstance(args[0], torch.Tensor) and not args[0].ndim and train.tape.result_of(args[0])
-                if made and not train.scalars and train.awaits_backward:
-                    train.scalars[made] = args[0].detach()
+            scalar = args[0] if args and isinstance(args[0], torch.Tensor) and not args[0].ndim else None
+            is_bad_number = isinstance(result, float) and not math.isfinite(result)
+            if name in _TESTS or is_bad_number:
+                self._loop.note_test(scalar)
+            if is_bad_number and scalar is not None:
+                self._loop.note_bad_number(scalar)
         elif name == internals.UPDATE_SCALE_OP:
-            if train.unscaled and self._loop.infers_steps:
-                train.scaler_skipped = not train.updates
-                self._loop.end_step()
+            self._skips.after_scale_update()
         elif name == internals.UNSCALE_OP:
-            train.unscaled |= self._belongs_to_last_optimizer(args[0])
-        elif train.witness is not None:
-            train.zeroed |= any(tensor is train.witness.grad for tensor in tensors_in(args))
-
-    def _belongs_to_last_optimizer(self, gradients: list[torch.Tensor]) -> bool:
-        if len(self._inventory.optimizers) < 2:
-            return bool(self._inventory.optimizers)
-        own = {id(weight.grad) for weight in updated_by(self._inventory.optimizers[-1])}
-        return any(id(gradient) in own for gradient in gradients)
+            self._skips.after_unscale(gradients=args[0], found_inf=args[1])
+        elif train.gradients and (witness := train.gradients.witness) is not None and witness.grad is not None:
+            zeroed = any(is_same_memory(tensor, witness.grad) for tensor in tensors_in(args))
+            if zeroed:
+                train.note_gradients(zeroed=True)
 
     def _differentiate(self, func: Any, args: Any, kwargs: Any, caller: FrameType) -> Any:
         """`autograd.grad` by the inputs, as for a gradient penalty, is one more op on the way to the loss."""
-        begun = None
-        if func is torch.autograd.grad and not any(isinstance(t, nn.Parameter) for t in tensors_in((args[1:], kwargs))):
-            begun = self.safely(self._begin, func, "grad", args, kwargs, caller)
-        else:
-            self._objective = self.safely(self._begin_backward, args, kwargs, caller)
-            if func is torch.autograd.grad:
-                begun = self.safely(self._begin, func, "grad", args, kwargs, caller)
+        is_grad = func is torch.autograd.grad
+        if not is_grad or any(map(self._inventory.is_weight, tensors_in((args[1:], kwargs)))):
+            self._objective = self._safely(self._begin_backward, args, kwargs, caller)
+        begun = self._safely(self._begin, func, "grad", args, kwargs, caller) if is_grad else None
         try:
-            with self.deafened():
+            with self._attention.deafened():
                 result = func(*args, **kwargs)
         finally:
             objective, self._objective = self._objective, None
         if objective:
-            self.safely(self._loop.after_backward)
+            self._safely(self._end_backward, None if is_grad else objective)
         if begun:
-            self.safely(self._end, *begun, "grad", result)
+            self._safely(self._end, *begun, "grad", result)
         return result
 
     def _begin_backward(self, args: Any, kwargs: Any, caller: FrameType) -> Objective | None:
@@ -143,11 +168,19 @@ class Outside:
             (kwargs[key] for key in ("gradient", "grad_tensors", "grad_outputs") if kwargs.get(key) is not None), None
         )
         round_ = self._loop.before_backward(roots)
-        objective, round_.scaled_loss = round_.scaled_loss, None
-        if objective is None:
-            objective = round_.read_losses({round_.tape.source_of(root): root for root in roots if root.numel() == 1})
-        objective.backward = round_.tape.begin(torch.autograd.backward, (roots, seeds), {}, caller, random=False)
-        return objective
+        call = round_.tape.begin(torch.autograd.backward, (roots, seeds), {}, caller, random=False)
+        return round_.begin_backward(roots, call)
+
+    def _end_backward(self, accumulated: Objective | None) -> None:
+        witness = None
+        if accumulated:  # The last gradient is of the first layer, which in a GAN is that of the model being trained.
+            names = [reading.place.name for reading in accumulated.gradients[-1:]]
+            witness = next(map(self._inventory.weight_named, names), None)
+            if witness is None or witness.grad is None:
+                witness = next((w for _, w in self._inventory.known_weights if w.is_leaf and w.grad is not None), None)
+        self._finder.forget_gradients()
+        self._loop.after_backward(witness)
+        self._updates.after_backward()
 
     def _trains_watched_model(self, roots: list[torch.Tensor]) -> bool:
         """The loop may train another model beside it."""
@@ -159,6 +192,15 @@ class Outside:
 
     def _take_gradient(self, place: Place, gradient: torch.Tensor) -> None:
         train = self._loop.train
-        if self._objective and (reading := self.safely(train.screen.read, place, gradient)):
+        if self._objective and (reading := self._safely(train.screen.read, place, gradient)):
             train.ledger.add(reading)
             self._objective.gradients.append(reading)
+
+
+def _prepares_loss(round_: Round, name: str, tensors: list[torch.Tensor]) -> bool:
+    """Arithmetic after the pass, as on PPO's advantages, is the loss's own: what it makes did not come from outside."""
+    if any(map(round_.tape.result_of, tensors)):
+        return True
+    is_small = all(not tensor.requires_grad and not tensor.is_nested for tensor in tensors)
+    is_small = is_small and all(tensor.numel() <= _MAX_DATA_ELEMENTS for tensor in tensors)
+    return is_small and any(map(is_inexact, tensors)) and bool(_ARITHMETIC.fullmatch(name))

@@ -13,13 +13,14 @@ from torch import nn
 from tb_nanplugin._adapters.torch import internals
 from tb_nanplugin._adapters.torch.names import Inventory, place, unwrap
 from tb_nanplugin._adapters.torch.observe.compiled import UNSEEN_IN_COMPILED, Traced
+from tb_nanplugin._adapters.torch.observe.forward_writes import ForwardWrites
 from tb_nanplugin._adapters.torch.observe.gradients import GradientHooks
 from tb_nanplugin._adapters.torch.observe.loop import Loop
 from tb_nanplugin._adapters.torch.observe.round import Round
 from tb_nanplugin._adapters.torch.replay.tape import Given, TapedCall
 from tb_nanplugin._adapters.torch.screen.reduction import PROBE, Clamp, Place, Screening
 from tb_nanplugin._adapters.torch.tensors import REDUCIBLE, tensors_in
-from tb_nanplugin._watch.session import Session
+from tb_nanplugin._watch.protocol import Core
 
 _MAX_OUTPUTS = 16
 """Of one call: a model may return every layer's cache."""
@@ -28,11 +29,11 @@ _CLAMPS = frozenset((nn.ReLU, nn.ReLU6, nn.Hardtanh, nn.Flatten))
 
 
 class PassReader:
-    """The tap's listener."""
+    """The reader listens to the hooks around the modules."""
 
-    def __init__(self, session: Session, inventory: Inventory, loop: Loop, gradients: GradientHooks) -> None:
-        self._session = session
-        self._inventory, self._loop, self._gradients = inventory, loop, gradients
+    def __init__(self, core: Core, inventory: Inventory, loop: Loop, gradients: GradientHooks) -> None:
+        self._core, self._inventory, self._loop, self._gradients = core, inventory, loop, gradients
+        self._forward_writes = ForwardWrites(inventory)
         self._round: Round | None = None
         self._call: TapedCall | None = None
         self._strangers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -44,19 +45,52 @@ class PassReader:
     def begin_call(self, module: nn.Module, args: Any, kwargs: Any, caller: FrameType) -> None:
         self._round = self._call = self._last = None
         tensors = tensors_in((args, kwargs))
-        if not self._holds_watched(module):  # A criterion, say. It is taped like an op.
-            if round_ := self._loop.round_of(tensors):
-                self._round, self._call = round_, round_.tape.begin(module, args, kwargs, caller, random=True)
-            return
+        if internals.is_transforming():
+            self._read_transformed(module, args, kwargs)
+        elif self._holds_watched(module):
+            self._begin_pass(module, args, kwargs, caller, tensors)
+        elif round_ := self._loop.round_of(tensors) or self._round_of_weights(tensors):
+            # A criterion, say. It is taped like an op.
+            self._round, self._call = round_, round_.tape.begin(module, args, kwargs, caller, random=True)
+        elif not (module.training and torch.is_grad_enabled()) and next(module.parameters(), None) is not None:
+            self._core.narrow(
+                f"the loop evaluates a {type(unwrap(module)).__name__} that was not given to watch, so no NaN in it is "
+                "seen. To watch it, list it among the models: watch(logdir, [model, other], optimizer)"
+            )
+
+    def _begin_pass(
+        self, module: nn.Module, args: Any, kwargs: Any, caller: FrameType, tensors: list[torch.Tensor]
+    ) -> None:
         round_ = self._round = self._loop.begin_pass(module, tensors, torch.is_grad_enabled())
-        self._call = round_.tape.begin(module, args, kwargs, caller, random=True)
-        self._call.is_pass = True
+        self._call = round_.tape.begin(module, args, kwargs, caller, random=True, kind="pass")
+        part = round_.micro_batches[-1]
+        part.calls.append(self._call)
         for name, tensor in self._inventory.inputs(module, args, kwargs):
-            if not isinstance(tensor, nn.Parameter) and isinstance(given := round_.tape.source_of(tensor), Given):
+            given = None if self._inventory.is_weight(tensor) else round_.tape.source_of(tensor, is_input=True)
+            if isinstance(given, Given):
                 given.name = name
-                round_.ledger.add(round_.screen.read(place(name, "input", "input"), given.tensor, round_.tape.copies))
-                if round_.batch_size is None and tensor.ndim and not tensor.is_nested:
-                    round_.batch_size = len(tensor)
+                # One that has a history was computed in this step, by something that is not watched.
+                where = place(name, "output", "forward") if given.hides_graph else place(name, "input", "input")
+                round_.ledger.add(round_.screen.read(where, given.tensor, stays=given.is_copy))
+                part.add_input(() if tensor.is_nested else tensor.shape)
+        with self._core.contained("a Parameter that `forward` writes may be taken for a weight"):
+            self._forward_writes.before_pass(module)
+
+    def _read_transformed(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        """Under `torch.func` only the inputs can be had. The gradients are read when the optimizer gets them."""
+        if self._holds_watched(module):
+            round_ = self._loop.train
+            with internals.outside_transforms():
+                for name, wrapped in self._inventory.inputs(module, args, kwargs):
+                    tensor = internals.untransformed(wrapped)
+                    round_.ledger.add(round_.screen.read(place(name, "input", "input"), tensor))
+                    if tensor.shape[1:] == wrapped.shape or tensor.shape == wrapped.shape:
+                        round_.micro_batches[-1].add_input(tensor.shape)
+
+    def _round_of_weights(self, tensors: list[torch.Tensor]) -> Round | None:
+        """As in style transfer, where the watched tensor is the input of a module that is not."""
+        is_watched = torch.is_grad_enabled() and any(map(self._inventory.is_watched, tensors))
+        return self._loop.begin_op_on_weights() if is_watched else None
 
     def enter(self, module: nn.Module, args: Any) -> None:
         if self._call is None or self._round is None:
@@ -64,10 +98,12 @@ class PassReader:
         if type(module) in _CLAMPS and args and not internals.has_hooks(module):
             known = self._last_reading_of(args[0])
             self._clamped = (module, known) if known and known.dtype in REDUCIBLE else None
-        if self._round.tape.copies and module not in self._call.attributes:
+        if module in self._inventory.time_major and args and isinstance(args[0], torch.Tensor):
+            self._round.micro_batches[-1].meet_time_major(() if args[0].is_nested else args[0].shape)
+        if (self._round.tape.copies or self._core.guard.is_on) and module not in self._call.attributes:
             self._call.attributes[module] = vars(module).copy()
         if self._call.is_pass and internals.is_compiled(module):
-            self._round.compiled = True
+            self._round.micro_batches[-1].is_compiled = True
             self._compiled_unheard |= any(True for _ in unwrap(module).children())
         if module not in self._inventory.outputs:
             self._meet(module)
@@ -80,7 +116,11 @@ class PassReader:
             self._gradients.cover(self._inventory.weights_in_use(module))
 
     def leave(self, module: nn.Module, output: Any) -> None:
-        if self._round is not None and (output_place := self._inventory.outputs.get(module)):
+        if (
+            self._round is not None
+            and (output_place := self._inventory.outputs.get(module))
+            and not internals.is_transforming()
+        ):
             if self._clamped and self._clamped[0] is module and isinstance(output, torch.Tensor):
                 self._latest = [self._infer(self._round, output_place, *self._clamped, output)]
             else:
@@ -92,7 +132,7 @@ class PassReader:
         round_, call = self._round, self._call
         self._round = self._call = self._last = None
         if self._compiled_unheard:
-            self._session.warn_once(
+            self._core.narrow(
                 "the modules inside this model cannot be seen, since it was compiled before watching began. A replay "
                 "still finds them; to watch each, enter `watch` before the model's first call",
                 UNSEEN_IN_COMPILED,
@@ -100,10 +140,15 @@ class PassReader:
         if round_ is not None and call is not None:
             round_.tape.end(call, output)
             if call.is_pass:
-                round_.predictions = self._latest
+                round_.end_pass(self._latest)
+                with self._core.contained("a Parameter that `forward` writes may be taken for a weight"):
+                    if found := self._forward_writes.after_pass():
+                        round_.keep_state(found)
+                self._loop.note_result(round_)
             for tensor in tensors_in(output):
                 if not tensor.ndim:
                     round_.note_scalar(call, "", tensor)
+                    self._loop.note_result(round_, tensor)
 
     def take_probe(self, name: str, value: torch.Tensor, expected: int) -> None:
         round_ = self._round or self._loop.round_of([value]) or self._loop.train
@@ -124,10 +169,11 @@ class PassReader:
             else:
                 continue
             round_ = round_ or self._loop.train
-            round_.compiled = True
+            round_.micro_batches[-1].is_compiled = True
             readings = [round_.screen.read_extremes(*pair) for pair in zip(places, entry.extremes, strict=False)]
-            round_.predictions = self._latest = [reading for reading in readings if reading]
-            round_.ledger.stretches[-1] += self._latest
+            self._latest = [reading for reading in readings if reading]
+            round_.end_pass(self._latest)
+            round_.ledger.extend(self._latest)
 
     def _read(self, round_: Round, output_place: Place, tensor: torch.Tensor) -> Screening | None:
         """A container returns what its last module did, and that need not be read twice."""

@@ -1,16 +1,21 @@
-"""All that is gathered during one training step or one validation batch."""
+"""A round: the passes that lead to one update, or those of one validation batch. Most steps have one round."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import enum
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
+from torch import nn
 
 from tb_nanplugin._adapters.torch.names import LOSS, place
+from tb_nanplugin._adapters.torch.observe.micro_batches import MicroBatch
 from tb_nanplugin._adapters.torch.replay.tape import Given, Result, Tape, TapedCall, ancestors
 from tb_nanplugin._adapters.torch.screen.ledger import Ledger
 from tb_nanplugin._adapters.torch.screen.reduction import Screen, Screening
-from tb_nanplugin._records.kinds import NAN
+from tb_nanplugin._adapters.torch.snapshot import Snapshot
 
 TARGET = place("target", "target", "input")
 
@@ -19,67 +24,240 @@ _MAX_SCALARS = 8
 _REDUCTIONS = ("mean", "sum", "norm", "loss", "cross_entropy", "kl_div")
 _RESCALINGS = ("div", "mul", "neg", "sqrt", "log")
 
+Seat = int
+"""An optimizer's index in the inventory. One that is rebuilt takes the seat of the old one."""
+
+
+class Stage(enum.Enum):
+    """The stage that a round has come to. Under accumulation it goes back to `FORWARD` for each micro-batch."""
+
+    EMPTY = enum.auto()
+    FORWARD = enum.auto()
+    TESTED = enum.auto()
+    """The loop has asked whether a result of the pass is finite, so it may give the batch up."""
+    BACKWARD = enum.auto()
+    CHECKED = enum.auto()
+    """Nothing has been computed since the look before an optimizer's update."""
+    WRITING = enum.auto()
+    """The loop's own code is changing the weights."""
+
+
+class Fate(enum.Enum):
+    """The fate of a round's update."""
+
+    UNSEEN = enum.auto()
+    """None has been seen."""
+    APPLIED = enum.auto()
+    SCALER_SKIPPED = enum.auto()
+    WITHHELD = enum.auto()
+    UNDONE = enum.auto()
+
 
 @dataclass
 class Objective:
-    """A loss, and the backward pass from it if there was one."""
+    """An objective is a loss, and the backward pass from it if there was one."""
 
     losses: list[tuple[Given | Result, Screening]]
-    updates_before: int
     backward: TapedCall | None = None
     gradients: list[Screening] = field(default_factory=list)
 
 
-@dataclass(eq=False)
-class Round:
-    screen: Screen
-    tape: Tape
-    ledger: Ledger = field(default_factory=Ledger)
-    objectives: list[Objective] = field(default_factory=list)
-    passes: list[torch.nn.Module] = field(default_factory=list)
-    """The modules that the loop called, whose `predictions` are those of the last."""
-    predictions: list[Screening] = field(default_factory=list)
-    batch_size: int | None = None
-    compiled: bool = False
+@dataclass(frozen=True)
+class WaitingGradients:
+    """These gradients wait for an update. The fields say what the loop has done with them since the backward pass."""
 
-    scalars: dict[Result, torch.Tensor] = field(default_factory=dict)
-    """What may be the loss, as long as no backward pass has said which it is."""
-    scaled_loss: Objective | None = None
-    """Taken from a loss scaler before it multiplied it."""
-    awaits_backward: bool = False
-    awaits_update: bool = False
-    witness: torch.Tensor | None = None
-    """A weight that holds a gradient, until the loop throws the gradients away."""
-    gradients_handled: bool = False
-    """Since the backward pass, code other than PyTorch's may have changed the gradients."""
+    witness: torch.Tensor | None
+    """A weight that holds one of them, until the loop throws them away. None after `autograd.grad`."""
+    tested: bool = False
+    used: bool = False
+    altered: bool = False
+    """Code other than PyTorch's may have changed them."""
     zeroed: bool = False
-    doubted: bool = False
-    """The loop itself has tested a value for NaN, or seen one."""
-    scaled: bool = False
-    unscaled: bool = False
-    """The scaler has looked at the gradients of the last optimizer."""
-    may_train: bool = False
-    """A pass without gradients may be validation, or a teacher's part in the coming step."""
 
-    updates: int = 0
-    checked: bool = False
-    """Nothing has been read since the last look before an update."""
-    crashed: bool = False
-    suspect: bool = False
-    dropped: bool = False
-    received: bool = False
-    scaler_skipped: bool = False
-    buffers_before: dict[str, torch.Tensor] | None = None
-    weights_before: dict[int, torch.Tensor] = field(default_factory=dict)
-    """By the weight's id, from before the first update that had something bad behind it."""
-    weights_at_start: dict[int, torch.Tensor] = field(default_factory=dict)
-    """Of an optimizer that stepped early in the step, without a look."""
-    spoiled_buffers: set[str] = field(default_factory=set)
-    unread_slots: list[torch.optim.Optimizer] = field(default_factory=list)
-    slots_clean_at: int | None = None
-    vetted: list[torch.optim.Optimizer] = field(default_factory=list)
-    """Those whose gradients have been looked at."""
-    updated: set[int] = field(default_factory=set)
+    @property
+    def discarded(self) -> bool:
+        return self.witness is not None and (self.zeroed or self.witness.grad is None)
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """The loss scaler's part in a round."""
+
+    loss: Objective | None = None
+    """Read before the scaler multiplied it, and waiting for its backward pass."""
+    overflows: tuple[tuple[Seat | None, torch.Tensor], ...] = ()
+    """For each optimizer whose gradients it has unscaled, the tensor that says whether they were bad."""
+
+
+@dataclass(frozen=True)
+class Protection:
+    """The guard's part in a round."""
+
+    is_dropped: bool = False
+    """The step must not take effect."""
+    is_received: bool = False
+    """The harm came from another rank."""
+    copy: Snapshot | None = None
+    """Of what the update changes."""
+    left: Sequence[Screening] | None = None
+    """The variables as they were read after the undo."""
+
+
+@dataclass(frozen=True)
+class Kept:
+    """These copies are kept for a replay, and the state also for an undo."""
+
+    state: dict[str, torch.Tensor] | None = None
+    """By name, from before the first pass."""
+    weights: dict[int, torch.Tensor] = field(default_factory=dict)
+    """By the weight's id, from before the update."""
+
+
+class Crash(NamedTuple):
+    """The exception that ended a round."""
+
+    error: str
+    culprit: Result | None
+    """The bad value that the raising code was given, where it was made outside the modules."""
+
+
+class Round:
+    """A round gathers readings and taped calls, and moves through the `Stage`s. Only its own methods change it."""
+
+    def __init__(self, screen: Screen, tape: Tape, may_train: bool = False) -> None:
+        self.screen, self.tape, self.ledger = screen, tape, Ledger()
+        self.stage, self.fate = Stage.EMPTY, Fate.UNSEEN
+        self.may_train = may_train
+        """Passes without gradients may be validation, or a teacher's part in the coming step."""
+        self.micro_batches = [MicroBatch()]
+        """One for each of the ledger's stretches."""
+        self.objectives: list[Objective] = []
+        self.predictions: list[Screening] = []
+        self.scalars: dict[Result, torch.Tensor] = {}
+        """What may be the loss, as long as no backward pass has said which it is."""
+        self.gradients: WaitingGradients | None = None
+        self.scaling, self.protection, self.kept = Scaling(), Protection(), Kept()
+        self.seats: frozenset[Seat] = frozenset()
+        """The optimizers that have stepped or been skipped. None has in a round that is updated by hand."""
+        self.updated: set[int] = set()
+        """The ids of the weights that its update has changed."""
+        self.slots_clean_at: int | None = None
+        self.crash: Crash | None = None
+
+    @property
+    def passes(self) -> list[nn.Module]:
+        return [module for part in self.micro_batches for module in part.modules]
+
+    @property
+    def has_computed(self) -> bool:
+        return bool(self.objectives or self.micro_batches[0].modules)
+
+    @property
+    def ended_micro_batches(self) -> int:
+        return len(self.micro_batches) - (self.stage is not Stage.TESTED)
+
+    @property
+    def awaits_backward(self) -> bool:
+        return self.stage in (Stage.FORWARD, Stage.TESTED)
+
+    def begin_pass(self, module: nn.Module, trains: bool) -> None:
+        self.micro_batches[-1].modules.append(module)
+        if trains:
+            self.begin_forward()
+        elif self.stage is Stage.CHECKED:
+            self.stage = Stage.BACKWARD
+
+    def begin_forward(self) -> None:
+        if self.stage is not Stage.TESTED:
+            self.stage = Stage.FORWARD
+
+    def end_pass(self, predictions: list[Screening]) -> None:
+        self.predictions = predictions
+
+    def rule_out_training(self) -> None:
+        self.may_train = False
+
+    def note_test(self, scalar: torch.Tensor | None) -> None:
+        """The loop has tested a value for NaN, or seen one. `scalar`: that value, if it may be the loss."""
+        if self.awaits_backward:
+            self.stage = Stage.TESTED
+            if scalar is not None and not self.scalars and (result := self.tape.result_of(scalar)):
+                self.scalars[result] = scalar.detach()
+        self.note_gradients(tested=True)
+
+    def end_backward(self, witness: torch.Tensor | None) -> None:
+        self.gradients = WaitingGradients(witness, tested=self.stage is Stage.TESTED)
+        self._end_micro_batch()
+
+    def give_up_micro_batch(self) -> None:
+        self.read_scalars()
+        self._end_micro_batch()
+
+    def note_gradients(self, **what_the_loop_did: bool) -> None:
+        if self.gradients:
+            self.gradients = replace(self.gradients, **what_the_loop_did)
+
+    def scale_loss(self, loss: torch.Tensor) -> None:
+        self.scaling = replace(self.scaling, loss=self.read_losses({self.tape.source_of(loss): loss}))
+
+    def withdraw_scaled_loss(self) -> None:
+        """It has turned out to be another model's."""
+        if objective := self.scaling.loss:
+            self.scaling = replace(self.scaling, loss=None)
+            self.objectives.remove(objective)
+            for _, reading in objective.losses:
+                self.ledger.stretches[-1].remove(reading)
+
+    def unscale(self, overflows: Iterable[tuple[Seat | None, torch.Tensor]]) -> None:
+        self.scaling = replace(self.scaling, overflows=(*self.scaling.overflows, *overflows))
+
+    def begin_backward(self, roots: Sequence[torch.Tensor], call: TapedCall) -> Objective:
+        objective, self.scaling = self.scaling.loss, replace(self.scaling, loss=None)
+        if objective is None:
+            objective = self.read_losses({self.tape.source_of(root): root for root in roots if root.numel() == 1})
+        objective.backward = call
+        return objective
+
+    def check(self) -> None:
+        self.stage = Stage.CHECKED
+
+    def write_by_hand(self, weights: Iterable[torch.Tensor]) -> None:
+        self.stage = Stage.WRITING
+        self.updated.update(map(id, weights))
+
+    def take_turn(self, seats: Iterable[Seat], weights: Iterable[torch.Tensor] = ()) -> None:
+        self.seats |= frozenset(seats)
+        self.updated.update(id(weight) for weight in weights if weight.requires_grad)
+
+    def meet(self, fate: Fate) -> None:
+        """An update that has once been applied stays so until it is undone."""
+        if self.fate is not Fate.APPLIED or fate is Fate.UNDONE:
+            self.fate = fate
+
+    def note_slots_read(self, clean_at: int | None) -> None:
+        self.slots_clean_at = clean_at
+
+    def end_in(self, crash: Crash) -> None:
+        self.crash = crash
+
+    def keep_state(self, copies: dict[str, torch.Tensor]) -> None:
+        self.kept = replace(self.kept, state=copies | (self.kept.state or {}))
+
+    def keep_weights(self, copies: dict[int, torch.Tensor]) -> None:
+        self.kept = replace(self.kept, weights=copies | self.kept.weights)
+
+    def protect(self, copy: Snapshot | None) -> None:
+        self.protection = replace(self.protection, copy=copy)
+
+    def drop(self, is_received: bool) -> None:
+        if not self.protection.is_dropped:
+            self.protection = replace(self.protection, is_dropped=True, is_received=is_received)
+
+    def receive_harm(self) -> None:
+        self.protection = replace(self.protection, is_received=True)
+
+    def note_left(self, readings: Sequence[Screening]) -> None:
+        self.protection = replace(self.protection, left=readings)
 
     def note_scalar(self, call: TapedCall, name: str, value: torch.Tensor) -> None:
         """Keeps a reduction of the model's output, and follows it while it is rescaled or added to another."""
@@ -89,7 +267,7 @@ class Round:
                 return  # A running total, most likely.
             for part in parts:
                 self.scalars.pop(part, None)
-        elif not isinstance(call.target, torch.nn.Module) and not any(word in name for word in _REDUCTIONS):
+        elif not isinstance(call.target, nn.Module) and not any(word in name for word in _REDUCTIONS):
             return
         if len(self.scalars) < _MAX_SCALARS and (result := self.tape.result_of(value)):
             self.scalars[result] = value.detach()
@@ -99,8 +277,9 @@ class Round:
         calls = ancestors(source.call for source in losses if isinstance(source, Result))
         given = (source for call in calls for source in call.sources if isinstance(source, Given))
         for target in list(dict.fromkeys(source for source in given if source.name is None))[:_MAX_TARGETS]:
-            self.ledger.add(self.screen.read(TARGET, target.tensor, stays=True))
-        objective = Objective([], self.updates)
+            if not target.hides_graph:  # Else it was computed from weights, and did not come from outside.
+                self.ledger.add(self.screen.read(TARGET, target.tensor, stays=True))
+        objective = Objective([])
         for source, loss in losses.items():
             if reading := self.screen.read(LOSS, loss):
                 self.ledger.add(reading)
@@ -113,30 +292,31 @@ class Round:
         """For a pass that no backward pass followed."""
         if self.scalars:
             self.read_losses(dict(self.scalars.items()))
-        self.awaits_backward = False
-
-    def withdraw_scaled_loss(self) -> None:
-        """It has turned out to be another model's."""
-        objective, self.scaled_loss = self.scaled_loss, None
-        if objective:
-            self.objectives.remove(objective)
-            for _, reading in objective.losses:
-                self.ledger.stretches[-1].remove(reading)
 
     def split_off_last_pass(self) -> Round:
-        """It has turned out to belong to the next step."""
-        later = Round(self.screen, self.tape, passes=self.passes[-1:], batch_size=self.batch_size)
-        later.ledger.stretches, self.ledger.stretches[-1] = [self.ledger.stretches[-1]], []
-        later.buffers_before, later.compiled, later.scaled = self.buffers_before, self.compiled, self.scaled
-        self.scalars = {}
+        """It has turned out to belong to the next round."""
+        later = Round(self.screen, self.tape)
+        later.stage, later.kept = self.stage, Kept(self.kept.state)
+        later.micro_batches, self.micro_batches[-1] = self.micro_batches[-1:], MicroBatch()
+        later.ledger.stretches, self.ledger.stretches[-1] = self.ledger.stretches[-1:], []
+        if self.scaling.loss:
+            later.scaling = Scaling(self.objectives.pop())
+        self.stage, self.scalars = Stage.BACKWARD, {}
         return later
 
+    def one_by_one(self) -> list[Round]:
+        """Its micro-batches have turned out to be rounds of their own. The last is the one under way."""
+        rounds = []
+        for index, (part, stretch) in enumerate(zip(self.micro_batches, self.ledger.stretches, strict=True)):
+            rounds.append(round_ := Round(self.screen, self.tape))
+            round_.micro_batches, round_.ledger.stretches = [part], [stretch]
+            round_.objectives = self.objectives[index : index + 1]
+            if index < len(self.micro_batches) - 1:
+                round_.kept = self.kept
+                round_.end_backward(None)
+        return rounds
 
-def blame_crash_on_nan(screen: Screen, ledger: Ledger) -> bool:
-    """For a pass that an exception ended. Much of PyTorch raises when given a NaN, so that no loss ever shows it."""
-    screen.fetch()
-    last = ledger.stretches[-1][-1:]
-    if not (last and last[0].kinds & NAN and last[0].place.role in ("input", "output")):
-        return False
-    ledger.add(screen.repeat(LOSS, last[0]))
-    return True
+    def _end_micro_batch(self) -> None:
+        self.stage = Stage.BACKWARD
+        self.ledger.cut()
+        self.micro_batches.append(MicroBatch())

@@ -1,55 +1,93 @@
-"""Spares reading the optimizer's slots, which are twice as large as the weights, while they must be finite."""
+"""Tells when an update of Adam or SGD cannot fail, which spares reading its slots and copying them."""
 
 from __future__ import annotations
 
-from collections import Counter
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from tb_nanplugin._adapters.torch import internals
-from tb_nanplugin._adapters.torch.observe.round import Round
+from tb_nanplugin._adapters.torch.optimizers import Optimizer
+from tb_nanplugin._adapters.torch.screen.reduction import Screening
 
 READ_EVERY = 16
 """Updates between two readings that only serve the magnitudes."""
 
 _AVERAGING = (torch.optim.Adam, torch.optim.AdamW)
+_PLAIN = (*_AVERAGING, torch.optim.SGD)
 _WIDE = (torch.float32, torch.bfloat16, torch.float64)
-_SAFE_GRADIENT = 1e12
-"""Its square is far from 3e38, even after a thousand micro-batches."""
+_TAME = 1e12
+"""The square of such a gradient is far from 3e38, even after a thousand micro-batches."""
+_RANGES = {"lr": (0, 1e3), "weight_decay": (0, 1e3), "eps": (1e-16, 1e3), "momentum": (0, 1), "dampening": (0, 1)}
+
+_Stamps = list[tuple[int, int]]
+
+
+@dataclass
+class _History:
+    """The history of one optimizer's slots."""
+
+    stamps: _Stamps
+    is_untouched: bool = False
+    """Nobody has written to them between the last update and the one under way."""
+    updates: int = 0
+    read_at: int | None = None
 
 
 class SlotSchedule:
-    """Adam's slots average the gradients and their squares. They cannot go bad unless a gradient is huge, somebody
-    else writes to them, or the weights go bad in the same update, and each of these leads to a reading."""
+    """The schedule knows that Adam's slots average the gradients and their squares.
 
-    def __init__(self) -> None:
-        self._updates: Counter[int] = Counter()
-        self._stamps: dict[int, list[tuple[int, int]]] = {}
-        self._read_at: dict[int, int] = {}
-        self._untouched = False
+    They cannot go bad unless a gradient is huge, somebody else writes to them, or the weights go bad in the same
+    update, and each of these leads to a reading.
+    """
 
-    def before_update(self, optimizer: Any) -> None:
-        self._untouched = type(optimizer) in _AVERAGING and _stamps(optimizer) == self._stamps.get(id(optimizer))
+    def __init__(self, guards: bool) -> None:
+        self.clean_at: int | None = None
+        """After a reading that was only due: the step of the one before it."""
+        # The averages of squares alone can overflow and leave the weights finite.
+        self._keys = ("exp_avg_sq", "max_exp_avg_sq", "exp_avg", "momentum_buffer") if guards else ("exp_avg_sq",)
+        self._histories: weakref.WeakKeyDictionary[Optimizer, _History] = weakref.WeakKeyDictionary()
 
-    def can_wait(self, optimizer: Any, round_: Round, step: int) -> bool:
-        """After the update."""
-        if type(optimizer) not in _AVERAGING:
+    def before_update(self, optimizer: Optimizer) -> None:
+        if type(optimizer) in _PLAIN:
+            stamps = self._stamps(optimizer)
+            history = self._histories.setdefault(optimizer, _History(stamps))
+            history.is_untouched = stamps == history.stamps
+
+    def cannot_fail(self, optimizer: Optimizer, gradients: Sequence[Screening], largest_weight: float) -> bool:
+        """Before the update, for the gradients that it will get."""
+        history = self._histories.get(optimizer)
+        if not (history and history.is_untouched and are_tame(gradients) and largest_weight < _TAME):
             return False
-        self._stamps[id(optimizer)] = _stamps(optimizer)
-        count = self._updates[id(optimizer)] = self._updates[id(optimizer)] + 1
-        gradients = [reading for objective in round_.objectives for reading in objective.gradients]
-        tame = all(reading.magnitude < _SAFE_GRADIENT and reading.dtype in _WIDE for reading in gradients)
-        safe = self._untouched and tame and bool(gradients) and not round_.gradients_handled and count > 2
-        if safe and count % READ_EVERY:
+        return not internals.has_step_hooks(optimizer) and all(map(_is_ordinary_group, optimizer.param_groups))
+
+    def can_wait(self, optimizer: Optimizer, gradients_were_tame: bool, step: int) -> bool:
+        """After the update: whether the slots may stay unread."""
+        if (history := self._histories.get(optimizer)) is None:
+            return False
+        history.stamps = self._stamps(optimizer)
+        history.updates += 1
+        safe = type(optimizer) in _AVERAGING and history.is_untouched and gradients_were_tame and history.updates > 2
+        if safe and history.updates % READ_EVERY:
             return True
-        if safe:  # Only a write that PyTorch did not count can show now, and it may be an old one.
-            round_.slots_clean_at = self._read_at.get(id(optimizer))
-        self._read_at[id(optimizer)] = step
+        # If they are safe, only a write that PyTorch did not count can show now, and it may be an old one.
+        self.clean_at, history.read_at = history.read_at if safe else None, step
         return False
 
+    def _stamps(self, optimizer: Optimizer) -> _Stamps:
+        slots = [slots.get(key) for slots in optimizer.state.values() for key in self._keys]
+        return [(id(slot), internals.version(slot)) for slot in slots if slot is not None]
 
-def _stamps(optimizer: Any) -> list[tuple[int, int]]:
-    """Of the averages of squares, which alone can overflow and leave the weights finite."""
-    slots = (state.get("exp_avg_sq") for state in optimizer.state.values())
-    return [(id(slot), internals.version(slot)) for slot in slots if slot is not None]
+
+def are_tame(gradients: Iterable[Screening]) -> bool:
+    return all(reading.magnitude < _TAME and reading.dtype in _WIDE for reading in gradients)
+
+
+def _is_ordinary_group(group: dict[str, Any]) -> bool:
+    """A rate in a tensor would cost a transfer to look at."""
+    ranges = [(group[key], *limits) for key, limits in _RANGES.items() if key in group]
+    ranges += [(beta, 0, 1 - 1e-6) for beta in group.get("betas", ())]
+    return all(isinstance(value, int | float) and low <= value <= high for value, low, high in ranges)

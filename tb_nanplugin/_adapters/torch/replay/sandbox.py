@@ -70,4 +70,7 @@ def stand_in(tensor: torch.Tensor, values: Mapping[int, torch.Tensor]) -> torch.
     if is_packed(tensor):  # It is frozen, and means nothing without its attributes.
         return tensor
     value = values.get(id(tensor), tensor).detach()
-    return nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value.clone()
+    if not isinstance(tensor, nn.Parameter):
+        return value.clone().requires_grad_(tensor.requires_grad and tensor.is_leaf)
+    is_state = id(tensor) in values and not tensor.requires_grad  # The pass will write to it.
+    return nn.Parameter(value.clone() if is_state else value, tensor.requires_grad)

@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
 from tb_nanplugin._adapters.torch import internals
 from tb_nanplugin._adapters.torch.replay.ambient import Ambient
-from tb_nanplugin._adapters.torch.tensors import is_inexact, map_leaves, tensors_in
-from tb_nanplugin._watch.options import REPLAY_BUDGET_BYTES
+from tb_nanplugin._adapters.torch.replay.objects import copy_object, is_plain_object
+from tb_nanplugin._adapters.torch.tensors import is_inexact, map_leaves, stored_bytes, tensors_in
 from tb_nanplugin._watch.replay.source import Frame
 
 MAX_CALLS = 20_000
+
+CallKind = Literal[
+    "pass",  # of a watched module
+    "op",  # on what comes from the model or its weights
+    "data",  # arithmetic on other tensors, between the pass and the loss
+]
 
 _COPIED_BYTES = 16 << 20
 """A larger input is held as it is, and a replay is refused if it has been written to since."""
@@ -28,10 +35,13 @@ _TORCH_DIRECTORY = os.path.dirname(torch.__file__) + os.sep
 
 
 class Given:
-    """A tensor that entered the step from outside. Like `Result` it is no dataclass, so that it counts as a leaf."""
+    """A tensor that the tape has not seen being made. Like `Result` it is no dataclass, so that it counts as a leaf."""
 
     def __init__(self, original: torch.Tensor, copied: bool) -> None:
-        self.tensor = original.detach().clone() if copied else original.detach()
+        self.tensor, self.is_copy = original.detach(), False
+        if copied:
+            with contextlib.suppress(RuntimeError, MemoryError):  # It is then held like one that is too large.
+                self.tensor, self.is_copy = self.tensor.clone(), True
         self.version = internals.version(self.tensor)
         self.requires_grad = original.requires_grad
         self.hides_graph = original.grad_fn is not None
@@ -41,26 +51,35 @@ class Given:
 
 
 class Result:
+    """A result is one of the tensors that a taped call returned."""
+
     def __init__(self, call: TapedCall, index: int) -> None:
         self.call, self.index = call, index
 
 
 @dataclass(eq=False)
 class TapedCall:
+    """A call of a module, or an op outside the modules."""
+
     target: Callable[..., Any]
     arguments: Any
-    """(args, kwargs), with a `Given` or a `Result` for each tensor but the parameters."""
+    """(args, kwargs), with a `Given` or a `Result` for each tensor but the weights."""
     sources: list[Given | Result]
     ambient: Ambient
     callers: list[tuple[CodeType, int]]
     """Each with its instruction, since working out a line takes time."""
-    is_pass: bool = False
-    """A call of a watched module."""
+    kind: CallKind = "op"
+    has_objects: bool = False
+    """It was given an object that it may change, such as a cache of keys and values."""
     in_place: bool = False
     returns_argument: bool = False
     """Its result is its first argument, as with `x[0] = y`."""
     attributes: dict[nn.Module, dict[str, Any]] = field(default_factory=dict)
     """Of each module that ran, as they were before it did."""
+
+    @property
+    def is_pass(self) -> bool:
+        return self.kind == "pass"
 
     @property
     def frames(self) -> list[Frame]:
@@ -71,15 +90,22 @@ class TapedCall:
 
 
 class Tape:
-    def __init__(self, accelerators: Sequence[torch.device], copies: bool) -> None:
-        """Without `copies` the tape only tells what feeds the loss, and cannot be replayed."""
+    """A tape holds calls in their order. Without `copies` it only tells what feeds the loss, and cannot be replayed."""
+
+    def __init__(
+        self,
+        accelerators: Sequence[torch.device],
+        is_weight: Callable[[torch.Tensor], bool],
+        budget_bytes: int,
+        copies: bool,
+    ) -> None:
         self.calls: list[TapedCall] = []
         self.flaw: str | None = None
         """Why it cannot be replayed."""
         self.has_gap = False
         """A custom `autograd.Function` ran outside the modules: its forward is on the tape, its backward is not."""
         self.copies = copies
-        self._accelerators = accelerators
+        self._accelerators, self._is_weight, self._budget_bytes = accelerators, is_weight, budget_bytes
         self._results: dict[int, tuple[weakref.ref[torch.Tensor], Result]] = {}
         self._given: dict[tuple[int, int], tuple[weakref.ref[torch.Tensor], Given]] = {}
         self._held_bytes = 0
@@ -89,45 +115,60 @@ class Tape:
         return known[1] if known is not None and known[0]() is tensor else None
 
     def made_any(self, tensors: Iterable[torch.Tensor]) -> bool:
-        return any(map(self.result_of, tensors))
+        """Whether one of them comes from the model."""
+        return any(result and result.call.kind != "data" for result in map(self.result_of, tensors))
 
-    def begin(self, target: Any, args: Any, kwargs: Any, caller: FrameType | None, random: bool) -> TapedCall:
+    def begin(
+        self, target: Any, args: Any, kwargs: Any, caller: FrameType | None, random: bool, kind: CallKind = "op"
+    ) -> TapedCall:
         """Before the call runs, since it may write to its arguments."""
         sources: list[Given | Result] = []
+        objects = []
 
         def stand_in(leaf: Any) -> Any:
-            if not isinstance(leaf, torch.Tensor) or isinstance(leaf, nn.Parameter):
-                return leaf
-            sources.append(self.source_of(leaf))
-            return sources[-1]
+            if isinstance(leaf, torch.Tensor):
+                if self._is_weight(leaf):
+                    return leaf
+                sources.append(self.source_of(leaf, is_input=kind == "pass"))
+                return sources[-1]
+            if self.copies and is_plain_object(leaf):
+                objects.append(leaf)
+                return copy_object(leaf, lambda tensor: tensor.detach())
+            return leaf
 
         arguments = map_leaves((args, kwargs), stand_in)
         ambient = Ambient.now(self._accelerators, random and self.copies)
-        return TapedCall(target, arguments, sources, ambient, _callers(caller) if self.copies else [])
+        callers = _callers(caller) if self.copies else []
+        return TapedCall(target, arguments, sources, ambient, callers, kind, bool(objects))
 
     def end(self, call: TapedCall, result: Any) -> None:
-        if len(self.calls) >= MAX_CALLS or self._held_bytes > REPLAY_BUDGET_BYTES:
+        if len(self.calls) >= MAX_CALLS or self._held_bytes > self._budget_bytes:
             self._give_up()
         self.calls.append(call)
         for index, tensor in enumerate(tensors_in(result)):
-            if is_inexact(tensor) and not isinstance(tensor, nn.Parameter):  # Masks and indices are simply given.
+            if is_inexact(tensor) and not self._is_weight(tensor):  # Masks and indices are simply given.
                 self._results[id(tensor)] = (weakref.ref(tensor), Result(call, index))
 
-    def source_of(self, tensor: torch.Tensor) -> Given | Result:
-        if result := self.result_of(tensor):
+    def source_of(self, tensor: torch.Tensor, is_input: bool = False) -> Given | Result:
+        """What a model gets is its input, however the loop has prepared it."""
+        if (result := self.result_of(tensor)) and not (is_input and result.call.kind == "data"):
             self.has_gap |= tensor.grad_fn is not None and not result.call.ambient.grad_enabled
             return result
         key = (id(tensor), internals.version(tensor))
         if (known := self._given.get(key)) is not None and known[0]() is tensor:
             return known[1]
-        size = 0 if tensor.is_nested else tensor.numel() * tensor.dtype.itemsize
+        size = stored_bytes(tensor)
         self._held_bytes += size
         given = Given(tensor, copied=self.copies and size <= _COPIED_BYTES)
         self._given[key] = (weakref.ref(tensor), given)
         return given
 
+    def spoil(self, flaw: str) -> None:
+        self.flaw = self.flaw or flaw
+
     def _give_up(self) -> None:
-        self.flaw = f"the step's inputs take over {REPLAY_BUDGET_BYTES >> 30} GiB, or it makes over {MAX_CALLS:,} calls"
+        gibibytes = self._budget_bytes / 2**30
+        self.spoil(f"the step's inputs take over {gibibytes:g} GiB, or it makes over {MAX_CALLS:,} calls")
         self.copies = False
         self.calls, self._results, self._given, self._held_bytes = [], {}, {}, 0
 

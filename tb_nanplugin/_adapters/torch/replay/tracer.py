@@ -32,9 +32,8 @@ from tb_nanplugin._adapters.torch.tensors import (
     tensors_in,
     to_numpy,
 )
-from tb_nanplugin._records.kinds import NEGINF
-from tb_nanplugin._records.measure import count_kinds, element_kinds, measure
-from tb_nanplugin._records.model import Measurement, Phase, Replay, Role, Spell
+from tb_nanplugin._records.measure import measure
+from tb_nanplugin._records.model import Measurement, Phase, Replay, Role
 from tb_nanplugin._watch import probes
 from tb_nanplugin._watch.protocol import CannotReplayError, Inquiry
 from tb_nanplugin._watch.replay.lineage import Lineage, OpKind, Site, Value
@@ -56,11 +55,8 @@ _COPIES = ("_to_copy", "clone", "copy", "detach", "alias")
 _UNINITIALIZED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 _MAX_ALIASES = 4
 
-Owner = Callable[[Sequence[nn.Module], str], tuple[str, Phase] | None]
+Owner = Callable[[Sequence[nn.Module], str], tuple[str, Phase | None] | None]
 """The name and phase for an op inside these modules, or None if none of them is watched."""
-
-
-CollectiveError = CannotReplayError  # TRANSITION
 
 
 class HarmFoundError(Exception):
@@ -84,9 +80,8 @@ class OpTracer(internals.TorchDispatchMode):
 
     def __init__(self, inquiry: Inquiry, owner: Owner, plumbing: Sequence[str] = PLUMBING) -> None:
         super().__init__()
-        old: Any = inquiry if isinstance(inquiry, Spell) else None  # TRANSITION
-        spell = old or inquiry.spell
-        self.lineage = Lineage(plumbing) if old else inquiry.lineage(plumbing)
+        spell = inquiry.spell
+        self.lineage = inquiry.lineage(plumbing)
         self.outer = Site("loss", "loss")
         """Stands for the code around the running op, as far as no module does."""
         self.base: FrameType | None = None
@@ -146,12 +141,12 @@ class OpTracer(internals.TorchDispatchMode):
                 generator.set_state(state)
 
     def copy_of(self, tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
-        with self._look():
+        with self.looking():
             return tensor.clone().requires_grad_(requires_grad)
 
     def give(self, tensor: torch.Tensor, name: str, role: Role) -> None:
         """An input or a variable of the step."""
-        with self._look():
+        with self.looking():
             if is_packed(tensor):
                 if storage := self._storage(tensor):
                     storage.is_packed = True
@@ -159,18 +154,11 @@ class OpTracer(internals.TorchDispatchMode):
                 self.lineage.give(value, name, role)
                 self._remember(tensor, value)
 
-    def enter(self, tensor: torch.Tensor, site: Site) -> None:  # TRANSITION
-        with self._look():
-            if is_inexact(tensor) and (value := self._value(tensor)) and value.bad:
-                self.lineage.enter(value, site, deliberate=_is_mask(value))
-                self._remember(tensor, value)
-
     def blame(self, tensors: Sequence[torch.Tensor], spare_masks: bool = False) -> Replay | None:
         """The birth behind these tensors, or None if they are finite."""
-        with self._look():
+        with self.looking():
             values = [value for tensor in tensors if is_inexact(tensor) and (value := self._input(tensor))]
-            values = [value for value in values if value.bad and not (spare_masks and _is_mask(value))]
-            if (replay := self.lineage.blame(values)) is None:
+            if (replay := self.lineage.blame([value for value in values if value.bad], spare_masks)) is None:
                 return None
             if replay.phase != "backward":
                 measurement = self._sparse_measurements.get(replay.measurement, replay.measurement)
@@ -225,7 +213,7 @@ class OpTracer(internals.TorchDispatchMode):
     def _measure_if_watched(self, module: nn.Module, output: Any) -> None:
         """An accelerator keeps no copy of a bad output, and only that shows the batch's rows in some layers."""
         if self._unmeasured and (owner := self._owner([module], "")) and owner[0] == self._unmeasured:
-            with self._look():
+            with self.looking():
                 values = (self._value(tensor) for tensor in tensors_in(output) if is_inexact(tensor))
                 if bad := next((value for value in values if value and value.bad), None):
                     self._unmeasured, self._watched_measurement = None, measure(bad.fetch())
@@ -298,7 +286,7 @@ class OpTracer(internals.TorchDispatchMode):
     def _probe(self, name: str, value: Any, expected: int) -> Any:
         if not isinstance(value, torch.Tensor):
             return None
-        with self._look():
+        with self.looking():
             if known := self._input(value):
                 self.lineage.excuse(known, expected)
                 within = self._owner(self._modules, "")
@@ -306,7 +294,8 @@ class OpTracer(internals.TorchDispatchMode):
         return value
 
     @contextlib.contextmanager
-    def _look(self) -> Iterator[None]:
+    def looking(self) -> Iterator[None]:
+        """The ops inside are ours, and not the step's."""
         before, self._looking = self._looking, True
         try:
             yield
@@ -318,10 +307,6 @@ def _forget(lineage: weakref.ref[Lineage], keys: dict[Any, None]) -> None:
     if alive := lineage():
         for key in keys:
             alive.forget(key)
-
-
-def _is_mask(value: Value) -> bool:
-    return count_kinds(element_kinds(value.fetch())).kinds == NEGINF
 
 
 def _constant(key: Any, array: np.ndarray) -> Value:

@@ -41,7 +41,7 @@ class Place:
 
     name: str
     role: Role
-    phase: Phase
+    phase: Phase | None
     layer_type: str | None = None
     expected: int = 0
 
@@ -134,6 +134,7 @@ class Screen:
         self._repeats: list[tuple[Screening, Screening, Clamp | None]] = []
         self._bad_before: set[Place] = set()
         self._kept_bytes = 0
+        self._may_hold_bad = False
 
     def read(self, place: Place, tensor: torch.Tensor, stays: bool = False) -> Screening | None:
         """None if the tensor cannot hold a NaN. `stays`: it will be unchanged when the step is judged."""
@@ -150,12 +151,19 @@ class Screen:
             return None
         reading = Screening(place, dtype, device)
         sheet.add(values, reading)
+        bad = sheet.last_is_bad()
+        self._may_hold_bad |= bad is not False
         if stays:
             reading.tensor = local
-        elif (bad := sheet.last_is_bad()) or (bad is None and place in self._bad_before):
+        elif bad or (bad is None and place in self._bad_before):
             # Asking an accelerator would stall it, so there a place is kept from its second bad step on.
             reading.tensor = self._copy(local)
         return reading
+
+    @property
+    def may_hold_bad(self) -> bool:
+        """Whether a reading that has not been fetched is bad, or lies where only a wait could tell."""
+        return self._may_hold_bad
 
     def keep(self, readings: Iterable[Screening]) -> None:
         """For bad variables that are about to be put back, so that they can still be counted."""
@@ -211,7 +219,7 @@ class Screen:
                 if repeat.tensor is not None:
                     repeat.tensor = _clamped(repeat.tensor, clamp)
             repeat.complete(extremes)
-        self._repeats, self._kept_bytes = [], 0
+        self._repeats, self._kept_bytes, self._may_hold_bad = [], 0, False
 
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """Without it the counts are missing, and nothing else."""

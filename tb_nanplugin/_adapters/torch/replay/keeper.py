@@ -1,0 +1,77 @@
+"""Holds what a replay will need, as far as the core's policy and the memory allow."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Iterator
+
+import torch
+
+from tb_nanplugin._adapters.torch.observe.compiled import UNSEEN_IN_COMPILED
+from tb_nanplugin._adapters.torch.observe.round import Round
+from tb_nanplugin._adapters.torch.observe.variables import Variables
+from tb_nanplugin._adapters.torch.optimizers import Optimizer
+from tb_nanplugin._adapters.torch.replay.tape import Tape
+from tb_nanplugin._adapters.torch.setting import accelerators_among
+from tb_nanplugin._watch.protocol import Core, describe_error
+
+_SHARDED = "each rank holds only a shard of the weights, and a replay joins no collective"
+
+
+class ReplayKeeper:
+    """The keeper makes the tapes, and copies a round's state and weights."""
+
+    def __init__(self, core: Core, variables: Variables) -> None:
+        self.is_armed = core.replays.wanted
+        self.refusal: str | None = None
+        self.accelerators: list[torch.device] = []
+        """One list for good, since the first tape is made before `start`."""
+        self._core, self._variables = core, variables
+        self._is_compiled_whole = False
+        self._state_after_step: dict[str, torch.Tensor] | None = None
+
+    def start(self) -> None:
+        inventory = self._variables.inventory
+        self.accelerators += accelerators_among(weight for _, weight in inventory.weights())
+        self.refusal = self._core.replays.refusal(
+            self._variables.weight_bytes(), _SHARDED if inventory.sharded else None
+        )
+        self.is_armed = self.refusal is None
+
+    def new_tape(self) -> Tape:
+        is_weight = self._variables.inventory.is_weight
+        return Tape(self.accelerators, is_weight, self._core.replays.budget_bytes, self.is_armed)
+
+    def keep_state(self, round_: Round) -> None:
+        round_.tape.copies &= self.is_armed
+        if self._state_after_step is not None:
+            round_.keep_state(self._state_after_step)
+        elif self.is_armed or self._core.guard.is_on:
+            with self._copying(round_, "the buffers"):
+                round_.keep_state(self._variables.copy_state())
+
+    def enter_compiled_step(self) -> None:
+        self._is_compiled_whole = True
+        self._core.narrow(
+            "the model is called from inside a compiled function, so the loss's targets and code cannot be seen and "
+            "there will be no replay. Compile the model instead of the whole step to have both",
+            UNSEEN_IN_COMPILED,
+        )
+
+    def end_step(self) -> None:
+        """A step that is compiled whole is heard of only when it has changed the state, so that is copied now."""
+        if self._is_compiled_whole and self._core.guard.is_on:
+            self._state_after_step = self._variables.copy_state()
+
+    def keep_weights(self, round_: Round, optimizer: Optimizer | None = None, but_for: Collection[str] = ()) -> None:
+        if self.is_armed and not round_.kept.weights:
+            with self._copying(round_, "the weights"):
+                whole = self._core.replays.saves_capsules
+                round_.keep_weights(self._variables.copy_weights(None if whole else optimizer, but_for))
+
+    @contextlib.contextmanager
+    def _copying(self, round_: Round, what: str) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            round_.tape.spoil(f"{what} from before the step could not be copied ({describe_error(error)})")

@@ -1,6 +1,8 @@
 """What belongs to Keras's `fit`, on each of its backends."""
 
+import gc
 import importlib
+import weakref
 
 import numpy as np
 import pytest
@@ -167,3 +169,19 @@ def test_the_private_api_that_all_backends_use():
     assert [internals.was_made_untrainable(norm, each) for each in (norm.gamma, norm.moving_mean)] == [False, True]
     keras.random.normal(())
     assert internals.global_seed_state().shape == (2,)
+
+
+def test_no_iterator_outlives_the_fit(logdir):
+    class Spy(keras.callbacks.Callback):
+        def on_train_begin(self, logs=None):
+            self.iterator = weakref.ref(internals.LoopCall.all_running()[0].local("epoch_iterator"))
+
+    def is_alive_after(callbacks):
+        compiled().fit(*arrays(8), validation_data=arrays(4), verbose=0, callbacks=[*callbacks, spy := Spy()])
+        return spy.iterator() is not None
+
+    gc.disable()
+    try:
+        assert (is_alive_after([]), is_alive_after([tb_nanplugin.NanCallback(logdir)])) == (False, False)
+    finally:
+        gc.enable()

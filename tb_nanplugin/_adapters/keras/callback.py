@@ -84,6 +84,8 @@ class NanCallback(WithoutBatchHooks, keras.callbacks.Callback):
                         adapter.close(None)
                 finally:
                     core.close(interrupted=progress.abandoned or progress.failed)
+                    # This function and the progress hold each other, and the call holds the data's iterators.
+                    progress.call, progress.data = None, {}
 
         progress = FitProgress(call, close, (self.params or {}).get("steps"))
         self._progress, self._training = progress, training

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tb_nanplugin._adapters.keras import internals, setting
+from tb_nanplugin._adapters.keras import internals
 from tb_nanplugin._adapters.keras.examples import UserData
 from tb_nanplugin._adapters.keras.internals import LoopCall, Model, Optimizer
 from tb_nanplugin._adapters.keras.names import without_loss_scaler
@@ -144,6 +144,7 @@ class FitHooks:
             self.remove()
 
     def remove(self) -> None:
+        self.progress = None
         while self._saved:
             model, name, value = self._saved.pop()
             if value is _ABSENT:
@@ -185,10 +186,6 @@ class FitHooks:
         self._saved += [(model, name, vars(model).get(name, _ABSENT)) for name in (attribute, f"make_{attribute}")]
         vars(model)[f"make_{attribute}"] = make_watched
         make_watched()  # `fit` has made its function before a callback hears of it.
-
-
-def describe_keras(models: Sequence[Any], optimizers: Sequence[Any]) -> dict[str, Any]:  # TRANSITION
-    return {key: value for key, value in vars(setting.describe_keras(models, optimizers)).items() if value is not None}
 
 
 def _updates(optimizer: Optimizer) -> int:

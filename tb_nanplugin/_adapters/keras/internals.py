@@ -52,8 +52,8 @@ class LoopCall:
 
     @property
     def has_ended(self) -> bool:
-        running = (frame for top in sys._current_frames().values() for frame in frames_outward(top))
-        return not any(frame is self._frame for frame in running)
+        # No variable may hold the frames: this one is among them, and the cycle would keep `fit`'s iterators alive.
+        return not any(self._frame in frames_outward(top) for top in sys._current_frames().values())
 
     @property
     def is_fit(self) -> bool:

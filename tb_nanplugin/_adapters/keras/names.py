@@ -9,12 +9,11 @@ from typing import Any
 
 from tb_nanplugin._adapters.keras import internals
 from tb_nanplugin._adapters.keras.internals import Layer, Model, Optimizer, Variable
-from tb_nanplugin._records.model import PHASE_OF_ROLE, Role
+from tb_nanplugin._records.model import Role
 from tb_nanplugin._watch.protocol import Array, SavedVariable
 
 Metric = Any
 
-PHASE_OF_VARIABLE = PHASE_OF_ROLE  # TRANSITION
 _DEEPEST_NEST, _LONGEST_NEST = 3, 1000
 """Of the lists and dicts in which a layer's untracked variables are looked for. A longer one is a vocabulary."""
 

@@ -38,13 +38,19 @@ class VariableCopies:
         return all(tracked.forget for tracked in made)
 
     @contextlib.contextmanager
-    def standing_in(self, variables: Iterable[TrackedTensor]) -> Iterator[None]:
-        """In the block each variable has memory of its own, with its value from before the step if that is kept."""
+    def standing_in(self, variables: Iterable[TrackedTensor], for_update: bool) -> Iterator[None]:
+        """In the block each variable has other memory, with its value from before the step if that is kept.
+
+        Unless the block is `for_update`, the slots are left alone and the weights' copies are not copied again.
+        """
         changing = dict.fromkeys([*self.values, *(tracked for tracked in variables if not tracked.frozen)])
+        changing = {tracked: None for tracked in changing if for_update or tracked.role != "slot"}
         real = [(tracked, tensor := tracked.get(), tensor.data, tensor.grad) for tracked in changing]
         try:
             for tracked, tensor, data, _ in real:
-                tensor.data, tensor.grad = self.values.get(tracked, data).clone(), None
+                value = self.values.get(tracked, data)
+                is_shared = not for_update and tracked.role == "weight" and tracked in self.values
+                tensor.data, tensor.grad = value if is_shared else value.clone(), None
             yield
         finally:
             for tracked, tensor, data, gradient in real:

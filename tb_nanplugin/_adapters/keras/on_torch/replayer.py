@@ -30,7 +30,7 @@ _PLUMBING = (*PLUMBING, "keras/src/backend/", "keras/src/ops/", "keras/src/utils
 
 
 class _UpdateReachedError(Exception):
-    """This ends a rerun at an update that cannot be made as it was."""
+    """This ends a rerun at an update that it need not make, or cannot make as it was."""
 
 
 @dataclass
@@ -65,7 +65,7 @@ class StepReplayer:
         updates: list[Optimizer] = []
         with (
             sandbox.undisturbed({*stage.models, *stage.layers}, stage.accelerators),
-            self.before.standing_in(stage.variables.all),
+            self.before.standing_in(stage.variables.all, self._passes_update(inquiry)),
             self.ambient.restored(),
         ):
             try:
@@ -74,7 +74,7 @@ class StepReplayer:
                 birth = found.replay
             except _UpdateReachedError:
                 birth = self._blame_state(tracer, inquiry)
-                if not (birth or inquiry.is_in_update):
+                if self._passes_update(inquiry) and not (birth or inquiry.is_in_update):
                     raise CannotReplayError("the harm came after an update that cannot be made again") from None
             except Exception as error:
                 if isinstance(error, CannotReplayError) or not inquiry.spell.raised:
@@ -100,6 +100,10 @@ class StepReplayer:
     def _has_slots(self) -> bool:
         return all(slot in self.before.values for slot in self.stage.variables.with_role("slot"))
 
+    def _passes_update(self, inquiry: Inquiry) -> bool:
+        """After its update, Keras's own step computes only the metrics."""
+        return self.code.is_custom or inquiry.traces("metric")
+
     def _allowed_stage(self) -> ReplayStage:
         if self.stage.refusal:
             raise CannotReplayError(self.stage.refusal)
@@ -119,7 +123,7 @@ class StepReplayer:
 
         def before_update(optimizer: Optimizer, trained: Sequence[Variable]) -> None:
             # A torch optimizer's schedule is a Python object, which a replay would move on.
-            if isinstance(optimizer, torch.optim.Optimizer):
+            if isinstance(optimizer, torch.optim.Optimizer) or not self._passes_update(inquiry):
                 raise _UpdateReachedError
             if not (self._has_slots or all(slot.value.isfinite().all() for slot in optimizer.variables)):
                 raise _UpdateReachedError  # They stand as the step has left them.

@@ -226,12 +226,12 @@ class StepReporter:
         number, position = self._core.steps.take(split), self._fit.next_batch(split)
         if not is_read:
             return
-        whole, readings = BatchPart(step.rows, 0, step.rows), None
+        whole, data, readings = BatchPart(step.rows, 0, step.rows), step.replayer.data, None
         with self._core.reading(_UNREAD, number):
             readings = step.seen.ledger.to_step(
                 number,
                 left=step.left,
-                part=lambda reading: self._fit.locate(whole, split, position, step.replayer.data),
+                part=lambda reading: self._fit.locate(whole, split, position, data),
                 is_constant=self._reader.is_constant,
                 split=split,
                 update=step.update,

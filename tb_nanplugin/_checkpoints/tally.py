@@ -9,8 +9,9 @@ from dataclasses import astuple, dataclass
 import numpy as np
 
 from tb_nanplugin._checkpoints.stored import BFLOAT16_BITS
-from tb_nanplugin._records.measure import count_kinds, element_kinds, largest_finite
+from tb_nanplugin._records.measure import count_kinds, largest_finite
 from tb_nanplugin._records.model import Counts
+from tb_nanplugin._records.slabs import element_kinds
 
 _NONE = Counts()
 _SIGN_AND_MAGNITUDE = ("float8_e4m3fn", "float8_e5m2", "bfloat16", "float16", "float32", "float64")

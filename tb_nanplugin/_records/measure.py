@@ -16,13 +16,10 @@ from tb_nanplugin._records.slabs import (
     SLAB_ELEMENTS,
     Elements,
     as_elements,
-    element_kinds,
     index_in,
     real_parts,
     slabs_of,
 )
-
-__all__ = ["element_kinds"]  # TRANSITION
 
 _NARROW_LIMITS = {"bfloat16": 3.3895313892515355e38, "float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
 

@@ -17,8 +17,6 @@ ReplayOption = Literal["auto"] | bool
 Every = Literal["auto"] | int
 Expected = Mapping[str, str | Iterable[str]]
 
-REPLAY_BUDGET_BYTES = 1 << 30  # TRANSITION
-
 
 @dataclass
 class Options:
@@ -74,10 +72,6 @@ class Options:
             if pattern == name or fnmatch.fnmatchcase(name, pattern):  # A name may hold brackets.
                 kinds |= declared
         return kinds
-
-    @property
-    def guards(self) -> bool:  # TRANSITION
-        return self.on_nan != "continue"
 
 
 def as_step(value: Any, subject: str) -> int:

@@ -69,6 +69,12 @@ class Core(Protocol):
         `replayer` is used for a new incident only, and after that is on disk.
         """
 
+    def foresee(self, step: Step) -> Inquiry | None:
+        """Before an update that will overwrite what a replay needs, with the readings so far. None: no replay."""
+
+    def replay_ahead(self, inquiry: Inquiry, replayer: Replayer) -> None:
+        """Runs the foreseen replay now. If the step then opens that spell, `observe` uses the result."""
+
     def await_validation(self) -> None:
         """A validation batch has run that will be observed only later. Until then the run is not called finite."""
 

@@ -57,6 +57,8 @@ class ReadingSchedule:
             self._validations += 1
             return
         self.is_harm_open, self._dense = is_harmful, max(0, self._dense - 1)
+        if not is_harmful and any(step.layout.tensors[at].role == "gradient" for at in step.bad_positions()):
+            self._dense = max(self._dense, 1)  # It is likely to come again, and a trip costs a second pass.
         if self._every or self.is_always:
             return
         if self._has_moved(step):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import functools
 import os
 import threading
 import uuid
@@ -28,7 +27,7 @@ from tb_nanplugin._watch.notes import NoteKeeper
 from tb_nanplugin._watch.numbering import StepCounter
 from tb_nanplugin._watch.options import Options
 from tb_nanplugin._watch.plain import plain_hparams
-from tb_nanplugin._watch.protocol import Replayer, TrainingSetting
+from tb_nanplugin._watch.protocol import Inquiry, Replayer, TrainingSetting
 from tb_nanplugin._watch.recording.recorder import Outcome, Recorder
 from tb_nanplugin._watch.replay.policy import ReplayPolicy, SpellInquiry
 from tb_nanplugin._watch.schedule import ReadingSchedule
@@ -70,35 +69,13 @@ class Session:
         atexit.register(self.close)
         _sessions.add(self)
 
-    # TRANSITION: from here to END
-    @property
-    def step(self) -> int:
-        return self.steps.current
-
-    @step.setter
-    def step(self, number: int) -> None:
-        self.steps.move_to(number)
-
-    @property
-    def rank(self) -> int | None:
-        return self._worker.rank
-
-    @rank.setter
-    def rank(self, rank: int | None) -> None:
-        self._worker = self._worker._replace(rank=rank)
-
-    def arms_replay(self, weight_bytes: int) -> bool:
-        return self.replays.refusal(weight_bytes) is None
-
-    # END
-
     def join(self, rank: int, ranks: int) -> None:
         self._worker = self._worker._replace(rank=rank, ranks=ranks)
 
-    def describe(self, setting: TrainingSetting | Any) -> None:  # TRANSITION: Any
+    def describe(self, setting: TrainingSetting) -> None:
         with self._recording("the run's setting could not be recorded") as recorder:
             known = recorder.writer.log.setting.values
-            given = setting_values(setting) if isinstance(setting, TrainingSetting) else plain_hparams(setting)
+            given = setting_values(setting)
             if values := {key: given[key] for key in given if given[key] not in (None, known.get(key))}:
                 recorder.add_record(model.Setting(values))
 
@@ -114,7 +91,7 @@ class Session:
         with self._recording("the variables could not be recorded", step.number) as recorder:
             self._announce(recorder, recorder.add_initial(self._with_expected(step)), None)
 
-    def observe(self, step: Step, replayer: Replayer | Any = None) -> bool:  # TRANSITION: Any
+    def observe(self, step: Step, replayer: Replayer | None = None) -> bool:
         outcome, self._has_observed = Outcome(), True
         with self._recording("a step could not be recorded", step.number) as recorder:
             self._announcer.introduce(step)
@@ -137,6 +114,17 @@ class Session:
         if step.split == "validation" and self._worker.rank is not None:
             return False
         return (outcome.harm is not None or step.update == "dropped") and self._halt(own)
+
+    def foresee(self, step: Step) -> SpellInquiry | None:
+        with self._recording("a step could not be looked at before its update") as recorder:
+            spell = recorder.foresee(self._with_expected(step)) if self.replays.wanted else None
+            if spell and self.replays.has_room_for(spell):
+                return self._inquiry(recorder, spell, recorder.judge.steps == 0)
+        return None
+
+    def replay_ahead(self, inquiry: Inquiry, replayer: Replayer) -> None:
+        assert isinstance(inquiry, SpellInquiry)
+        self.replays.replay_ahead(replayer, inquiry)
 
     def observe_logged(
         self, name: str, device: str, dtype: str, expected: int, step: int, seen: model.Measurement
@@ -245,20 +233,20 @@ class Session:
             if not is_news:
                 continue
             if replayer and self.replays.wanted and not spell.inherited:
-                inquiry = SpellInquiry(spell, functools.partial(self._standing, recorder, spell))
+                inquiry = self._inquiry(recorder, spell, recorder.judge.steps <= 1)
                 recorder.add_record(replay := self.replays.replay(replayer, inquiry))
                 if replay.outcome == "differs":
                     self.schedule.read_everything()
             with self.contained("a verdict could not be put into words"):
                 self._announcer.announce(recorder.writer.log, spell)
 
-    def _standing(
-        self, recorder: Recorder, spell: model.Spell, name: str, role: model.Role, kinds: int
-    ) -> masks.Standing:
-        judge = recorder.judge
-        known = self.options.expected_in(name) | judge.known.under_name(name, role)
-        known |= kinds if judge.held_before(spell.id, name, role) else 0
-        return masks.standing(role, kinds, known, is_first_step=judge.steps <= 1)
+    def _inquiry(self, recorder: Recorder, spell: model.Spell, is_first_step: bool) -> SpellInquiry:
+        def standing(name: str, role: model.Role, kinds: int) -> masks.Standing:
+            known = self.options.expected_in(name) | recorder.judge.known.under_name(name, role)
+            known |= kinds if recorder.judge.held_before(spell.id, name, role) else 0
+            return masks.standing(role, kinds, known, is_first_step)
+
+        return SpellInquiry(spell, standing)
 
     def _write_notes(self, step: int) -> None:
         with self._recording("the notes could not be recorded") as recorder:

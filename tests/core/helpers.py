@@ -115,6 +115,13 @@ class Training:
             self.stopped = self.session.observe(step, replay and Replayer(replay))
         return self
 
+    def foresee(self, bad, replay):
+        """Before the update of the coming step. Returns whether a replay was wanted."""
+        places = tuple(place for place in PLACES if PLACES[place][1] not in ("weight", "slot", "metric"))
+        if inquiry := self.session.foresee(self._step(places, bad, {})):
+            self.session.replay_ahead(inquiry, Replayer(replay))
+        return inquiry is not None
+
     def validate(self, batches=1, bad=None):
         for _ in range(batches):
             self.session.observe(

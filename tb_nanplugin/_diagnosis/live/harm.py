@@ -20,6 +20,7 @@ SCALER_SKIP_LIMIT = 30
 
 _NAMED_HOLDS = 8
 _NAMES_NONFINITE = re.compile(r"\b(nans?|infs?|infinite|infinity|finite)\b", re.IGNORECASE)
+_NAMES_NEGINF = re.compile(r"-inf\b", re.IGNORECASE)
 
 _Key = tuple[str, Role, str, int, Split | None]
 
@@ -114,6 +115,23 @@ class HarmJudge:
                 self._unbroken["validation"] = judgement.spell
         return judgement
 
+    def foresee(self, step: Step) -> Spell | None:
+        """The spell that a step will open if its update is applied, from its readings so far. It changes nothing."""
+        tensors, keys = step.layout.tensors, self._keys_of(step)
+        held = self._tainted_metrics.union(*(state.holds for state in self._open.values()))
+        if self._unbroken.get(step.split) in self._open or any(key[1] == "weight" for key in held):
+            return None
+        unexcused = {p: self.known.unexcused(tensors[p], kinds) for p, kinds in step.bad_positions().items()}
+        fresh = {position: kinds for position, kinds in unexcused.items() if kinds and keys[position] not in held}
+        harmed = [position for position in fresh if tensors[position].role in ("loss", *VARIABLE_ROLES)]
+        if step.update != "scaler_skipped":
+            harmed += [position for position in self._suspects(step, fresh, []) if tensors[position].role == "gradient"]
+        if not harmed:
+            return None
+        suspects = self._suspects(step, fresh, harmed)
+        draft = draft_spell(step, suspects, find_birthplace(step.layout, suspects, harmed), harmed, self._clean_step)
+        return replace(draft, id=len(self._book.spells), grave=draft.reached != ("loss",))
+
     def leap_to(self, number: int) -> None:
         """A trainer may count more than one for a step. Then no step lies between the last and this."""
         if self._clean_step is not None and not self._has_missed:
@@ -206,7 +224,9 @@ class HarmJudge:
         tensors = step.layout.tensors
         computed = [p for p, tensor in enumerate(tensors) if tensor.role in ("input", "target", "output", "gradient")]
         suspects = self._suspects(step, fresh, [])
-        bad = [p for p in computed if p in suspects and not looks_like_mask(tensors[p].role, suspects[p])]
+        spares_masks = not _NAMES_NEGINF.search(step.raised or "")
+        bad = [p for p in computed if p in suspects]
+        bad = [p for p in bad if not (spares_masks and looks_like_mask(tensors[p].role, suspects[p]))]
         if not bad or self._skips:
             return []
         last = max(bad, key=lambda position: tensors[position].order)

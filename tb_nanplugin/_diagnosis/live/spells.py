@@ -25,13 +25,17 @@ class SpellBook:
         self._by_place: dict[tuple[object, ...], list[int]] = defaultdict(list)
         self._changed: set[int] = set()
 
+    @property
+    def has_room(self) -> bool:
+        return len(self.spells) < _SPELLS_PER_STREAM
+
     def open(self, draft: Spell) -> int:
         """Gives `draft` its id, or past the limits reopens the last spell of its place."""
         tensor = draft.tensor
         earlier = self._by_place[tensor.name, tensor.role, tensor.device, draft.split, draft.grave]
         self.turned = True
         if (
-            len(self.spells) >= _SPELLS_PER_STREAM
+            not self.has_room
             and len(earlier) >= _SPELLS_PER_PLACE_BEYOND
             and draft.step >= min(self.spells[spell].step for spell in earlier)
         ):

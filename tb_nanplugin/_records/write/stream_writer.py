@@ -41,6 +41,10 @@ class StreamWriter:
         self.log.add(head)
         return tag
 
+    def add_forerunner(self, spell: model.Spell) -> None:
+        """For a spell that is about to open. A reader prefers the later record with the same id."""
+        self._put(Entry(PLUGIN, self._new_tag(), head=encode(spell)))
+
     def add_progress(self, progress: model.Progress) -> None:
         self._update(self._start_tag, progress)
         self.log.progress = progress

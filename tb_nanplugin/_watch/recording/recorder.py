@@ -112,6 +112,14 @@ class Recorder:
         self._write_what_is_due(step.split)
         return outcome
 
+    def foresee(self, step: Step) -> model.Spell | None:
+        """Harm that is certain, whatever the update does, is on disk when this returns."""
+        draft = self.judge.foresee(step)
+        if draft and draft.reached != ("gradient",) and self._book.has_room:
+            self.writer.add_forerunner(draft)
+            self._commit(durable=True)
+        return draft
+
     def miss(self, number: int) -> None:
         """A step could not be read, or not in full."""
         self.judge.miss(number)

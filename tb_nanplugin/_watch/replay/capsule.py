@@ -58,14 +58,3 @@ def _portable(value: Array) -> np.ndarray:
     if array.dtype.type.__module__ == "ml_dtypes":  # NumPy cannot load these back, and float32 holds them exactly.
         return array.astype(np.float32)
     return array.astype(bytes) if array.dtype == object else array
-
-
-def with_capsule(
-    replay: Any, session: Any, spell: Any, batch: Any, weights: Any, seeds: Any = None
-) -> Any:  # TRANSITION
-    from dataclasses import replace
-
-    if not session.options.capsule:
-        return replay
-    variables: Any = [(n, "weight", v) for n, v in weights.items()] + [(n, "seed", v) for n, v in (seeds or {}).items()]
-    return replace(replay, capsule=save_capsule(session.options.logdir, spell.step, StepContents(batch, variables)))

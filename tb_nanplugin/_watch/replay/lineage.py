@@ -96,11 +96,7 @@ class _Birth:
 class Lineage:
     """The lineage of one rerun. An adapter gets it from its `Inquiry`."""
 
-    def __init__(
-        self,
-        plumbing: Sequence[str] = (),
-        standing: Callable[[str, Role, int], Standing] = lambda name, role, kinds: "suspect",  # TRANSITION default
-    ) -> None:
+    def __init__(self, plumbing: Sequence[str], standing: Callable[[str, Role, int], Standing]) -> None:
         self._plumbing, self._standing = plumbing, standing
         self._births: list[_Birth] = []
         self._taints: dict[Hashable, Taint] = {}
@@ -117,10 +113,6 @@ class Lineage:
         if birth := self._enter(value, Site(name, PHASE_OF_ROLE[role], part=part)):
             birth.standing = self._standing(name, role, birth.measurement.counts.kinds)
             birth.deliberate = birth.standing != "suspect"
-
-    def enter(self, value: Value, site: Site, deliberate: bool = False) -> None:  # TRANSITION
-        if birth := self._enter(value, site):
-            birth.deliberate = deliberate
 
     def excuse(self, value: Value, kinds: int) -> None:
         """The user has declared these kinds of this value harmless."""

@@ -64,6 +64,7 @@ class ReplayPolicy:
         self.budget_bytes = BUDGET_BYTES
         self._options, self._voice = options, voice
         self._spent: Counter[bool] = Counter()
+        self._ahead: tuple[Spell, Replay, bool] | None = None
 
     def refusal(self, state_bytes: int, obstacle: str | None = None) -> str | None:
         if not self.wanted:
@@ -80,32 +81,38 @@ class ReplayPolicy:
     def time_limit(self) -> contextlib.AbstractContextManager[None]:
         return time_limit()
 
+    def has_room_for(self, spell: Spell) -> bool:
+        return self._spent[spell.grave] < MAX_REPLAYS
+
+    def replay_ahead(self, replayer: Replayer, inquiry: SpellInquiry) -> None:
+        """It counts toward the limit only if its spell opens."""
+        self._ahead = (inquiry.spell, *self._run(replayer, inquiry))
+
     def replay(self, replayer: Replayer, inquiry: SpellInquiry) -> Replay:
-        spell = inquiry.spell
-        if self._spent[spell.grave] >= MAX_REPLAYS:
-            reason = f"only the first {MAX_REPLAYS} incidents of an attempt are replayed"
-            return Replay("unavailable", reason, spell.id)
-        if callable(replayer):  # TRANSITION
-            try:
-                found = replayer(spell)
-            except Exception as error:
-                logger.debug("tb_nanplugin: the replay's fault in full", exc_info=True)
-                found = Replay("unavailable", describe_error(error))
-            self._spent[spell.grave] += found.outcome != "unavailable"
-            return replace(found, spell=spell.id)
-        capsule = self._capsule(replayer, spell)
+        spell, ahead, self._ahead = inquiry.spell, self._ahead, None
+        if ahead and (ahead[0].step, ahead[0].tensor.name) == (spell.step, spell.tensor.name):
+            _, result, has_run = ahead
+        elif self.has_room_for(spell):
+            result, has_run = self._run(replayer, inquiry)
+        else:
+            return Replay("unavailable", f"only the first {MAX_REPLAYS} incidents of an attempt are replayed", spell.id)
+        self._spent[spell.grave] += has_run
+        return replace(result, spell=spell.id)
+
+    def _run(self, replayer: Replayer, inquiry: SpellInquiry) -> tuple[Replay, bool]:
+        """With whether it has cost anything."""
+        capsule = self._capsule(replayer, inquiry.spell)
         try:
             with time_limit():
                 result = self._meaning(replayer.rerun(inquiry), inquiry)
-        except CannotReplayError as obstacle:  # It has cost next to nothing.
-            return Replay("unavailable", str(obstacle), spell.id, capsule=capsule)
+        except CannotReplayError as obstacle:
+            return Replay("unavailable", str(obstacle), capsule=capsule), False
         except ReplayTimeoutError as error:
             result = Replay("unavailable", str(error))
         except Exception as error:
             logger.debug("tb_nanplugin: the replay's fault in full", exc_info=True)
             result = Replay("unavailable", describe_error(error))
-        self._spent[spell.grave] += 1
-        return replace(result, spell=spell.id, capsule=capsule)
+        return replace(result, capsule=capsule), True
 
     def _capsule(self, replayer: Replayer, spell: Spell) -> str | None:
         if self.saves_capsules:

@@ -11,8 +11,9 @@ from dataclasses import replace
 import numpy as np
 
 from tb_nanplugin._records.masks import choose_pool, pack_mask, pooled_shape
-from tb_nanplugin._records.measure import element_kinds, measure
+from tb_nanplugin._records.measure import measure
 from tb_nanplugin._records.model import Measurement
+from tb_nanplugin._records.slabs import element_kinds
 
 
 def measure_sparse(values: np.ndarray, indices: np.ndarray, dense_shape: np.ndarray) -> Measurement:

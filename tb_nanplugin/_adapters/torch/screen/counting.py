@@ -10,8 +10,9 @@ import torch
 
 from tb_nanplugin._adapters.torch.tensors import local_part, to_numpy
 from tb_nanplugin._records.masks import choose_pool, pack_mask, pooled_shape
-from tb_nanplugin._records.measure import element_kinds, measure
+from tb_nanplugin._records.measure import measure
 from tb_nanplugin._records.model import Measurement
+from tb_nanplugin._records.slabs import element_kinds
 
 
 def measure_tensor(tensor: torch.Tensor) -> Measurement:

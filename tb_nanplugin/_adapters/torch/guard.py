@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Sequence
 
 import torch
@@ -11,8 +12,8 @@ from tb_nanplugin._adapters.torch.observe.variables import Variables
 from tb_nanplugin._adapters.torch.optimizers import Optimizer, updated_by
 from tb_nanplugin._adapters.torch.ranks import Ranks
 from tb_nanplugin._adapters.torch.screen.reduction import Screening
-from tb_nanplugin._adapters.torch.snapshot import Buffers, Snapshot
-from tb_nanplugin._adapters.torch.tensors import is_inexact, is_ordinary, tensors_in
+from tb_nanplugin._adapters.torch.snapshot import Buffers, UpdateCopy
+from tb_nanplugin._adapters.torch.tensors import is_inexact, is_ordinary, reducible, tensors_in
 from tb_nanplugin._records.model import VARIABLE_ROLES, Update
 from tb_nanplugin._watch.protocol import Core, describe_error
 
@@ -59,11 +60,11 @@ class UpdateGuard:
                 round_.ledger.extend(spoiled)
         return may_fail
 
-    def hold(self, round_: Round, take: Callable[[Snapshot], None]) -> None:
+    def hold(self, round_: Round, take: Callable[[UpdateCopy], None]) -> None:
         """Adds to the round's copy of what its update changes."""
         if not self._can_copy:
             return
-        copy = round_.protection.copy or Snapshot(self._spare)
+        copy = round_.protection.copy or UpdateCopy(self._spare)
         try:
             take(copy)
             round_.protect(copy)
@@ -136,10 +137,20 @@ def _may_have_updated(round_: Round) -> bool:
 
 def _restore_attributes(round_: Round) -> None:
     """Such as an RNN's hidden state. A sound one stays, since others that are no tensors may have changed with it."""
-    for call in reversed([call for part in round_.micro_batches for call in part.calls]):
-        for module, before in call.attributes.items():
-            own = vars(module)
-            for key in [key for key, value in before.items() if own.get(key, value) is not value]:
-                tensors = [tensor for tensor in tensors_in(own[key]) if is_ordinary(tensor) and is_inexact(tensor)]
-                if not all(bool((tensor.real.float() < torch.inf).all()) for tensor in tensors):
-                    own[key] = before[key]
+    calls = [call for part in round_.micro_batches for call in part.calls]
+    for saved in (call.attributes for call in reversed(calls) if call.attributes):
+        for own, before in zip(saved.namespaces, saved.bindings, strict=True):
+            for key, value in before.items():
+                if own.get(key, value) is not value and _is_spoiled(own[key]):
+                    own[key] = value
+        for root, cells in saved.cells:
+            if _is_spoiled(root.namespace.get(root.key)):
+                for cell in cells:
+                    cell.undo_change()
+
+
+def _is_spoiled(value: object) -> bool:
+    """-Inf does not count: it is a mask that has been cached."""
+    tensors = tensors_in(list(value) if isinstance(value, deque) else value)
+    parts = (reducible(tensor.detach()) for tensor in tensors if is_ordinary(tensor) and is_inexact(tensor))
+    return not all(part.max() < torch.inf for part in parts if part.numel())

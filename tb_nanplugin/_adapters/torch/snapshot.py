@@ -15,8 +15,8 @@ Buffers = dict[int, torch.Tensor]
 """By the id of the tensor that each is a copy of."""
 
 
-class Snapshot:
-    """A snapshot has each tensor as it was when it was first held. It fills the `spare` buffers of an earlier one."""
+class UpdateCopy:
+    """The copy has each tensor as it was when it was first held. It fills the `spare` buffers of an earlier one."""
 
     def __init__(self, spare: Buffers) -> None:
         self.buffers: Buffers = {}

@@ -1,11 +1,10 @@
 """Finds the Parameters that `forward` itself writes, such as a codebook's running mean. They are state.
 
-A write through `.data` leaves no mark, so the values are compared: around a module's calls number 1, 2, 4, 8 and so on.
+A write through `.data` leaves no mark, so the values are compared, around the passes that attributes are learnt from.
 """
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import NamedTuple
 
 import torch
@@ -33,13 +32,11 @@ class ForwardWrites:
 
     def __init__(self, inventory: Inventory) -> None:
         self._inventory = inventory
-        self._calls: Counter[tuple[int, bool]] = Counter()
         self._before: dict[str, _Before] = {}
 
-    def before_pass(self, module: nn.Module) -> None:
+    def before_pass(self) -> None:
         self._before = {}
-        calls = self._calls[id(module), module.training] = self._calls[id(module), module.training] + 1
-        if calls & (calls - 1) or self._inventory.sharded:
+        if self._inventory.sharded:
             return
         budget, claimed = _COMPARED_BYTES, self._inventory.claimed_weights()
         for name, tensor in sorted(self._candidates().items(), key=lambda named: named[1].numel()):

@@ -12,6 +12,7 @@ import os
 import sys
 import threading
 import warnings
+import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, Protocol
@@ -76,7 +77,7 @@ class Hooks:
         self.attention = attention or Attention(core)
         self.safely = self.attention.safely
         self._core, self._listener, self._admits = core, listener, admits
-        self._owner = (os.getpid(), threading.get_ident())
+        self._thread = threading.get_ident()
         self._stack: list[tuple[nn.Module, RemovableHandle | None]] = []
         self._outside = True
         self._outermost: FrameType | None = None
@@ -91,6 +92,7 @@ class Hooks:
         warnings.filterwarnings("ignore", _GLOBAL_HOOK_WARNING)
         self._filter = warnings.filters[0]
         probes.receivers.append(self.probe)
+        _installed.add(self)
         self.resume()
 
     def pause(self) -> None:
@@ -127,7 +129,14 @@ class Hooks:
 
     @property
     def listens(self) -> bool:
-        return not self.attention.is_deaf and threading.get_ident() == self._owner[1] and bool(self._handles)
+        return not self.attention.is_deaf and threading.get_ident() == self._thread and bool(self._handles)
+
+    def is_capturing(self) -> bool:
+        """While a CUDA graph is captured nothing may be brought to the host, and its replays call no hook."""
+        if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+            return False
+        self._core.narrow("a CUDA graph is captured, and what runs in it is not watched. To watch it, run it eagerly")
+        return True
 
     @internals.never_compile_alone
     def _enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
@@ -150,7 +159,7 @@ class Hooks:
         raise_before_module(module, args)
 
     def _begin(self, module: nn.Module, args: tuple[Any, ...], caller: FrameType) -> bool:
-        if os.getpid() != self._owner[0] or _is_tracing() or not self._admits(module):
+        if _is_tracing() or self.is_capturing() or not self._admits(module):
             return False
         self.pause()
         try:
@@ -204,7 +213,7 @@ class Hooks:
             return value
         if not self.listens:
             return None
-        if internals.is_transforming():
+        if internals.is_transforming() or self.is_capturing():
             return value
         was_on = self._lifted_from_below is None
         self.pause()
@@ -213,6 +222,19 @@ class Hooks:
         if was_on:
             self.resume()
         return value
+
+
+_installed: weakref.WeakSet[Hooks] = weakref.WeakSet()
+
+
+def _leave_forked_child() -> None:
+    """A loader's worker runs as if unwatched."""
+    for hooks in list(_installed):
+        hooks.remove()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_forked_child)
 
 
 class _OutsideMode(TorchFunctionMode):
@@ -226,7 +248,7 @@ class _OutsideMode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling() or func in _FREQUENT or not self._hooks.listens or _is_tracing():
             return func(*args, **(kwargs or {}))
-        if internals.is_transforming():
+        if internals.is_transforming() or self._hooks.is_capturing():
             return func(*args, **(kwargs or {}))
         self._hooks.drain()
         return self._run_op(func, args, kwargs or {}, sys._getframe(1))

@@ -17,11 +17,13 @@ from tb_nanplugin._adapters.torch.observe.forward_writes import ForwardWrites
 from tb_nanplugin._adapters.torch.observe.gradients import GradientHooks
 from tb_nanplugin._adapters.torch.observe.loop import Loop
 from tb_nanplugin._adapters.torch.observe.round import Round
+from tb_nanplugin._adapters.torch.replay.attributes import AttributeKeeper
 from tb_nanplugin._adapters.torch.replay.tape import Given, TapedCall
 from tb_nanplugin._adapters.torch.screen.reduction import PROBE, Clamp, Place, Screening
 from tb_nanplugin._adapters.torch.tensors import REDUCIBLE, tensors_in
 from tb_nanplugin._watch.protocol import Core
 
+_UNSAVED = "what `forward` changes in the model could not be saved for a replay"
 _MAX_OUTPUTS = 16
 """Of one call: a model may return every layer's cache."""
 _CLAMPS = frozenset((nn.ReLU, nn.ReLU6, nn.Hardtanh, nn.Flatten))
@@ -33,7 +35,7 @@ class PassReader:
 
     def __init__(self, core: Core, inventory: Inventory, loop: Loop, gradients: GradientHooks) -> None:
         self._core, self._inventory, self._loop, self._gradients = core, inventory, loop, gradients
-        self._forward_writes = ForwardWrites(inventory)
+        self._attributes, self._forward_writes = AttributeKeeper(), ForwardWrites(inventory)
         self._round: Round | None = None
         self._call: TapedCall | None = None
         self._strangers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -52,6 +54,7 @@ class PassReader:
         elif round_ := self._loop.round_of(tensors) or self._round_of_weights(tensors):
             # A criterion, say. It is taped like an op.
             self._round, self._call = round_, round_.tape.begin(module, args, kwargs, caller, random=True)
+            self._save_attributes(self._call, module)
         elif not (module.training and torch.is_grad_enabled()) and next(module.parameters(), None) is not None:
             self._core.narrow(
                 f"the loop evaluates a {type(unwrap(module)).__name__} that was not given to watch, so no NaN in it is "
@@ -73,8 +76,22 @@ class PassReader:
                 where = place(name, "output", "forward") if given.hides_graph else place(name, "input", "input")
                 round_.ledger.add(round_.screen.read(where, given.tensor, stays=given.is_copy))
                 part.add_input(() if tensor.is_nested else tensor.shape)
-        with self._core.contained("a Parameter that `forward` writes may be taken for a weight"):
-            self._forward_writes.before_pass(module)
+        self._save_attributes(self._call, module)
+
+    def _save_attributes(self, call: TapedCall, module: nn.Module, learns: bool = True) -> None:
+        with self._core.contained(_UNSAVED):
+            call.attributes = self._attributes.before_pass(module, learns)
+            if call.is_pass and self._attributes.is_learning:
+                self._forward_writes.before_pass()
+
+    def _learn_from_pass(self, round_: Round, call: TapedCall) -> None:
+        if self._attributes.is_learning:
+            with self._core.contained(_UNSAVED):
+                self._attributes.after_pass()
+                if found := self._forward_writes.after_pass():
+                    round_.keep_state(found)
+                if call.attributes and call.attributes.streams:
+                    self._core.schedule.read_everything()
 
     def _read_transformed(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         """Under `torch.func` only the inputs can be had. The gradients are read when the optimizer gets them."""
@@ -100,8 +117,6 @@ class PassReader:
             self._clamped = (module, known) if known and known.dtype in REDUCIBLE else None
         if module in self._inventory.time_major and args and isinstance(args[0], torch.Tensor):
             self._round.micro_batches[-1].meet_time_major(() if args[0].is_nested else args[0].shape)
-        if (self._round.tape.copies or self._core.guard.is_on) and module not in self._call.attributes:
-            self._call.attributes[module] = vars(module).copy()
         if self._call.is_pass and internals.is_compiled(module):
             self._round.micro_batches[-1].is_compiled = True
             self._compiled_unheard |= any(True for _ in unwrap(module).children())
@@ -139,11 +154,9 @@ class PassReader:
             )
         if round_ is not None and call is not None:
             round_.tape.end(call, output)
+            self._learn_from_pass(round_, call)
             if call.is_pass:
                 round_.end_pass(self._latest)
-                with self._core.contained("a Parameter that `forward` writes may be taken for a weight"):
-                    if found := self._forward_writes.after_pass():
-                        round_.keep_state(found)
                 self._loop.note_result(round_)
             for tensor in tensors_in(output):
                 if not tensor.ndim:

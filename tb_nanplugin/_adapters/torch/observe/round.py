@@ -15,7 +15,7 @@ from tb_nanplugin._adapters.torch.observe.micro_batches import MicroBatch
 from tb_nanplugin._adapters.torch.replay.tape import Given, Result, Tape, TapedCall, ancestors
 from tb_nanplugin._adapters.torch.screen.ledger import Ledger
 from tb_nanplugin._adapters.torch.screen.reduction import Screen, Screening
-from tb_nanplugin._adapters.torch.snapshot import Snapshot
+from tb_nanplugin._adapters.torch.snapshot import UpdateCopy
 
 TARGET = place("target", "target", "input")
 
@@ -97,7 +97,7 @@ class Protection:
     """The step must not take effect."""
     is_received: bool = False
     """The harm came from another rank."""
-    copy: Snapshot | None = None
+    copy: UpdateCopy | None = None
     """Of what the update changes."""
     left: Sequence[Screening] | None = None
     """The variables as they were read after the undo."""
@@ -246,7 +246,7 @@ class Round:
     def keep_weights(self, copies: dict[int, torch.Tensor]) -> None:
         self.kept = replace(self.kept, weights=copies | self.kept.weights)
 
-    def protect(self, copy: Snapshot | None) -> None:
+    def protect(self, copy: UpdateCopy | None) -> None:
         self.protection = replace(self.protection, copy=copy)
 
     def drop(self, is_received: bool) -> None:

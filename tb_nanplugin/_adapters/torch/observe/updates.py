@@ -138,7 +138,7 @@ class OptimizerHooks:
             self._own_handles[optimizer] = optimizer.register_step_pre_hook(self._own_hook)
 
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self._hooks.listens or internals.is_nested_step():
+        if not self._hooks.listens or self._hooks.is_capturing() or internals.is_nested_step():
             return None
         self._hidden.reveal()  # The last update may have ended in an exception.
         self._pause()

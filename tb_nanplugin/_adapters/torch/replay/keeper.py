@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 import torch
 
@@ -49,6 +49,10 @@ class ReplayKeeper:
         elif self.is_armed or self._core.guard.is_on:
             with self._copying(round_, "the buffers"):
                 round_.keep_state(self._variables.copy_state())
+
+    def is_last_step(self, rounds: Sequence[Round]) -> bool:
+        """Then a replay cannot change what comes after it."""
+        return bool(rounds[-1].crash) or (self._core.guard.halts and any(r.protection.is_dropped for r in rounds))
 
     def enter_compiled_step(self) -> None:
         self._is_compiled_whole = True

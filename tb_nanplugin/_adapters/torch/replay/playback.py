@@ -12,6 +12,7 @@ from torch import nn
 from tb_nanplugin._adapters.torch.names import Inventory, unwrap
 from tb_nanplugin._adapters.torch.observe.round import Crash, Objective
 from tb_nanplugin._adapters.torch.replay import sandbox
+from tb_nanplugin._adapters.torch.replay.cells import Cell
 from tb_nanplugin._adapters.torch.replay.objects import copy_object, is_plain_object
 from tb_nanplugin._adapters.torch.replay.tape import Given, Result, TapedCall, ancestors
 from tb_nanplugin._adapters.torch.replay.tracer import HarmFoundError, OpTracer
@@ -37,6 +38,7 @@ class Playback:
     ) -> None:
         self._inventory, self._inquiry, self._calls, self._values = inventory, inquiry, calls, values
         self._accelerators = accelerators
+        self.met_unsaved_state = False
         self._variables: list[tuple[Role, str, torch.Tensor]] = [("weight", *named) for named in inventory.weights()]
         self._variables += [("state", *named) for named in inventory.state()]
         self._tracer = OpTracer(inquiry, self._owner)
@@ -50,7 +52,7 @@ class Playback:
         if any(isinstance(module, torch.jit.ScriptModule) and module.state_dict() for module in modules):
             raise CannotReplayError("a TorchScript module cannot be run on a copy of its weights")
         with (
-            sandbox.undisturbed(modules, self._accelerators),
+            sandbox.undisturbed(modules, self._accelerators) as cells,
             sandbox.stand_ins(modules, self._values) as self._stand_ins,
             self._tracer.tracing(),
         ):
@@ -71,15 +73,23 @@ class Playback:
                 replay = self._tracer.blame(self._tracer.latest_bad)
             else:
                 replay = self._tracer.blame(self._results[self._calls[-1]])
+            with self._tracer.looking():
+                self.met_unsaved_state = replay is None and self._has_changed_unsaved(cells)
         return None if replay is None or replay.name == _UNSEEN else replay
+
+    def _has_changed_unsaved(self, cells: list[Cell]) -> bool:
+        attributes = [call.attributes for call in self._calls if call.attributes]
+        saved = {id(cell.live) for each in attributes for _, own in each.cells for cell in own}
+        return any(id(cell.live) not in saved and cell.has_changed() for cell in cells)
 
     def _run_forward(self) -> None:
         before_passes = set(ancestors(call for call in self._calls if call.is_pass))
         for call in self._calls:
             args, kwargs = map_leaves(call.arguments, self._argument)
             self._tracer.outer = Site("loss", "forward" if call in before_passes else "loss", frames=call.frames)
-            for module, attributes in call.attributes.items():
-                sandbox.set_attributes(module, attributes)
+            if call.attributes:
+                with self._tracer.looking():
+                    call.attributes.put_back()
             target = unwrap(call.target) if isinstance(call.target, nn.Module) else call.target
             if target is torch.autograd.grad:
                 kwargs["retain_graph"] = True

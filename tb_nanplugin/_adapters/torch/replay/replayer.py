@@ -37,11 +37,16 @@ class StepReplayer:
         if inquiry.spell.tensor.role == "gradient" and inquiry.spell.tensor.phase == "update":
             raise CannotReplayError("the gradient went bad between the backward pass and the update")
         calls, values = self._recipe(index, objective)
+        streams = [call.attributes for call in calls if call.attributes and call.attributes.streams]
+        if streams and (not self._keeper.is_last_step(self._rounds) or any(each.takes_from_queue for each in streams)):
+            raise CannotReplayError("`forward` takes from an iterator or a queue, which cannot be put back")
         spoiled_state = {where.name for where in self._spoiled if where.role == "state"}
         playback = Playback(self._inventory, inquiry, calls, values, self._keeper.accelerators)
         with self._attention.deafened():
             birth = playback.find(objective, round_.crash, spoiled_state)
         compiled = any(part.is_compiled for part in round_.micro_batches)
+        if streams or playback.met_unsaved_state:
+            return Rerun(birth, "`forward` changes state that was not saved", compiled)
         return Rerun(birth, self._doubt(round_, calls, inquiry.spell), compiled)
 
     def contents(self, spell: Spell) -> StepContents:

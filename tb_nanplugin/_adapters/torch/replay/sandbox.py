@@ -4,43 +4,36 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import nn
 
 from tb_nanplugin._adapters.torch import internals
 from tb_nanplugin._adapters.torch.replay.ambient import RandomState
+from tb_nanplugin._adapters.torch.replay.attributes import all_cells
+from tb_nanplugin._adapters.torch.replay.cells import Cell
 from tb_nanplugin._adapters.torch.tensors import is_packed
 
 
 @contextlib.contextmanager
-def undisturbed(modules: Iterable[nn.Module], accelerators: Sequence[torch.device]) -> Iterator[None]:
-    """Op by op inside, and afterwards the modules' attributes and the random generators are as they were."""
+def undisturbed(modules: Iterable[nn.Module], accelerators: Sequence[torch.device]) -> Iterator[list[Cell]]:
+    """Op by op inside, and afterwards the modules' attributes and the random generators are as they were.
+
+    Yields all that the attributes lead to, which tells what a rerun has changed.
+    """
     random_state = RandomState(accelerators)
     attributes = {module: vars(module).copy() for module in modules}
+    cells = [cell for _, own in all_cells(attributes) for cell in own]
     try:
-        for module, own in attributes.items():
-            set_attributes(module, own)
         with torch.inference_mode(False), torch.compiler.set_stance("force_eager"):
-            yield
+            yield cells
     finally:
         for module, own in attributes.items():
             vars(module).clear()
             vars(module).update(own)
+        for cell in cells:
+            cell.undo_change()
         random_state.restore()
-
-
-def set_attributes(module: nn.Module, attributes: Mapping[str, Any]) -> None:
-    """To copies, as far as a forward pass may add to them or write to them."""
-    own = vars(module)
-    for key, value in attributes.items():
-        if key == "training" or key not in internals.MODULE_REGISTRIES:
-            if type(value) in (list, dict, set):
-                value = value.copy()
-            elif type(value) is torch.Tensor and not value.requires_grad:
-                value = value.clone()
-            own[key] = value
 
 
 @contextlib.contextmanager

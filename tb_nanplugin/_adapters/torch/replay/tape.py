@@ -6,15 +6,15 @@ import contextlib
 import os
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any, Literal
 
 import torch
-from torch import nn
 
 from tb_nanplugin._adapters.torch import internals
 from tb_nanplugin._adapters.torch.replay.ambient import Ambient
+from tb_nanplugin._adapters.torch.replay.attributes import SavedAttributes
 from tb_nanplugin._adapters.torch.replay.objects import copy_object, is_plain_object
 from tb_nanplugin._adapters.torch.tensors import is_inexact, map_leaves, stored_bytes, tensors_in
 from tb_nanplugin._watch.replay.source import Frame
@@ -74,8 +74,8 @@ class TapedCall:
     in_place: bool = False
     returns_argument: bool = False
     """Its result is its first argument, as with `x[0] = y`."""
-    attributes: dict[nn.Module, dict[str, Any]] = field(default_factory=dict)
-    """Of each module that ran, as they were before it did."""
+    attributes: SavedAttributes | None = None
+    """Of a module, as they were before it ran."""
 
     @property
     def is_pass(self) -> bool:

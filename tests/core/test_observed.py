@@ -199,7 +199,7 @@ def test_a_limit_of_the_watching_is_in_the_records(tmp_path):
         ({"x": NAN, "dense": NAN}, "ValueError: found tensor([nan])", "failed"),
         ({"x": NAN, "dense": NAN}, "KeyError: 'labels'", "benign"),
         ({"head": -INF}, "ValueError: found tensor([nan])", "benign"),
-        ({"x": -INF, "dense": -INF}, "InvalidArgumentError: Tensor had -Inf values", "failed"),
+        ({"x": -INF}, "InvalidArgumentError: Tensor had -Inf values", "failed"),
     ],
 )
 def test_an_exception_is_harm_if_a_bad_value_led_up_to_it(tmp_path, bad, error, status):

@@ -29,6 +29,12 @@ Update = Literal[
     "scaler_skipped",  # by a loss scaler
     "dropped",  # by `on_nan`
 ]
+AxisKind = Literal[
+    "member",  # of a `vmap`
+    "turn",  # of a `scan`'s stacked inputs or results
+    "row",
+    "other",
+]
 Ending = Literal["closed", "stopped", "raised", "interrupted"]
 Scalar = str | int | float | bool | None
 
@@ -189,10 +195,10 @@ class BatchPart:
     """For each of its rows, the index in the user's array, where that is known."""
     shuffled: bool = False
     """The framework chose the examples, so a row says nothing of the user's array."""
-    leading_axes: tuple[Literal["member", "turn"], ...] = ()
-    """The axes before the rows: of a `vmap`, or of a `scan`'s stacked inputs or results."""
+    leading_axes: tuple[AxisKind, ...] = ()
+    """What the first axes are. The rows follow them, unless "row" is among them."""
     turn: int | None = None
-    """Of the `scan` over batches in which the tensor was computed, from 0."""
+    """Of the `scan` over batches in which the tensor was computed, from 0. Nested ones are counted through."""
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,8 @@ class Step:
     """The exception that ended the step before its time, as `describe_error` gives it."""
     part: Callable[[int], BatchPart | None] = lambda position: None
     """The part of the batch behind a bad tensor. Called like `measure`."""
+    turn: Callable[[int], float] = lambda position: 0
+    """Where a `scan` makes several updates in one step: how far into them a tensor first was bad. Lower is earlier."""
     is_constant: Callable[[int], bool] = lambda position: False
     """Whether a variable is known not to be written by the step. Asked only of those that began with a NaN."""
 

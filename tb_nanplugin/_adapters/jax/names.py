@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -50,6 +51,8 @@ class Ports:
     has_layers: bool = False
     """The step's layers open a `LAYER_SCOPE`, and what lies outside them all is the loss."""
 
+    sparse: set[int] = field(default_factory=set)
+    """The arguments that are the elements or the indices of a sparse array."""
     going_on: set[int] = field(default_factory=set)
     """The state that moves on even in a dropped step, such as a seed or a loss scale."""
     stand_ins: dict[int, int] = field(default_factory=dict)
@@ -87,6 +90,8 @@ class Argument(NamedTuple):
     """The flat index of its first leaf."""
     leaves: list[Leaf]
     rebuild: Callable[[Sequence[Any]], Any]
+    sparse: Sequence[int]
+    """The flat indices of the leaves that make up sparse arrays."""
 
 
 def parse_state(state: Any) -> StatePairs:
@@ -125,7 +130,8 @@ def list_arguments(
     given += [(names.index(name) if name in names else None, name, kwargs[name]) for name in sorted(kwargs)]
     arguments, first = [], 0
     for position, name, value in given:
-        arguments.append(Argument(position, name, first, leaves_of(value, counts), rebuilder(value, counts)))
+        sparse = [first + index for index, is_sparse in enumerate(_sparseness(value, counts)) if is_sparse]
+        arguments.append(Argument(position, name, first, leaves_of(value, counts), rebuilder(value, counts), sparse))
         first += len(arguments[-1].leaves)
     return arguments
 
@@ -148,6 +154,7 @@ def find_ports(
     """Takes the declared state, and each other argument that comes back in the same form and by a likely way."""
     inputs = ["/".join((argument.name, *leaf.keys)) for argument in arguments for leaf in argument.leaves]
     ports = Ports(inputs, [_result_name(leaf.keys) for leaf in results], len(inputs))
+    ports.sparse = {index for argument in arguments for index in argument.sparse}
     subtrees = _subtrees(results)
     found: dict[int, tuple[Argument, list[int]]] = {}
 
@@ -172,6 +179,14 @@ def find_ports(
 
     ports.state_of = state_of
     return ports
+
+
+def _sparseness(tree: Any, counts: Callable[[Any], bool]) -> list[bool]:
+    """For each leaf that counts, whether it is part of a sparse array. Empty if the program has no such arrays."""
+    if (sparse := sys.modules.get("jax.experimental.sparse")) is None:
+        return []
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, sparse.JAXSparse))
+    return [isinstance(node, sparse.JAXSparse) for node in nodes for leaf in jax.tree.leaves(node) if counts(leaf)]
 
 
 def _result_name(keys: Keys) -> str:

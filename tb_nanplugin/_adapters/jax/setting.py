@@ -30,17 +30,14 @@ def describe_program(program: Program, leaves: Sequence[Any]) -> TrainingSetting
         for name, leaf in zip(plan.ports.inputs, leaves, strict=False)
         if name.endswith(("hyperparams/learning_rate", "hyperparams/eps")) and np.size(leaf) == 1
     }
-    shapes = [
-        (plan.graph.avals[plan.graph.inputs[i]].shape, program.placement.local_shape(i)) for i in plan.ports.batch
-    ]
-    replicas = max((whole[0] // part[0] for whole, part in shapes if whole and part[0]), default=1)
+    rows, replicas = program.batch_axes.division()
     return TrainingSetting(
         framework="jax",
         device_kind=devices[0].platform.upper() if devices[0].platform == "cpu" else devices[0].device_kind,
         driver=None if devices[0].platform == "cpu" else " ".join(devices[0].client.platform_version.split()),
         devices=len(devices),
         replicas=replicas,
-        rows_per_replica=program.batch_size,
+        rows_per_replica=rows,
         dtype_policy=_dtype_policy(program),
         compiled=program.is_compiled,
         optimizer=next((name for needed, name in _OPTIMIZERS_BY_SLOTS if needed <= slots), None),

@@ -6,15 +6,15 @@ from collections.abc import Collection, Mapping
 
 from tb_nanplugin._diagnosis.live.masks import looks_like_mask
 from tb_nanplugin._records.kinds import NEGINF
-from tb_nanplugin._records.step import Layout
+from tb_nanplugin._records.step import Layout, Step
 
 
-def find_birthplace(layout: Layout, suspects: Mapping[int, int], harmed: Collection[int]) -> list[int]:
+def find_birthplace(step: Step, suspects: Mapping[int, int], harmed: Collection[int]) -> list[int]:
     """The earliest suspect that leads to a harmed position, and those that tie with it on other devices.
 
     `suspects` maps positions to kinds. It holds the harmed ones, and none that is known to be harmless.
     """
-    tensors = layout.tensors
+    layout, tensors = step.layout, step.layout.tensors
     feeds = layout.feeds() if layout.feeds else {}
     guessed = [position for position in suspects if _may_reach_harm(layout, suspects, position)]
     guessed.sort(key=lambda position: -tensors[position].order)
@@ -30,7 +30,7 @@ def find_birthplace(layout: Layout, suspects: Mapping[int, int], harmed: Collect
         frontier += sources - reached
         reached |= sources
 
-    first = min(reached, key=lambda position: (tensors[position].order, position))
+    first = min(reached, key=lambda position: (step.turn(position), tensors[position].order, position))
     place = (tensors[first].name, tensors[first].role, tensors[first].occurrence)
     return [p for p in sorted(reached) if (tensors[p].name, tensors[p].role, tensors[p].occurrence) == place]
 

@@ -273,7 +273,7 @@ class HarmJudge:
         tensors = step.layout.tensors
         gradients = [position for position in fresh if tensors[position].role == "gradient"]
         if gradients and self._skips and self._first_skip is None:
-            ties = find_birthplace(step.layout, self._suspects(step, fresh, gradients), gradients)
+            ties = find_birthplace(step, self._suspects(step, fresh, gradients), gradients)
             self._first_skip = draft_spell(step, fresh, ties, gradients, self._clean_step)
         for position, kinds in fresh.items():
             tensor = tensors[position]
@@ -305,7 +305,7 @@ class HarmJudge:
             spell = self._unbroken[step.split]
         if spell is None:
             suspects = self._suspects(step, fresh, harmed)
-            ties = find_birthplace(step.layout, suspects, harmed)
+            ties = find_birthplace(step, suspects, harmed)
             spell = self._spell_at(tensors[ties[0]], step)
         if spell is None:
             draft = draft_spell(step, suspects, ties, harmed, self._clean_step)

@@ -44,7 +44,7 @@ def find_samples(episode: Episode) -> Samples:
     spell, replay = episode.spell, episode.replay
     part = spell.part or BatchPart(spell.batch_size)
     watched = Samples(part, turn=part.turn)
-    if spell.tensor.role in _BATCHED_ROLES:
+    if spell.tensor.role in _BATCHED_ROLES or part.leading_axes:
         watched = _locate(spell.measurement or (replay.watched_measurement if replay else None), part)
     if replay is None or replay.measurement is None:
         return watched
@@ -76,19 +76,26 @@ def blamed_cells(measurement: Measurement | None) -> np.ndarray | None:
 
 def _locate(measurement: Measurement | None, part: BatchPart) -> Samples:
     """The first member and turn that are bad, and the bad rows within them."""
-    cells, leading = blamed_cells(measurement), {"turn": part.turn}
-    if cells is None or measurement is None or measurement.mask is None:
-        return Samples(part, turn=part.turn)
+    cells, member, turn = blamed_cells(measurement), None, part.turn
+    if cells is None or measurement is None or measurement.mask is None or not cells.any():
+        return Samples(part, turn=turn)
+    axes = part.leading_axes if "row" in part.leading_axes else (*part.leading_axes, "row")
     is_exact = [pool == 1 for pool in measurement.mask.pool]
-    for axis, name in enumerate(part.leading_axes):
-        if not (is_exact[axis : axis + 1] == [True] and cells.any()):
-            return Samples(part, None, leading.get("member"), leading["turn"])
-        index = int(np.nonzero(np.atleast_1d(cells))[0].min())
-        leading[name], cells = index if leading.get(name) is None else leading[name], cells[index]
-    axis, rows = len(part.leading_axes), None
+    for axis, kind in enumerate(axes):
+        if kind not in ("member", "turn"):
+            continue
+        if is_exact[axis : axis + 1] != [True]:
+            return Samples(part, None, member, None if "turn" in axes[axis:] else turn)
+        index = int(np.nonzero(cells)[axis].min())
+        cells = cells.take([index], axis)
+        if kind == "member":  # Nested ones are counted through, as turns are.
+            member = (member or 0) * measurement.shape[axis] + index
+        else:
+            turn = (turn or 0) * measurement.shape[axis] + index
+    axis, rows = axes.index("row"), None
     if measurement.shape[axis : axis + 1] == (part.rows,) and is_exact[axis]:
-        rows = np.unique(np.nonzero(cells)[0]).tolist()
-    return Samples(part, rows, leading.get("member"), leading["turn"])
+        rows = np.unique(np.nonzero(cells)[axis]).tolist()
+    return Samples(part, rows, member, turn)
 
 
 def sample_facts(samples: Samples, origin: Origin, notes: Notes | None) -> Iterator[str]:
@@ -105,13 +112,14 @@ def sample_facts(samples: Samples, origin: Origin, notes: Notes | None) -> Itera
         if number is not None
     ]
     is_share = part.micro_batch is None and part.whole_rows not in (None, part.rows)
-    place = ", ".join(within) or (f"the part of {batch} on {origin.device}" if is_share else batch)
+    whole = ", ".join(within) or batch
+    place = f"the part of {whole} on {origin.device}" if is_share else whole
     if rows and 1 < len(rows) == part.rows:
         yield f"every row of {place} is affected"
     elif rows:
         where = f"{_numbered('row', rows)} of {place}"
         if samples.batch_rows and is_share:
-            where = f"{_numbered('row', samples.batch_rows)} of {batch} ({_numbered('row', rows)} on {origin.device})"
+            where = f"{_numbered('row', samples.batch_rows)} of {whole} ({_numbered('row', rows)} on {origin.device})"
         elif samples.batch_rows and part.micro_batch is not None:
             where += f" ({_numbered('row', samples.batch_rows)} of the whole batch)"
         if samples.examples:

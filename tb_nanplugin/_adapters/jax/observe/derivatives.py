@@ -6,12 +6,13 @@ from collections import deque
 from collections.abc import Collection
 
 from tb_nanplugin._adapters.jax.internals import call_site_of
-from tb_nanplugin._adapters.jax.observe.graph import Graph
+from tb_nanplugin._adapters.jax.observe.graph import Graph, Node
 from tb_nanplugin._adapters.jax.observe.marks import is_inexact
 
 # Their derivatives are no ops, so they leave no trace in the backward pass.
 _TRACELESS = {"add", "sub", "convert_element_type", "name", "pvary", "psum", "psum_invariant"}
-_AVERAGING = _TRACELESS | {"div", "mul", "reduce_sum", "broadcast_in_dim", "reshape", "squeeze", "copy", "reshard"}
+_MOVING = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "copy", "reshard"}
+_AVERAGING = _TRACELESS | _MOVING | {"div", "mul", "reduce_sum"}
 
 
 class Derivatives:
@@ -31,6 +32,9 @@ class Derivatives:
         self.averaged_losses = graph.descendants(
             self.losses, lambda value: graph.op(value) in _AVERAGING or graph.is_passed_on(value)
         )
+        makers = (graph.makers[value] for value in self.gradients)
+        self.training_scans = {each for maker in makers if maker for each in maker.callers if each.op == "scan"}
+        """Those that take a gradient in each turn. A scan inside the model lies inside the gradient instead."""
         inside = [value for value in range(len(graph)) if graph.is_differentiated(value)]
         self.forward = graph.descendants(inside)
         """All that depends on the differentiated function."""
@@ -41,6 +45,11 @@ class Derivatives:
 
     def is_used(self, value: int) -> bool:
         return value in self._outputs or bool(self._graph.children[value])
+
+    def scans_around(self, value: int) -> list[Node]:
+        """The training scans in which it is computed, from the inside out."""
+        maker = self._graph.makers[value]
+        return [each for each in maker.callers if each in self.training_scans] if maker else []
 
     def weight_of(self, gradient: int, weights: Collection[int]) -> int | None:
         """The nearest of these results that the gradient reaches element by element, and not by way of a norm."""
@@ -69,8 +78,8 @@ class Derivatives:
     def _is_loss(self, value: int) -> bool:
         """An auxiliary result leaves the differentiated function too, but the backward pass never visits it."""
         graph = self._graph
-        batched = "vmap" in str((maker := graph.makers[value]) and maker.eqn.source_info.name_stack)
-        if graph.is_transposed(value) or graph.avals[value].ndim > batched:
+        maker = graph.makers[value]
+        if maker is None or maker.transposed or graph.avals[value].ndim > maker.vmaps:
             return False
         terms = graph.ancestors([value], self._is_traceless) if self._is_traceless(value) else set()
         makers = [graph.makers[source] for source in {value}.union(*(graph.parents[term] for term in terms))]

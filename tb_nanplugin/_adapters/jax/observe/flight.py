@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import jax
 import numpy as np
 
 from tb_nanplugin._adapters.jax.internals import Array
+from tb_nanplugin._adapters.jax.observe.graph import Node
 from tb_nanplugin._adapters.jax.observe.placement import on_host, shards_of
 from tb_nanplugin._adapters.jax.observe.plan import Tap
 from tb_nanplugin._adapters.jax.observe.program import DROPPED, LEFT, READINGS, Program
 from tb_nanplugin._adapters.jax.replay.replayer import Retrace, StepReplayer
 from tb_nanplugin._adapters.jax.replay.tape import Recording
-from tb_nanplugin._adapters.jax.screen.reduction import KINDS, MAGNITUDE
+from tb_nanplugin._adapters.jax.screen.reduction import KINDS, MAGNITUDE, TURN
 from tb_nanplugin._records.measure import measure
 from tb_nanplugin._records.model import VARIABLE_ROLES, BatchPart, Measurement, Update
-from tb_nanplugin._records.step import Step
+from tb_nanplugin._records.step import Layout, Step
 
 _SMALL_RESULT = 1 << 16
 
@@ -37,17 +40,17 @@ class Standstill:
 
     def __init__(self) -> None:
         self._before: dict[tuple[str, str], float] = {}
-        self._pending: dict[object, Step] = {}
+        self._pending: dict[Layout, np.ndarray] = {}
 
     def note(self, step: Step) -> None:
         """Takes readings of variables that were left as they were read."""
         self._pending.pop(step.layout, None)  # Only a step with a bad gradient pays for reading them by name.
-        self._pending[step.layout] = step
+        self._pending[step.layout] = step.magnitudes
 
     def is_shown_by(self, step: Step, positions: Sequence[int]) -> bool:
         """Whether all these variables have exactly the magnitudes that they had before."""
-        for earlier in self._pending.values():
-            readings = zip(earlier.layout.tensors, earlier.magnitudes.tolist(), strict=True)
+        for layout, magnitudes in self._pending.items():
+            readings = zip(layout.tensors, magnitudes.tolist(), strict=True)
             self._before |= {(each.name, each.device): size for each, size in readings if each.role in VARIABLE_ROLES}
         self._pending.clear()
         tensors = step.layout.tensors
@@ -138,11 +141,12 @@ class Flight:
             step.kinds, step.left_kinds = kinds.ravel(), self._left_kinds(kinds)
             step.measure, step.part = self._measure, self._part
             step.is_constant = lambda position: plan.is_constant(self._place(position)[0])
+            step.turn = self._turn if plan.derivatives.training_scans else step.turn
             has_bad_gradient = any(tap.role == "gradient" for tap in self._bad_taps())
             if step.left_kinds is None and has_bad_gradient and standstill.is_shown_by(step, program.learning):
                 step.update = "scaler_skipped"
         if step.left_kinds is None:
-            standstill.note(Step(step.number, step.layout, step.magnitudes))
+            standstill.note(step)
         return step
 
     def replayer(self) -> StepReplayer | None:
@@ -169,7 +173,36 @@ class Flight:
         return taps[position % len(taps)], self.program.placement.names[position // len(taps)]
 
     def _part(self, position: int) -> BatchPart:
-        return self._located(BatchPart(self.program.batch_size))
+        tap, device = self._place(position)
+        window = self.program.placement.window_of(tap, device)
+        return self._located(self.program.batch_axes.part_of(tap.value, device, window, self._turns(position)))
+
+    def _turns(self, position: int) -> dict[Node, int]:
+        """In which turn of each training scan around it a tap first was bad."""
+        turns, count = {}, int(self._rows[..., TURN].flat[position])
+        for scan in self.program.plan.derivatives.scans_around(self._place(position)[0].value):
+            count, turns[scan] = divmod(count, scan.eqn.params["length"])
+        return turns
+
+    def _turn(self, position: int) -> float:
+        """Twice the training scans that have ended, and for one that is under way 1 and the share that has run."""
+        plan, (tap, _) = self.program.plan, self._place(position)
+        ended = sum(scan.results[0] <= tap.value for scan in plan.derivatives.training_scans if not scan.is_in_loop)
+        if turns := self._turns(position):
+            return (
+                2 * ended + 1 + self._rows[..., TURN].flat[position] / math.prod(s.eqn.params["length"] for s in turns)
+            )
+        share = self._share_before_bad_loss(tap) if ended and tap.role == "loss" else None
+        return 2 * ended if share is None else 2 * ended - 1 + share
+
+    def _share_before_bad_loss(self, tap: Tap) -> float | None:
+        """Of the turns whose losses a scan has stacked."""
+        losses = self._results.get(tap.output) if tap.output is not None else None
+        if not isinstance(losses, jax.Array) or losses.is_deleted() or not losses.is_fully_addressable:
+            return None
+        axes = self.program.batch_axes.turn_axes(tap.value)
+        is_finite = np.isfinite(on_host(losses)).all(tuple(set(range(losses.ndim)).difference(axes)))
+        return float(np.argmin(is_finite)) / is_finite.size if axes else None
 
     def _located(self, part: BatchPart) -> BatchPart:
         if self._occasion.locate is None:

@@ -63,6 +63,8 @@ class Node:
     """It lies inside a function whose derivative is taken, or inside that derivative."""
     transposed: bool
     """It lies in the backward pass proper. The factors of a derivative are computed earlier, beside the forward op."""
+    vmaps: int
+    """How many it lies in."""
     results: Sequence[int] = ()
 
     @property
@@ -70,8 +72,13 @@ class Node:
         return self.eqn.primitive.name
 
     @property
+    def callers(self) -> list[Node]:
+        """From the inside out."""
+        return [self.caller, *self.caller.callers] if self.caller else []
+
+    @property
     def is_in_loop(self) -> bool:
-        return self.caller is not None and (self.caller.op in ("scan", "while") or self.caller.is_in_loop)
+        return any(caller.op in ("scan", "while") for caller in self.callers)
 
 
 class Graph:
@@ -149,7 +156,8 @@ class Graph:
             transforms = scopes_and_transforms(eqn)[1]
             transposed = "transpose" in transforms or bool(caller and caller.transposed)
             differentiated = transposed or "jvp" in transforms or bool(caller and caller.differentiated)
-            node = self.nodes[(*path, index)] = Node(eqn, (*path, index), caller, differentiated, transposed)
+            vmaps = transforms.count("vmap") + (caller.vmaps if caller else 0)
+            node = self.nodes[(*path, index)] = Node(eqn, (*path, index), caller, differentiated, transposed, vmaps)
             sources = self._open(node, [read(var) for var in eqn.invars])
             node.results = [self._add(var.aval, node, list(own)) for var, own in zip(eqn.outvars, sources, strict=True)]
             values.update(zip(eqn.outvars, node.results, strict=True))

@@ -10,28 +10,28 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from tb_nanplugin._adapters.jax.internals import JitOptions
+from tb_nanplugin._adapters.jax.internals import Array, JitOptions, Spec
 from tb_nanplugin._adapters.jax.observe.graph import Graph
 from tb_nanplugin._adapters.jax.observe.plan import Tap
 
 
-def device_name(device: Any) -> str:
+def device_name(device: jax.Device) -> str:
     number = jax.local_devices(backend=device.platform).index(device)
     return f"{device.platform.upper()}:{number}"
 
 
-def on_host(array: Any) -> np.ndarray:
+def on_host(array: Array) -> np.ndarray:
     """In a dtype that NumPy can compute with."""
     array = np.asarray(array)
     return array.astype(np.float32) if array.dtype.type.__module__ == "ml_dtypes" else array
 
 
-def copy_of(leaf: Any) -> Any:
+def copy_of(leaf: Array) -> Array:
     """Made on the array's own devices, without waiting for them."""
     return leaf.copy() if isinstance(leaf, jax.Array | np.ndarray) else leaf
 
 
-def shards_of(array: Any) -> dict[str, Any]:
+def shards_of(array: Array) -> dict[str, Array]:
     """Each local device's part of an array."""
     shards = sorted(array.addressable_shards, key=lambda shard: shard.device.id)
     return {device_name(shard.device): shard.data for shard in shards}
@@ -40,14 +40,14 @@ def shards_of(array: Any) -> dict[str, Any]:
 class Placement:
     """The placement of one program on its devices."""
 
-    def __init__(self, graph: Graph, leaves: Sequence[Any], options: JitOptions) -> None:
+    def __init__(self, graph: Graph, leaves: Sequence[Array], options: JitOptions) -> None:
         self._graph = graph
         declared = options.in_shardings or [None] * len(leaves)
         self._in_shardings = [
             given or getattr(leaf, "sharding", None) for given, leaf in zip(declared, leaves, strict=True)
         ]
         self._out_shardings = options.out_shardings or [None] * len(graph.outputs)
-        self.mesh = self._find_mesh()
+        self.mesh: Any = self._find_mesh()
         committed = [leaf for leaf in leaves if getattr(leaf, "committed", False)]
         self._is_committed = bool(committed)
         if self.mesh:
@@ -64,10 +64,10 @@ class Placement:
         self.stacked = PartitionSpec(self.mesh.axis_names) if self.mesh else PartitionSpec()
         """Of an array with one row on each device."""
 
-    def on_each_device(self, function: Callable[..., Any], values: Sequence[Any], specs: Sequence[Any]) -> Any:
+    def on_each_device(self, function: Callable[..., Array], values: Sequence[Array], specs: Sequence[Spec]) -> Array:
         """Applies `function` to each device's own parts, with no collective. The results get a row for each device."""
 
-        def with_row(*parts: Any) -> Any:
+        def with_row(*parts: Array) -> Array:
             return jax.tree.map(lambda result: result[None], function(*parts))
 
         if self.mesh is None:
@@ -77,23 +77,23 @@ class Placement:
         mapped = jax.shard_map(with_row, mesh=self.mesh, in_specs=tuple(specs), out_specs=self.stacked, check_vma=False)
         return mapped(*values)
 
-    def rows(self, stacked: Any) -> np.ndarray:
+    def rows(self, stacked: Array) -> np.ndarray:
         """The local devices' rows, in the order of `names`."""
         if self.mesh is None:
             return np.asarray(stacked)
         return np.concatenate([np.asarray(shard) for shard in shards_of(stacked).values()])
 
-    def replicate(self, value: Any) -> Any:
+    def replicate(self, value: Array) -> Array:
         """Placed like a small result of the step, so that feeding such a result back compiles nothing new."""
         if self.mesh:
             return jax.device_put(value, NamedSharding(self.mesh, PartitionSpec()))
         return jax.device_put(value, self.devices[0] if self._is_committed else None)
 
-    def as_given(self, index: int, leaf: Any) -> Any:
+    def as_given(self, index: int, leaf: Array) -> Array:
         """An argument on the devices where the compiled step has it."""
         return jax.device_put(leaf, NamedSharding(self.mesh, self.input_spec(index)) if self.mesh else self.devices[0])
 
-    def part_of(self, value: Any, tap: Tap, device: str) -> Any:
+    def part_of(self, value: Array, tap: Tap, device: str) -> Array:
         """What the tap's screen saw on this device."""
         if self.mesh is None:
             return value
@@ -102,12 +102,10 @@ class Placement:
             if not isinstance(value, jax.Array) or not value.sharding.is_equivalent_to(sharding, value.ndim):
                 if not getattr(value, "is_fully_addressable", True):  # Only a collective could fetch it.
                     return None
-                whole = np.asarray(value)
-                indices = sharding.addressable_devices_indices_map(whole.shape)
-                return next(whole[index] for each, index in indices.items() if device_name(each) == device)
+                return np.asarray(value)[self.window_of(tap, device)]
         return shards_of(value).get(device, value)
 
-    def spec_of(self, tap: Tap) -> Any:
+    def spec_of(self, tap: Tap) -> Spec:
         """Where the compiler chooses, a guess. A wrong one costs a transfer, and the replay corrects the device."""
         graph, shape = self._graph, self._graph.avals[tap.value].shape
         if self.mesh is None or not shape:
@@ -123,18 +121,44 @@ class Placement:
             return self.input_spec(tap.like)
         return self._specs_by_shape.get(shape) or self._specs_by_shape.get(shape[0], PartitionSpec())
 
-    def input_spec(self, index: int) -> Any:
+    def input_spec(self, index: int) -> Spec:
         spec = self._graph.specs.get(self._graph.inputs[index], self._spec_on_mesh(self._in_shardings[index]))
         return PartitionSpec() if spec is None else spec
+
+    def window_of(self, tap: Tap, device: str) -> tuple[slice, ...]:
+        """Where the part that the tap's screen saw lies in the value. Empty if it is all of it."""
+        aval, maker = self._graph.avals[tap.value], self._graph.makers[tap.value]
+        if self.mesh is None or (maker and any(caller.op == "shard_map" for caller in maker.callers)):
+            return ()
+        spec = aval.sharding.spec if AxisType.Explicit in self.mesh.axis_types else self.spec_of(tap)
+        return self._windows(spec, aval.shape)[device]
+
+    def position_along(self, mesh_axes: object, device: str) -> int:
+        """The number of the device's part of an array that is dealt out over these axes."""
+        size = self.mesh.size
+        start, stop, _ = self._windows(PartitionSpec(mesh_axes), (size,))[device][0].indices(size)
+        return start // (stop - start)
+
+    def local_indices(self, index: int, axis: int) -> Sequence[int]:
+        """Those that this process holds along one axis of an argument."""
+        shape = self._graph.avals[self._graph.inputs[index]].shape
+        whole = range(shape[axis])
+        if len(self.names) == len(self.devices):
+            return whole
+        return sorted({i for each in self._windows(self.input_spec(index), shape).values() for i in whole[each[axis]]})
 
     def local_shape(self, index: int) -> tuple[int, ...]:
         shape = self._graph.avals[self._graph.inputs[index]].shape
         return NamedSharding(self.mesh, self.input_spec(index)).shard_shape(shape) if self.mesh else shape
 
+    def _windows(self, spec: Spec, shape: tuple[int, ...]) -> dict[str, tuple[slice, ...]]:
+        windows = NamedSharding(self.mesh, spec).addressable_devices_indices_map(shape)
+        return {device_name(device): window or () for device, window in windows.items()}
+
     @functools.cached_property
-    def _specs_by_shape(self) -> dict[Any, Any]:
+    def _specs_by_shape(self) -> dict[object, Spec]:
         """Of the sharded arguments, and of their first axes by length. The batch comes last, so it wins."""
-        specs: dict[Any, Any] = {}
+        specs: dict[object, Spec] = {}
         for index, value in enumerate(self._graph.inputs):
             if any(spec := self.input_spec(index)):
                 shape = self._graph.avals[value].shape
@@ -143,10 +167,10 @@ class Placement:
                     specs[shape[0]] = PartitionSpec(spec[0])
         return specs
 
-    def _spec_on_mesh(self, sharding: Any) -> Any:
+    def _spec_on_mesh(self, sharding: object) -> Spec:
         return sharding.spec if isinstance(sharding, NamedSharding) and sharding.mesh == self.mesh else None
 
-    def _find_mesh(self) -> Any:
+    def _find_mesh(self) -> Mesh | None:
         nodes = self._graph.nodes.values()
         constraints = [node.eqn.params["sharding"] for node in nodes if node.op == "sharding_constraint"]
         meshes = [node.eqn.params["mesh"] for node in nodes if node.op == "shard_map"]

@@ -57,8 +57,12 @@ class Plan:
         """Whether what the step trains is among its results."""
         results = self._results(has_loss=any(tap.role == "loss" for tap in marked))
         taps = [*self._inputs(), *marked, *self._gradients(variables), *variables, *results]
-        if not any(tap.role == "loss" for tap in taps):  # It may leave the step only as part of a running mean.
-            taps += [Tap("loss", "loss", value) for value in self.losses if derivatives.is_used(value)]
+        tapped = [graph.avals[tap.value].ndim for tap in taps if tap.role == "loss"]
+        # It may leave the step only as part of a running mean, or of a mean over the turns of a scan.
+        for value in filter(derivatives.is_used, self.losses):
+            axes = graph.avals[value].ndim + len(scans := derivatives.scans_around(value))
+            if not tapped or (scans and max(tapped) < axes and not any(tap.value == value for tap in taps)):
+                taps.append(Tap("loss", "loss", value))
         self.taps = sorted(taps, key=self._order)
         seen: Counter[tuple[str, Role]] = Counter()
         for tap in self.taps:
@@ -181,7 +185,7 @@ class Plan:
             for tap in unnamed[:1] or (taps if self.split == "train" and not ports.carried else []):
                 tap.role = "loss"
         for tap in taps:
-            is_number = graph.avals[tap.value].ndim <= 1
+            is_number = graph.avals[tap.value].ndim <= 1 or tap.value in self.derivatives.averaged_losses
             if tap.role == "loss" and is_number and tap.name.partition("/")[0] == "output":
                 tap.name = "loss"
                 break

@@ -12,10 +12,11 @@ import numpy as np
 
 from tb_nanplugin._adapters.jax.guard import StateGuard
 from tb_nanplugin._adapters.jax.internals import Array, JitOptions, Spec
+from tb_nanplugin._adapters.jax.observe.batch import BatchAxes
 from tb_nanplugin._adapters.jax.observe.placement import Placement, copy_of
 from tb_nanplugin._adapters.jax.observe.plan import Plan, Tap
-from tb_nanplugin._adapters.jax.screen.instrument import Instrumented, Reader, speaks
-from tb_nanplugin._adapters.jax.screen.reduction import KINDS, screen, worst
+from tb_nanplugin._adapters.jax.screen.instrument import Instrumented, speaks
+from tb_nanplugin._adapters.jax.screen.reduction import KINDS, screen
 from tb_nanplugin._records.kinds import KIND_NAMES
 from tb_nanplugin._records.model import PHASE_OF_ROLE, VARIABLE_ROLES, Tensor
 from tb_nanplugin._records.step import Layout
@@ -43,7 +44,6 @@ class Program:
         ]
         self.orders = {tap: order for order, tap in enumerate(plan.taps)}
         self.layout = self.layout_of(plan.taps, self._feeds if is_compiled else None)
-        self.batch_size = self._batch_size()
         self.run = self._compile(quiet=False)
 
     @property
@@ -53,6 +53,10 @@ class Program:
         return sum(
             graph.avals[graph.inputs[i]].dtype.itemsize * math.prod(self.placement.local_shape(i)) for i in state
         )
+
+    @functools.cached_property
+    def batch_axes(self) -> BatchAxes:
+        return BatchAxes(self.plan, self.placement)
 
     @functools.cached_property
     def open_latch(self) -> Array:
@@ -132,13 +136,13 @@ class Program:
 
     @functools.cached_property
     def _reveal(self) -> Callable[..., Array]:
-        def first_bad(earlier: Array, later: Array) -> Array:
-            is_finite = jnp.isfinite(earlier).all(tuple(range(1, earlier.ndim)), keepdims=True)
-            return jnp.where(is_finite, later, earlier)
+        staged = Instrumented(self.plan, self.placement, self.plan.taps, quiet=True, keeps_values=True)
 
-        reader = Reader(lambda part: part, first_bad, is_shaped=True)
-        staged = Instrumented(self.plan.graph, self.placement, self.plan.taps, reader, quiet=True)
-        return jax.jit(lambda operands: staged(operands)[1:])
+        def reveal(operands: Sequence[Array]) -> tuple[dict[int, Array], dict[int, Array]]:
+            _, values, sights = staged(operands)
+            return values, {key: sight.value for key, sight in sights.items()}
+
+        return jax.jit(reveal)
 
     def _compile(self, quiet: bool) -> Callable[..., Array]:
         def watched(*operands: Array) -> tuple[Array, ...]:
@@ -161,11 +165,10 @@ class Program:
 
     def _screened(self, taps: Sequence[Tap], operands: Sequence[Array], quiet: bool) -> tuple[list[Array], Array]:
         placement = self.placement
-        reader = Reader(lambda part: screen([part])[0], worst, is_shaped=False)
-        results, values, readings = Instrumented(self.plan.graph, placement, taps, reader, quiet)(operands)
+        results, values, sights = Instrumented(self.plan, placement, taps, quiet)(operands)
         results = [jnp.asarray(result) for result in results]
-        read = [tap for tap in taps if tap.is_inner and tap.value in readings]
-        unread = [tap for tap in taps if not (tap.is_inner and tap.value in readings)]
+        read = [tap for tap in taps if tap.is_inner and tap.value in sights]
+        unread = [tap for tap in taps if not (tap.is_inner and tap.value in sights)]
         position = {tap: index for index, tap in enumerate(unread + read)}
 
         def value_of(tap: Tap) -> Array:
@@ -177,7 +180,7 @@ class Program:
             rows = jnp.concatenate([screen(parts[: len(unread)]), *parts[len(unread) :]])
             return rows[np.array([position[tap] for tap in taps])] if read else rows
 
-        given = [*map(value_of, unread), *(readings[tap.value] for tap in read)]
+        given = [*map(value_of, unread), *(sights[tap.value].row for tap in read)]
         specs = [*map(placement.spec_of, unread), *[placement.stacked] * len(read)]
         return results, placement.on_each_device(finish, given, specs)
 
@@ -189,13 +192,6 @@ class Program:
             everywhere = [start + source for start in starts for source in sources]
             feeds |= {start + index: everywhere for start in starts}
         return feeds
-
-    def _batch_size(self) -> int | None:
-        """The rows of the largest argument that is no variable."""
-        ports = self.plan.ports
-        shapes = [self.placement.local_shape(index) for index in ports.batch]
-        largest = max(shapes, key=np.prod, default=())[ports.has_device_axis :]
-        return largest[0] if largest else None
 
 
 def _any_device(readings: Array) -> Array:

@@ -154,7 +154,9 @@ class _Search:
 
     def _step_through(self, selects: bool = False, device: jax.Device | None = None) -> tuple[OpTracer, Replay | None]:
         lineage = self._inquiry.lineage(PLUMBING)
-        tracer = OpTracer(lineage, self._program, self._sites, self._harmed, selects=selects, device=device)
+        tracer = OpTracer(
+            lineage, self._program, self._sites, self._harmed, self._locate, selects=selects, device=device
+        )
         tracer.run(self._leaves)
         return tracer, lineage.blame([held.value for times in tracer.found.values() for held in times if held.value])
 

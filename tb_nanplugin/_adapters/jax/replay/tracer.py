@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
 import jax
@@ -17,10 +18,11 @@ from jax.extend import core
 from tb_nanplugin._adapters.jax.internals import Array, Jaxpr, concrete_array
 from tb_nanplugin._adapters.jax.observe.graph import Node, Path, bodies, split_scan, split_while
 from tb_nanplugin._adapters.jax.observe.marks import is_inexact, read_mark
-from tb_nanplugin._adapters.jax.observe.placement import on_host, shards_of
+from tb_nanplugin._adapters.jax.observe.placement import device_name, on_host, shards_of
 from tb_nanplugin._adapters.jax.observe.program import Program
 from tb_nanplugin._adapters.jax.replay.sites import Sites
 from tb_nanplugin._adapters.jax.screen.instrument import bind, keep_finished, map_over_devices, speaks
+from tb_nanplugin._records.model import BatchPart
 from tb_nanplugin._watch.replay.lineage import Lineage, Value
 
 _RESHAPING = ("broadcast_in_dim", "reshape", "squeeze", "transpose")
@@ -52,6 +54,7 @@ class OpTracer:
         program: Program,
         sites: Sites,
         wanted: Collection[int],
+        locate: Callable[[BatchPart], BatchPart],
         *,
         selects: bool = False,
         device: jax.Device | None = None,
@@ -65,6 +68,9 @@ class OpTracer:
         self._graph, self._sites, self._selects, self._device = program.plan.graph, sites, selects, device
         self._last_wanted = max(wanted, default=0)
         self._keys = itertools.count()
+        self._turns: dict[Node, int] = {}
+        """Of the scans that are running."""
+        self._locate = functools.cache(locate)
 
     def _hold(self, array: Array) -> Held:
         if self._device is not None and isinstance(array, jax.Array):
@@ -74,7 +80,8 @@ class OpTracer:
         whole, key = concrete_array(array), next(self._keys)
 
         def shards() -> dict[str, np.ndarray]:
-            return {name: on_host(shard)[() if whole is array else 0] for name, shard in shards_of(whole).items()}
+            has_device_axis = whole is not array or (self._program.plan.ports.has_device_axis and whole.ndim)
+            return {name: on_host(shard)[0 if has_device_axis else ()] for name, shard in shards_of(whole).items()}
 
         is_spread = isinstance(whole, jax.Array) and len(whole.devices()) > 1
         is_bad = not np.isfinite(on_host(whole)).all()
@@ -90,7 +97,7 @@ class OpTracer:
         for index, value in enumerate(self._graph.inputs):
             operands.append(held := self._hold(self._program.placement.as_given(index, leaves[index])))
             if held.value and held.is_bad:
-                self._lineage.give(held.value, plan.ports.inputs[index], plan.role_of(index))
+                self._lineage.give(held.value, plan.ports.inputs[index], plan.role_of(index), self._part(value, held))
                 self._note(value, held)
         with contextlib.suppress(_AllFound):
             self._walk(self._graph.jaxpr, operands, ())
@@ -139,23 +146,39 @@ class OpTracer:
                 if self._is_boolean_mask(source):
                     self.multiplied_by_mask = True
                     arrays = [jnp.where(operand.array == 0, 0, arrays[0])] if self._selects else arrays
-        results = self._follow(node, operands, arrays)
+        results = self._follow(node, operands, arrays, node.results)
         if (mark := read_mark(node.eqn)) and (value := results[0].value) and value.bad:
             self._lineage.excuse(value, mark.expected)
             if mark.role == "output" and mark.layer_type is None:
                 self._lineage.name_after_probe(value, mark.name, self._sites.of(node).name)
         return results
 
-    def _follow(self, node: Node, operands: Sequence[Held], arrays: Sequence[Array]) -> list[Held]:
+    def _follow(
+        self, node: Node, operands: Sequence[Held], arrays: Sequence[Array], values: Sequence[int] = ()
+    ) -> list[Held]:
+        """`values` are the numbers of `arrays` in the graph, if the op has computed them."""
         results = [self._hold(array) for array in arrays]
         if any(held.is_bad for held in (*operands, *results)) or self._sites.phase_of(node) == "backward":
-            site = self._sites.of(node)
+            bad = ((value, held) for value, held in zip(values, results, strict=False) if held.is_bad)
+            site = replace(self._sites.of(node), part=next(itertools.starmap(self._part, bad), BatchPart()))
             # With a row for each device, a scalar no longer lines up with the elements that it is combined with.
             if any(held.is_bad and _is_mapped_scalar(held.array) for held in operands) and np.ndim(arrays[0]):
                 site = replace(site, kind="other")
             given, made = ([held.value for held in side if held.value] for side in (operands, results))
             self._lineage.follow(site, given, made)
         return results
+
+    def _part(self, value: int, held: Held) -> BatchPart:
+        """On the first device on which it is bad, since that one's part is what the lineage measures."""
+        device, window = self._program.placement.names[0], ()
+        if held.value and held.value.shards:
+            device = next(name for name, shard in held.value.shards().items() if not np.isfinite(shard).all())
+            if concrete_array(held.array) is held.array:
+                window = next(
+                    each.index for each in held.array.addressable_shards if device_name(each.device) == device
+                )
+        part = self._program.batch_axes.part_of(value, device, window, self._turns)
+        return self._locate(part) if part.rows else part
 
     def _move(self, node: Node, sources: Sequence[Held], array: Array) -> Held:
         """A value that was only sliced, stacked or split among devices."""
@@ -174,6 +197,7 @@ class OpTracer:
             return self._op(node, operands)
         turns: dict[int, list[Held]] = {}
         for index in indices:
+            self._turns[node] = index
             slices = [
                 self._move(node, [whole], lax.dynamic_index_in_dim(whole.array, np.int32(index), keepdims=False))
                 for whole in scanned

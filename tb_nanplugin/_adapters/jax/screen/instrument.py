@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend import core, source_info_util
 from jax.sharding import PartitionSpec
 
 from tb_nanplugin._adapters.jax.internals import Array, Equation, Jaxpr, Spec, as_sharding
-from tb_nanplugin._adapters.jax.observe.graph import Graph, Node, Path, bodies, split_scan, split_while
+from tb_nanplugin._adapters.jax.observe.graph import Node, Path, bodies, split_scan, split_while
 from tb_nanplugin._adapters.jax.observe.placement import Placement
-from tb_nanplugin._adapters.jax.observe.plan import Tap
+from tb_nanplugin._adapters.jax.observe.plan import Plan, Tap
+from tb_nanplugin._adapters.jax.screen.reduction import KINDS, TURN, screen, worst
+from tb_nanplugin._records.kinds import ANY, NEGINF
 
 Found = dict[int, Array]
 """By the value's number in the graph."""
@@ -23,15 +27,12 @@ Found = dict[int, Array]
 _CALLBACKS = {"debug_callback", "debug_print", "io_callback"}
 
 
-class Reader(NamedTuple):
-    """A way to read a value that lies in a loop, a branch or a `shard_map`."""
+class Sighting(NamedTuple):
+    """What was seen of a value that lies in a loop, a branch or a `shard_map`, with a row for each device."""
 
-    read: Callable[[Array], Array]
-    """Takes one device's part of a value."""
-    join: Callable[[Array, Array], Array]
-    """Takes the readings of an earlier and a later turn of a loop, with a row for each device."""
-    is_shaped: bool
-    """Whether a reading has the shape of the value."""
+    row: Array
+    value: Array | None
+    """From its first bad turn, if values are kept."""
 
 
 def bind(eqn: Equation, operands: Sequence[Array]) -> list[Array]:
@@ -59,8 +60,12 @@ def map_over_devices(eqn: Equation, function: Callable[..., Array], out_specs: S
 class Instrumented:
     """A step's jaxpr as a function that also returns what its inner taps saw."""
 
-    def __init__(self, graph: Graph, placement: Placement, taps: Sequence[Tap], reader: Reader, quiet: bool) -> None:
-        self._graph, self._placement, self._reader, self._quiet = graph, placement, reader, quiet
+    def __init__(
+        self, plan: Plan, placement: Placement, taps: Sequence[Tap], quiet: bool, keeps_values: bool = False
+    ) -> None:
+        graph = self._graph = plan.graph
+        self._derivatives, self._placement = plan.derivatives, placement
+        self._quiet, self._keeps_values = quiet, keeps_values
         self._taps = {tap.value: tap for tap in taps if tap.is_inner}
         self._within: dict[Path, list[int]] = {}
         """The equations that must be opened, and the tapped values in each."""
@@ -72,7 +77,7 @@ class Instrumented:
                 caller = caller.caller
 
     def __call__(self, operands: Sequence[Array]) -> tuple[list[Array], Found, Found]:
-        """The results; the tapped values that lie in no loop, branch or `shard_map`; the readings of the rest."""
+        """The results; the tapped values that lie in no loop, branch or `shard_map`; sightings of the rest."""
         return self._run(self._graph.jaxpr, operands, ())
 
     def _run(self, closed: Jaxpr, operands: Sequence[Array], path: Path) -> tuple[list[Array], Found, Found]:
@@ -107,47 +112,72 @@ class Instrumented:
         results, values, readings = self._run(bodies(node.eqn)[number], operands, (*node.path, number))
         return results, readings | {key: self._read(key, value) for key, value in values.items()}
 
-    def _read(self, key: int, value: Array) -> Array:
+    def _read(self, key: int, value: Array) -> Sighting:
         mapping = _enclosing_shard_map(self._graph.makers[key])
         if mapping is None:
             spec = self._placement.spec_of(self._taps[key]) if jnp.ndim(value) else PartitionSpec()
-            return self._placement.on_each_device(self._reader.read, [value], [spec])
+            return self._placement.on_each_device(self._look, [value], [spec])
         if mapping.eqn.params["check_vma"]:  # All readings must be of one type to be carried through loops.
             varying = jax.typeof(value).manual_axis_type.varying
             axes = tuple(axis for axis in mapping.eqn.params["mesh"].axis_names if axis not in varying)
             value = lax.pcast(value, axes, to="varying") if axes else value
-        return self._reader.read(value)[None]
+        return jax.tree.map(lambda part: part[None], self._look(value))
+
+    def _look(self, part: Array) -> Sighting:
+        return Sighting(screen([part])[0], part if self._keeps_values else None)
 
     def _blanks(self, node: Node) -> Found:
         """The readings from a body that does not run."""
         blanks = {}
         for key in self._within[node.path]:
             aval = self._graph.avals[key]
-            zeros = jnp.zeros(aval.shape if self._reader.is_shaped else (), aval.dtype)
+            zeros = jnp.zeros(aval.shape if self._keeps_values else (), aval.dtype)
             if zeros.ndim and any(aval.sharding.spec):
                 zeros = jax.sharding.reshard(zeros, aval.sharding)
             mapping = _enclosing_shard_map(self._graph.makers[key])
             if mapping and mapping is not _enclosing_shard_map(node):  # The mapping begins inside this node.
-                blanks[key] = self._placement.on_each_device(self._reader.read, [zeros], [PartitionSpec()])
+                blanks[key] = self._placement.on_each_device(self._look, [zeros], [PartitionSpec()])
             else:
                 blanks[key] = self._read(key, zeros)
         return blanks
 
     def _joined(self, earlier: Found, later: Mapping[int, Array]) -> Found:
-        return earlier | {key: self._reader.join(earlier[key], reading) for key, reading in later.items()}
+        return earlier | {key: self._join(self._taps[key], earlier[key], sight) for key, sight in later.items()}
+
+    def _join(self, tap: Tap, earlier: Sighting, later: Sighting) -> Sighting:
+        """The first bad turn stands for them all. One with only a mask, which is there from the start, gives way."""
+        before, after = (sight.row[..., KINDS].astype(np.int32) for sight in (earlier, later))
+        masks = jnp.where((earlier.row[..., TURN] == 0) & (tap.role == "output"), NEGINF, 0)
+        telling = ANY & ~tap.expected & ~masks
+        stands = jnp.where(after & telling, before & telling, before) != 0
+        row = worst(earlier.row, later.row, stands)
+        if earlier.value is None:
+            return Sighting(row, None)
+        return Sighting(
+            row, jnp.where(jnp.expand_dims(stands, range(1, earlier.value.ndim)), earlier.value, later.value)
+        )
+
+    def _dated(self, scan: Node, number: Array, sights: Found) -> Found:
+        dated = {}
+        for key, (row, value) in sights.items():
+            scans = self._derivatives.scans_around(key)
+            inner_turns = math.prod(each.eqn.params["length"] for each in scans[: scans.index(scan)])
+            dated[key] = Sighting(row + number * (inner_turns * np.eye(3, dtype=row.dtype)[TURN])[None], value)
+        return dated
 
     def _scan(self, node: Node, operands: list[Array]) -> tuple[list[Array], Found]:
         constants, initial, scanned = split_scan(node.eqn, operands)
-
-        def turn(
-            carry: tuple[list[Array], Found], slices: list[Array]
-        ) -> tuple[tuple[list[Array], Found], list[Array]]:
-            results, readings = self._body(node, 0, [*constants, *carry[0], *slices])
-            return (results[: len(initial)], self._joined(carry[1], readings)), results[len(initial) :]
-
         options = {name: node.eqn.params[name] for name in ("length", "reverse", "unroll")}
-        (final, readings), stacked = lax.scan(turn, (initial, self._blanks(node)), scanned, **options)
-        return final + stacked, readings
+        numbers = jnp.arange(options["length"], dtype=float) if node in self._derivatives.training_scans else None
+
+        def turn(carry: tuple[list[Array], Found], given: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
+            number, slices = given
+            results, sights = self._body(node, 0, [*constants, *carry[0], *slices])
+            sights = sights if number is None else self._dated(node, number, sights)
+            return (results[: len(initial)], self._joined(carry[1], sights)), results[len(initial) :]
+
+        (final, sights), stacked = lax.scan(turn, (initial, self._blanks(node)), (numbers, scanned), **options)
+        return final + stacked, sights
 
     def _while(self, node: Node, operands: list[Array]) -> tuple[list[Array], Found]:
         for_condition, for_body, initial = split_while(node.eqn, operands)
@@ -195,10 +225,7 @@ def keep_finished(goes_on: Array, results: Sequence[Array], old: Sequence[Array]
 
 
 def _enclosing_shard_map(node: Node | None) -> Node | None:
-    caller = node.caller if node else None
-    while caller and caller.op != "shard_map":
-        caller = caller.caller
-    return caller
+    return next((caller for caller in node.callers if caller.op == "shard_map"), None) if node else None
 
 
 def _constrained(values: list[Array], shardings: Sequence[object] | None) -> list[Array]:

@@ -12,30 +12,33 @@ from jax import lax
 from tb_nanplugin._adapters.jax.internals import Array
 from tb_nanplugin._records.kinds import NAN, NEGINF, POSINF
 
-MAGNITUDE, KINDS = 0, 1
+MAGNITUDE, KINDS, TURN = 0, 1, 2
+"""The columns of a reading. `TURN` is that of the training scans in which the value first was bad."""
 
 # A CPU adds one element after another, and a float32 sum stops growing when it gets too long.
 _LONGEST_SUM = 1 << 22
 
 
 def screen(values: Sequence[Array]) -> Array:
-    """A row of `MAGNITUDE` and `KINDS` for each value, from one pass over it.
+    """A reading of each value, from one pass over it.
 
     The magnitude is NaN for a bad value, and the largest element where the sum of squares overflows. The three
     results of one reduction cost what a plain sum does, so there is no branch for the host to wait on.
     """
     if not values:
-        return jnp.zeros((0, 2), float)
+        return jnp.zeros((0, 3), float)
     columns = zip(*map(_reduce, values), strict=True)
     kinds, squares, largest = (jnp.stack([cell.astype(float) for cell in column]) for column in columns)
     rms = jnp.sqrt(squares) / np.sqrt([float(value.size) for value in values])
-    return jnp.stack([jnp.where(kinds > 0, np.nan, jnp.where(rms < np.inf, rms, largest)), kinds], -1)
+    return jnp.stack([jnp.where(kinds > 0, np.nan, jnp.where(rms < np.inf, rms, largest)), kinds, 0 * kinds], -1)
 
 
-def worst(first: Array, second: Array) -> Array:
-    """Joins two readings of one place, as from two turns of a loop."""
-    kinds = first[..., KINDS].astype(np.uint8) | second[..., KINDS].astype(np.uint8)
-    return jnp.stack([jnp.maximum(first[..., MAGNITUDE], second[..., MAGNITUDE]), kinds.astype(first.dtype)], -1)
+def worst(earlier: Array, later: Array, stands: Array) -> Array:
+    """Joins the readings of one place from two turns of a loop. It takes the earlier's turn where that `stands`."""
+    kinds = earlier[..., KINDS].astype(np.uint8) | later[..., KINDS].astype(np.uint8)
+    turn = jnp.where(stands, earlier[..., TURN], later[..., TURN])
+    magnitude = jnp.maximum(earlier[..., MAGNITUDE], later[..., MAGNITUDE])
+    return jnp.stack([magnitude, kinds.astype(earlier.dtype), turn], -1)
 
 
 def _real(value: Array) -> Array:

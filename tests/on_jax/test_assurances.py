@@ -172,9 +172,10 @@ def test_checkify(logdir):
 def test_a_check_inside_a_step_that_is_watched_from_outside(train, logdir, expects_fault, value, status):
     def step(params, batch):
         params, loss = plain_step(take_log)(params, batch)
-        refuse_nan(loss)
+        if np.isnan(loss):
+            raise ValueError("the loss is NaN")
         return params, loss
 
-    with pytest.raises(ValueError, match="actions"):
+    with pytest.raises(ValueError, match="the loss"):
         train(step, weights(), batches(at=2, value=value))
     assert report(logdir).status == status

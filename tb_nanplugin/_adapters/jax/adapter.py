@@ -11,7 +11,8 @@ import jax
 
 from tb_nanplugin._adapters.jax import internals
 from tb_nanplugin._adapters.jax.names import Ports, StatePairs, list_arguments, parse_state
-from tb_nanplugin._adapters.jax.observe.wrapping import Knowledge, watched_step
+from tb_nanplugin._adapters.jax.observe.calls import Knowledge
+from tb_nanplugin._adapters.jax.observe.wrapping import watched_step
 from tb_nanplugin._adapters.jax.steps import StepReporter
 from tb_nanplugin._records.model import Split
 from tb_nanplugin._watch.protocol import Core, StepFunction

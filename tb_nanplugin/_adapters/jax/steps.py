@@ -13,10 +13,12 @@ from dataclasses import replace
 import jax
 
 from tb_nanplugin._adapters.jax.internals import Array
-from tb_nanplugin._adapters.jax.observe.flight import Flight, Occasion, Standstill, initial_step
+from tb_nanplugin._adapters.jax.observe.flight import Flight, Occasion
+from tb_nanplugin._adapters.jax.observe.placement import is_consumed
 from tb_nanplugin._adapters.jax.observe.program import DROPPED, READINGS, Program
+from tb_nanplugin._adapters.jax.observe.variables import Standstill, initial_step
 from tb_nanplugin._adapters.jax.replay.replayer import Retrace, obstacle_to_replay, undisturbed
-from tb_nanplugin._adapters.jax.replay.tape import Recording, Tape
+from tb_nanplugin._adapters.jax.replay.tape import NO_MEMORY, Recording, Tape
 from tb_nanplugin._adapters.jax.setting import describe_program
 from tb_nanplugin._records.model import Role
 from tb_nanplugin._watch.protocol import Core, NonFiniteError, TrainingSetting, describe_error
@@ -38,7 +40,7 @@ class StepReporter:
         self.noted_error: BaseException | None = None
         """The last exception that was put down to a step."""
         self._flights: deque[Flight] = deque()
-        self._tape = Tape(core.replays.budget_bytes)
+        self._tape = Tape()
         self._refusals: dict[Program, str | None] = {}
         self._standstill = Standstill()
         self._introduced: set[str] = set()
@@ -94,12 +96,7 @@ class StepReporter:
         if program.latches:
             latch = self._latches.get(devices)
             leaves = [*leaves, program.open_latch if latch is None else latch]
-        recording = self._record(program, leaves)
-        try:
-            results = program.run(*leaves)
-        except Exception as error:
-            self._report_exception(error, program, leaves, recording)
-            raise
+        results, recording = self._run(program, leaves)
         if program.latches:
             self._latches[devices] = results[DROPPED]
         if program.plan.split == "train":
@@ -152,7 +149,7 @@ class StepReporter:
         try:
             return self.land()
         finally:
-            self._tape = Tape(self.core.replays.budget_bytes)
+            self._tape.restart()
 
     def end_with(self, error: BaseException | None) -> None:
         """Lands all steps, and puts an exception of the user's down to the last. It goes before one of ours."""
@@ -176,6 +173,18 @@ class StepReporter:
     def _close_at_exit(self) -> None:
         with contextlib.suppress(NonFiniteError):
             self.close(getattr(sys, "last_value", None))  # The exception that ends the program, if one does.
+
+    def _run(self, program: Program, leaves: Sequence[Array]) -> tuple[Sequence[Array], Recording | str]:
+        recording = self._record(program, leaves)
+        try:
+            return program.run(*leaves), recording
+        except Exception as error:
+            if isinstance(recording, str) or "RESOURCE_EXHAUSTED" not in str(error) or any(map(is_consumed, leaves)):
+                self._report_exception(error, program, leaves, recording)
+                raise
+        self._tape.discard()
+        self._refusals = dict.fromkeys(self._refusals, self.core.replays.refusal(0, NO_MEMORY))
+        return self._run(program, leaves)
 
     def _record(self, program: Program, leaves: Sequence[Array]) -> Recording | str:
         """Where the step can be run again from, or else why it cannot."""
@@ -215,7 +224,7 @@ class StepReporter:
             with contextlib.suppress(NonFiniteError):
                 self._observe(self._flights.popleft())
         self._latches.clear()
-        self._tape = Tape(self.core.replays.budget_bytes)
+        self._tape.restart()
 
 
 def _alive(result: Array) -> Array:

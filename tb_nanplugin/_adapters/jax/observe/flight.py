@@ -12,15 +12,16 @@ import numpy as np
 
 from tb_nanplugin._adapters.jax.internals import Array
 from tb_nanplugin._adapters.jax.observe.graph import Node
-from tb_nanplugin._adapters.jax.observe.placement import on_host, shards_of
+from tb_nanplugin._adapters.jax.observe.placement import is_consumed, shards_of
 from tb_nanplugin._adapters.jax.observe.plan import Tap
 from tb_nanplugin._adapters.jax.observe.program import DROPPED, LEFT, READINGS, Program
+from tb_nanplugin._adapters.jax.observe.variables import Standstill, split_readings
 from tb_nanplugin._adapters.jax.replay.replayer import Retrace, StepReplayer
 from tb_nanplugin._adapters.jax.replay.tape import Recording
-from tb_nanplugin._adapters.jax.screen.reduction import KINDS, MAGNITUDE, TURN
+from tb_nanplugin._adapters.jax.screen.reduction import KINDS, TURN
 from tb_nanplugin._records.measure import measure
-from tb_nanplugin._records.model import VARIABLE_ROLES, BatchPart, Measurement, Update
-from tb_nanplugin._records.step import Layout, Step
+from tb_nanplugin._records.model import BatchPart, Measurement, Update
+from tb_nanplugin._records.step import Step
 
 _SMALL_RESULT = 1 << 16
 
@@ -33,49 +34,6 @@ class Occasion:
     batch: int | None = None
     locate: Callable[[BatchPart, Sequence[Array] | None], BatchPart] | None = None
     """Finds a part's rows in the user's arrays. It takes the batch's leaves, if they are still held."""
-
-
-class Standstill:
-    """A standstill of the weights and slots shows that something, such as a loss scaler, has withheld an update."""
-
-    def __init__(self) -> None:
-        self._before: dict[tuple[str, str], float] = {}
-        self._pending: dict[Layout, np.ndarray] = {}
-
-    def note(self, step: Step) -> None:
-        """Takes readings of variables that were left as they were read."""
-        self._pending.pop(step.layout, None)  # Only a step with a bad gradient pays for reading them by name.
-        self._pending[step.layout] = step.magnitudes
-
-    def is_shown_by(self, step: Step, positions: Sequence[int]) -> bool:
-        """Whether all these variables have exactly the magnitudes that they had before."""
-        for layout, magnitudes in self._pending.items():
-            readings = zip(layout.tensors, magnitudes.tolist(), strict=True)
-            self._before |= {(each.name, each.device): size for each, size in readings if each.role in VARIABLE_ROLES}
-        self._pending.clear()
-        tensors = step.layout.tensors
-        return bool(positions) and all(
-            self._before.get((tensors[p].name, tensors[p].device)) == step.magnitudes[p] for p in positions
-        )
-
-
-def initial_step(number: int, program: Program, leaves: Sequence[Array]) -> Step:
-    """The variables among a call's arguments."""
-    taps, placement = program.variables, program.placement
-    magnitudes, kinds = _split(program.read_variables(leaves))
-
-    def look(position: int) -> Measurement:
-        tap, device = taps[position % len(taps)], placement.names[position // len(taps)]
-        return measure(on_host(placement.part_of(leaves[tap.like or 0], tap, device)))
-
-    return Step(
-        number,
-        program.layout_of(taps),
-        magnitudes.ravel(),
-        kinds.ravel() if kinds.any() else None,
-        look,
-        is_constant=lambda position: program.plan.is_constant(taps[position % len(taps)]),
-    )
 
 
 class Flight:
@@ -99,7 +57,6 @@ class Flight:
         self._readings.copy_to_host_async()
         self._rows = np.empty(0)
         self._kinds_as_given: np.ndarray | None = None
-        self._revealed: tuple[dict[int, Array], dict[int, Array]] | None = None
         self._batch: dict[int, Array] = {}
         if isinstance(recording, str):  # A loader may fill the same buffer again.
             given = program.plan.ports.batch
@@ -127,13 +84,13 @@ class Flight:
         """An exception took the place of the results, so the caller is left with the state among these arguments."""
         self._dropped = None
         if self.program.variables:
-            self._kinds_as_given = _split(self.program.read_variables(leaves))[1]
+            self._kinds_as_given = split_readings(self.program.read_variables(leaves))[1]
 
     def to_step(self, standstill: Standstill) -> Step:
         """Waits for the readings."""
         program, plan = self.program, self.program.plan
         self._rows = program.placement.rows(self._readings)
-        magnitudes, kinds = _split(self._rows)
+        magnitudes, kinds = split_readings(self._rows)
         update: Update = "dropped" if self.is_dropped else "applied"
         step = Step(self.number, program.layout, magnitudes.ravel(), split=plan.split, update=update)
         step.epoch, step.batch, step.raised = self._occasion.epoch, self._occasion.batch, self.raised
@@ -201,7 +158,7 @@ class Flight:
         if not isinstance(losses, jax.Array) or losses.is_deleted() or not losses.is_fully_addressable:
             return None
         axes = self.program.batch_axes.turn_axes(tap.value)
-        is_finite = np.isfinite(on_host(losses)).all(tuple(set(range(losses.ndim)).difference(axes)))
+        is_finite = np.isfinite(np.asarray(losses)).all(tuple(set(range(losses.ndim)).difference(axes)))
         return float(np.argmin(is_finite)) / is_finite.size if axes else None
 
     def _located(self, part: BatchPart) -> BatchPart:
@@ -212,18 +169,18 @@ class Flight:
 
     def _measure(self, position: int) -> Measurement | None:
         part = self._on_device(*self._place(position))
-        return seen if part is not None and (seen := measure(on_host(part))).counts.total else None
+        return seen if part is not None and (seen := measure(np.asarray(part))).counts.total else None
 
     def _on_device(self, tap: Tap, device: str) -> Array | None:
         """What the tap's screen saw there."""
-        if tap.input is not None:
-            value = self._argument(tap.input)
+        if tap.like is not None and (tap.input is not None or tap.output in self.program.frozen):
+            value = self._argument(tap.like)
         elif tap.output is not None:
             value = self._result(tap.output)
         elif isinstance(self._recording, str):
             return None
         else:
-            whole, stacked = self._revealed = self._revealed or self.program.reveal(self._recording.arguments())
+            whole, stacked = self._recording.revealed(tap)
             if tap.value not in whole:
                 return np.asarray(shards_of(stacked[tap.value])[device])[0]
             value = whole[tap.value]
@@ -247,11 +204,5 @@ class Flight:
         return self._recording.results()[index] if value is None else value
 
 
-def _split(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The magnitudes and the kinds, as devices × taps."""
-    kinds = rows[..., KINDS].astype(np.uint8)
-    return np.where(kinds, np.nan, rows[..., MAGNITUDE].astype(np.float64)), kinds
-
-
 def _unless_consumed(value: Array | None) -> Array | None:
-    return None if getattr(value, "is_deleted", bool)() else value
+    return None if is_consumed(value) else value

@@ -13,6 +13,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from tb_nanplugin._adapters.jax.internals import Array, JitOptions, Spec
 from tb_nanplugin._adapters.jax.observe.graph import Graph
 from tb_nanplugin._adapters.jax.observe.plan import Tap
+from tb_nanplugin._records.slabs import Elements, slabs_of
 
 
 def device_name(device: jax.Device) -> str:
@@ -20,10 +21,14 @@ def device_name(device: jax.Device) -> str:
     return f"{device.platform.upper()}:{number}"
 
 
-def on_host(array: Array) -> np.ndarray:
-    """In a dtype that NumPy can compute with."""
-    array = np.asarray(array)
-    return array.astype(np.float32) if array.dtype.type.__module__ == "ml_dtypes" else array
+def is_finite(array: Array) -> bool:
+    elements = Elements(np.asarray(array))
+    return all(np.isfinite(elements.values(slab)).all() for slab in slabs_of(elements.shape))
+
+
+def is_consumed(leaf: Array) -> bool:
+    """Whether it was donated."""
+    return isinstance(leaf, jax.Array) and leaf.is_deleted()
 
 
 def copy_of(leaf: Array) -> Array:

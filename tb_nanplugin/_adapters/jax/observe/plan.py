@@ -77,9 +77,11 @@ class Plan:
 
     def is_constant(self, tap: Tap) -> bool:
         """Whether a variable leaves the step as it came."""
-        if tap.output not in self.ports.carried or tap.like is None:
-            return False
-        return tap.output in self.ports.unchanged or self.graph.unreshaped(tap.value) == self.graph.inputs[tap.like]
+        return tap.output in self.ports.unchanged or (tap.output is not None and self.is_returned_unchanged(tap.output))
+
+    def is_returned_unchanged(self, result: int) -> bool:
+        graph, source = self.graph, self.ports.carried.get(result)
+        return source is not None and graph.unreshaped(graph.outputs[result]) == graph.inputs[source]
 
     def sources(self) -> list[set[int]]:
         """For each tap, those that it is computed from with no other tap in between."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,11 @@ from tb_nanplugin._watch.protocol import Guard
 READINGS, LEFT, DROPPED = -3, -2, -1
 """Where these stand in a program's results, after the step's own. The last two are None without a guard."""
 
+Revealed = tuple[dict[int, Array], dict[int, Array]]
+"""Values by their numbers in the graph: those that are whole, and those that have a row for each device."""
+
+_LEAST_GROUP_BYTES = 16 << 20
+
 
 class Program:
     """A program takes the step's flat arguments and then, if it latches, the `DROPPED` of the step before."""
@@ -44,15 +49,17 @@ class Program:
         ]
         self.orders = {tap: order for order, tap in enumerate(plan.taps)}
         self.layout = self.layout_of(plan.taps, self._feeds if is_compiled else None)
-        self.run = self._compile(quiet=False)
-
-    @property
-    def state_bytes(self) -> int:
-        """On each device."""
-        graph, state = self.plan.graph, self.plan.ports.carried.values()
-        return sum(
-            graph.avals[graph.inputs[i]].dtype.itemsize * math.prod(self.placement.local_shape(i)) for i in state
-        )
+        self.state = set(plan.ports.carried.values())
+        constant = {i: source for i, source in plan.ports.carried.items() if plan.is_returned_unchanged(i)}
+        self.state_bytes = self._bytes_of(self.state.difference(constant.values()))
+        """Of what a step changes, on each device."""
+        self.frozen = constant if self._bytes_of(constant.values()) > self.state_bytes else {}
+        """For each result that is an argument unchanged, that argument. Empty where they are the smaller part of the
+        state: a copy is then worth its memory, since it outlasts a donation to a function that is not watched."""
+        self.consumed = tuple(index for index in options.donated if index not in self.frozen.values())
+        """The donated arguments whose values are gone after a step."""
+        self.run = self._compile(is_rerun=False)
+        self._revealers: dict[tuple[Tap, ...], Callable[..., Revealed]] = {}
 
     @functools.cached_property
     def batch_axes(self) -> BatchAxes:
@@ -74,8 +81,9 @@ class Program:
 
     def run_again(self, leaves: Sequence[Array]) -> Sequence[Array]:
         """`run`, without what the step prints or logs, and without consuming any of `leaves`."""
-        donated = set(self.options.donated)
-        return self._quiet_run(*(copy_of(leaf) if index in donated else leaf for index, leaf in enumerate(leaves)))
+        consumed = set(self.consumed)
+        results = self._rerun(*(copy_of(leaf) if index in consumed else leaf for index, leaf in enumerate(leaves)))
+        return [leaves[self.frozen[index]] if index in self.frozen else result for index, result in enumerate(results)]
 
     def unguarded_results(self, leaves: Sequence[Array]) -> Sequence[Array]:
         """What the step would have returned, had it not been dropped."""
@@ -118,42 +126,60 @@ class Program:
         readings = jax.jit(lambda operands: self._screened(taps, operands, quiet=True)[1])(leaves[: self._arity])
         return np.asarray(_any_device(readings))
 
-    def reveal(self, leaves: Sequence[Array]) -> tuple[dict[int, Array], dict[int, Array]]:
-        """The inner taps' values from a compiled rerun: whole, or else with a row for each device."""
-        return self._reveal(leaves[: self._arity])
+    def reveal(self, tap: Tap, leaves: Sequence[Array]) -> Revealed:
+        """The values of an inner tap and its neighbours, from a compiled rerun."""
+        taps = next(group for group in self._groups if tap in group)
+        staged = Instrumented(self.plan, self.placement, taps, quiet=True, keeps_values=True)
+
+        def reveal(operands: Sequence[Array]) -> Revealed:
+            _, values, sights = staged(operands)
+            return values, {key: sight.value for key, sight in sights.items()}
+
+        return self._revealers.setdefault(taps, jax.jit(reveal))(leaves[: self._arity])
 
     @property
     def _arity(self) -> int:
         return len(self.plan.graph.inputs)
 
     @functools.cached_property
-    def _quiet_run(self) -> Callable[..., Sequence[Array]]:
-        return self._compile(quiet=True) if self.speaks else self.run
+    def _rerun(self) -> Callable[..., Sequence[Array]]:
+        return self._compile(is_rerun=True) if self.speaks or self.frozen else self.run
 
     @functools.cached_property
     def _unguarded(self) -> Callable[..., Sequence[Array]]:
         return jax.jit(lambda operands: self._screened((), operands, quiet=True)[0])
 
     @functools.cached_property
-    def _reveal(self) -> Callable[..., Array]:
-        staged = Instrumented(self.plan, self.placement, self.plan.taps, quiet=True, keeps_values=True)
+    def _groups(self) -> list[tuple[Tap, ...]]:
+        """Each takes a compilation to reveal, and all together could take several times the step's own memory."""
+        groups: list[list[Tap]] = []
+        room = 0.0
+        for tap in (tap for tap in self.plan.taps if tap.is_inner):
+            aval = self.plan.graph.avals[tap.value]
+            if (size := aval.size * aval.dtype.itemsize) > room:
+                groups.append([])
+                room = max(_LEAST_GROUP_BYTES, self.state_bytes / 4)
+            groups[-1].append(tap)
+            room -= size
+        return [*map(tuple, groups)]
 
-        def reveal(operands: Sequence[Array]) -> tuple[dict[int, Array], dict[int, Array]]:
-            _, values, sights = staged(operands)
-            return values, {key: sight.value for key, sight in sights.items()}
+    def _bytes_of(self, arguments: Iterable[int]) -> int:
+        graph, shape_of = self.plan.graph, self.placement.local_shape
+        return sum(graph.avals[graph.inputs[index]].dtype.itemsize * math.prod(shape_of(index)) for index in arguments)
 
-        return jax.jit(reveal)
-
-    def _compile(self, quiet: bool) -> Callable[..., Array]:
+    def _compile(self, is_rerun: bool) -> Callable[..., Array]:
         def watched(*operands: Array) -> tuple[Array, ...]:
-            results, readings = self._screened(self.plan.taps, operands[: self._arity], quiet)
+            results, readings = self._screened(self.plan.taps, operands[: self._arity], quiet=is_rerun)
             # `jax_debug_nans` looks at every result, and would take a NaN of ours for the step's.
             readings = jnp.nan_to_num(readings)
-            if not self.guard:
-                return *results, readings, None, None
-            dropped = self.guard.decide(readings, operands[self._arity :])
-            returned = self.guard.withhold(dropped, operands, results)
-            return *returned, readings, self.guard.read_back(dropped, returned), dropped
+            left = dropped = None
+            if self.guard:
+                dropped = self.guard.decide(readings, operands[self._arity :])
+                results = self.guard.withhold(dropped, operands, results)
+                left = self.guard.read_back(dropped, results)
+            if is_rerun:  # As results they would be copies.
+                results = [None if index in self.frozen else result for index, result in enumerate(results)]
+            return *results, readings, left, dropped
 
         watched.__name__ = self.plan.graph.jaxpr.jaxpr.debug_info.func_name
         options, shardings = self.options, {}
@@ -161,7 +187,8 @@ class Program:
             shardings["in_shardings"] = (*(options.in_shardings or ()), *[None] * self.latches)
         if any(options.out_shardings or ()):
             shardings["out_shardings"] = (*(options.out_shardings or ()), None, None, None)
-        return jax.jit(watched, donate_argnums=options.donated, compiler_options=options.compiler_options, **shardings)
+        donated = self.consumed if is_rerun else options.donated
+        return jax.jit(watched, donate_argnums=donated, compiler_options=options.compiler_options, **shardings)
 
     def _screened(self, taps: Sequence[Tap], operands: Sequence[Array], quiet: bool) -> tuple[list[Array], Array]:
         placement = self.placement

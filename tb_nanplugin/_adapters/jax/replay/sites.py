@@ -104,7 +104,8 @@ class Sites:
         for node in self._graph.nodes.values():
             if not bodies(node.eqn) and (site := call_site_of(node.eqn)):
                 if self.phase_of(node) != "backward":
-                    latest[site] = node.op
+                    # The zeros that a derivative needs are made beside its op.
+                    latest[site] = latest.get(site, node.op) if node.op == "broadcast_in_dim" else node.op
                 elif site in latest:
                     found[node] = latest[site]
         return found

@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 import numpy as np
 
 from tb_nanplugin._adapters.jax.internals import Array
-from tb_nanplugin._adapters.jax.observe.placement import copy_of
-from tb_nanplugin._adapters.jax.observe.program import Program
+from tb_nanplugin._adapters.jax.observe.placement import copy_of, is_consumed
+from tb_nanplugin._adapters.jax.observe.plan import Tap
+from tb_nanplugin._adapters.jax.observe.program import Program, Revealed
+from tb_nanplugin._watch.protocol import CannotReplayError
 
 CALLS_PER_COPY = 48
+NO_MEMORY = "the device has no memory for a copy of the state"
+
+_BATCHES_PER_STATE = 1 / 8
+_LEAST_BATCH_BYTES = 8 << 20
+"""To hold fewer than this would save nothing to speak of, and the copy would be renewed at a cost every few steps."""
 
 
 @dataclass(eq=False)
@@ -44,33 +51,56 @@ class TapedCall:
 class Tape:
     """The tape follows arrays by identity, so it need not be told what the state is or how many steps share it."""
 
-    def __init__(self, budget_bytes: int) -> None:
-        self._budget_bytes = budget_bytes
-        self._calls = 0
-        self._batch_bytes = 0
+    def __init__(self) -> None:
+        self._familiar: weakref.WeakValueDictionary[int, jax.Array] = weakref.WeakValueDictionary()
+        """Arguments that came before, such as frozen weights. The caller holds those anyway."""
+        self._held: list[_Kept] = []
+        self.restart()
+
+    def restart(self) -> None:
+        """Call it when no call that is on the tape will be run again."""
+        self.is_full = False
+        self._calls = self._batch_bytes = 0
+        self._held = []
         self._kept: dict[int, _Kept] = {}
         self._made: dict[int, tuple[weakref.ref[Array], tuple[TapedCall, int]]] = {}
         self._rerun: dict[TapedCall, Sequence[Array]] = {}
 
-    @property
-    def is_full(self) -> bool:
-        return self._calls >= CALLS_PER_COPY or self._batch_bytes > self._budget_bytes
+    def discard(self) -> None:
+        """Frees all that it holds at once, even for the calls that may yet be asked for."""
+        for kept in self._held:
+            kept.value = None
+        self.restart()
 
     def record(self, program: Program, leaves: Sequence[Array]) -> TapedCall:
         """Call it before the step, which may consume its arguments."""
         sources: list[_Kept | tuple[TapedCall, int]] = []
-        for leaf in leaves:
-            made = self._made.get(id(leaf))
-            sources.append(made[1] if made and made[0]() is leaf else self._keep(leaf))
-        for index in program.options.donated:
+        new_bytes = 0
+        for index, leaf in enumerate(leaves):
+            if (made := self._made.get(id(leaf))) and made[0]() is leaf:
+                sources.append(made[1])
+                continue
+            is_copy_of_state = not self._calls and index in program.state
+            if not is_copy_of_state and id(leaf) not in self._kept and self._familiar.get(id(leaf)) is not leaf:
+                new_bytes += getattr(leaf, "nbytes", 0)
+            sources.append(self._keep(leaf))
+        for index in program.consumed:
             if doomed := self._kept.pop(id(leaves[index]), None):
                 doomed.value = copy_of(doomed.value)
         self._calls += 1
+        self._batch_bytes += new_bytes
+        room = max(_LEAST_BATCH_BYTES, program.state_bytes * _BATCHES_PER_STATE)
+        self.is_full = self._calls >= CALLS_PER_COPY or self._batch_bytes + new_bytes > room
         return TapedCall(program, self._calls, sources)
 
     def add_results(self, call: TapedCall, results: Sequence[Array]) -> None:
+        frozen = call.program.frozen
         for index, result in enumerate(results):
-            if result is not None:
+            if index in frozen and isinstance(kept := call.sources[frozen[index]], _Kept):
+                # The result is as good as the argument, and the caller holds it.
+                self._kept.pop(id(kept.value), None)
+                self._kept[id(result)], kept.value = kept, result
+            elif result is not None:
                 self._made[id(result)] = weakref.ref(result), (call, index)
 
     def arguments(self, call: TapedCall) -> list[Array]:
@@ -97,16 +127,20 @@ class Tape:
         self._rerun.clear()
 
     def _keep(self, leaf: Array) -> _Kept:
-        if id(leaf) in self._kept:
-            return self._kept[id(leaf)]
-        self._batch_bytes += getattr(leaf, "nbytes", 0) if self._calls else 0
-        if not isinstance(leaf, jax.Array):  # A loader may fill the same buffer again.
-            return _Kept(leaf.copy() if isinstance(leaf, np.ndarray) else leaf)
-        self._kept[id(leaf)] = _Kept(leaf)
-        return self._kept[id(leaf)]
+        if (kept := self._kept.get(id(leaf))) is None:
+            # A loader may fill the same buffer again.
+            self._held.append(kept := _Kept(leaf.copy() if isinstance(leaf, np.ndarray) else leaf))
+            if isinstance(leaf, jax.Array):
+                self._kept[id(leaf)], self._familiar[id(leaf)] = kept, leaf
+        return kept
 
     def _gather(self, call: TapedCall) -> list[Array]:
-        return [each.value if isinstance(each, _Kept) else self._rerun[each[0]][each[1]] for each in call.sources]
+        leaves = [each.value if isinstance(each, _Kept) else self._rerun[each[0]][each[1]] for each in call.sources]
+        if any(leaf is None for leaf in leaves):
+            raise CannotReplayError(NO_MEMORY)
+        if any(map(is_consumed, leaves)):
+            raise CannotReplayError("an argument of the step was donated to a function that is not watched")
+        return leaves
 
     def _run(self, call: TapedCall, still_needed: set[TapedCall]) -> None:
         leaves = self._gather(call)
@@ -122,10 +156,18 @@ class Recording:
     tape: Tape
     call: TapedCall
     was_used: bool = False
+    _revealed: Revealed = field(default_factory=lambda: ({}, {}))
 
     def arguments(self) -> Sequence[Array]:
-        self.was_used = True
+        """Whoever asks is about to run the step, so what an earlier run has revealed makes room."""
+        self.was_used, self._revealed = True, ({}, {})
         return self.tape.arguments(self.call)
+
+    def revealed(self, tap: Tap) -> Revealed:
+        """Inner values of the step, with this tap's among them."""
+        if not any(tap.value in values for values in self._revealed):
+            self._revealed = self.call.program.reveal(tap, self.arguments())
+        return self._revealed
 
     def results(self) -> Sequence[Array]:
         self.was_used = True

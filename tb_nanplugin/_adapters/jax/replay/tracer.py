@@ -18,7 +18,7 @@ from jax.extend import core
 from tb_nanplugin._adapters.jax.internals import Array, Jaxpr, concrete_array
 from tb_nanplugin._adapters.jax.observe.graph import Node, Path, bodies, split_scan, split_while
 from tb_nanplugin._adapters.jax.observe.marks import is_inexact, read_mark
-from tb_nanplugin._adapters.jax.observe.placement import device_name, on_host, shards_of
+from tb_nanplugin._adapters.jax.observe.placement import device_name, is_finite, shards_of
 from tb_nanplugin._adapters.jax.observe.program import Program
 from tb_nanplugin._adapters.jax.replay.sites import Sites
 from tb_nanplugin._adapters.jax.screen.instrument import bind, keep_finished, map_over_devices, speaks
@@ -81,12 +81,12 @@ class OpTracer:
 
         def shards() -> dict[str, np.ndarray]:
             has_device_axis = whole is not array or (self._program.plan.ports.has_device_axis and whole.ndim)
-            return {name: on_host(shard)[0 if has_device_axis else ()] for name, shard in shards_of(whole).items()}
+            return {name: np.asarray(shard)[0 if has_device_axis else ()] for name, shard in shards_of(whole).items()}
 
         is_spread = isinstance(whole, jax.Array) and len(whole.devices()) > 1
-        is_bad = not np.isfinite(on_host(whole)).all()
+        is_bad = not is_finite(whole)
         dtype = jax.typeof(array).dtype.name
-        held = Held(array, Value(key, dtype, is_bad, lambda: on_host(whole), shards if is_spread else None))
+        held = Held(array, Value(key, dtype, is_bad, lambda: np.asarray(whole), shards if is_spread else None))
         if is_bad:
             weakref.finalize(held, self._lineage.forget, key)
         return held
@@ -172,7 +172,7 @@ class OpTracer:
         """On the first device on which it is bad, since that one's part is what the lineage measures."""
         device, window = self._program.placement.names[0], ()
         if held.value and held.value.shards:
-            device = next(name for name, shard in held.value.shards().items() if not np.isfinite(shard).all())
+            device = next(name for name, shard in held.value.shards().items() if not is_finite(shard))
             if concrete_array(held.array) is held.array:
                 window = next(
                     each.index for each in held.array.addressable_shards if device_name(each.device) == device

@@ -8,8 +8,9 @@ from typing import Any
 import jax
 import keras
 
+from tb_nanplugin._adapters.jax.observe.calls import Knowledge
 from tb_nanplugin._adapters.jax.observe.flight import Occasion
-from tb_nanplugin._adapters.jax.observe.wrapping import Knowledge, watched_step
+from tb_nanplugin._adapters.jax.observe.wrapping import watched_step
 from tb_nanplugin._adapters.jax.steps import StepReporter
 from tb_nanplugin._adapters.keras.fit import FitHooks
 from tb_nanplugin._adapters.keras.internals import Model, Optimizer

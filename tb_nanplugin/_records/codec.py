@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import binascii
 import dataclasses
 import functools
 import json
@@ -12,7 +13,7 @@ import types
 import typing
 import zlib
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import google_crc32c
 import numpy as np
@@ -69,7 +70,7 @@ def decode(data: bytes) -> Record:
         raise DamagedRecordError(f"a record is larger than its limit of {MAX_RECORD_BYTES:,} bytes")
     text = body if body.startswith(b"{") else inflate(body, MAX_RECORD_BYTES)
     try:
-        ((name, fields),) = json.loads(text).items()
+        ((name, fields),) = _DECODER.decode(text.decode()).items()
         if name in _RECORD_TYPES:
             return _parser(_RECORD_TYPES[name])(fields)
     except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
@@ -97,38 +98,83 @@ def _to_json(value: Any) -> Any:
 _ENCODER = json.JSONEncoder(default=_to_json, separators=(",", ":"), allow_nan=False)
 
 
+@functools.lru_cache(4096)
+def _parse_int(text: str) -> int | float:
+    """One that NumPy could not hold becomes a float, which no field of integers takes."""
+    return number if -(2**63) <= (number := int(text)) < 2**63 else float(text)
+
+
+_DECODER = json.JSONDecoder(parse_int=_parse_int)
+
+
 @functools.cache
 def _parser(annotation: Any) -> Callable[[Any], Any]:
     """A function that checks parsed JSON against a type of `model.py` and builds it."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if isinstance(annotation, type) and dataclasses.is_dataclass(annotation):
-        fields = {name: _parser(hint) for name, hint in typing.get_type_hints(annotation).items()}
-        # Unknown fields are passed over, so that adding one needs no new format.
-        return lambda value: annotation(**{key: fields[key](item) for key, item in value.items() if key in fields})
+        return _record_parser(annotation)
     if origin in (typing.Union, types.UnionType):
-        return functools.partial(_parse_union, [_parser(option) for option in arguments], type(None) in arguments)
+        options = [_parser(option) for option in arguments if option is not type(None)]
+        parse = functools.partial(_parse_union, options) if len(options) > 1 else options[0]
+        return (lambda value: None if value is None else parse(value)) if type(None) in arguments else parse
     if origin is Literal:
-        return lambda value: _require(value, value in arguments)
+        return lambda value: value if value in arguments else _refuse(value)
     if origin is dict:
         parse_item = _parser(arguments[1])
         return lambda value: {key: parse_item(item) for key, item in value.items()}
     if origin is tuple and arguments[-1] is Ellipsis:
-        parse_item = _parser(arguments[0])
-        return lambda value: tuple(map(parse_item, _require(value, isinstance(value, list))))
+        return _sequence_parser(arguments[0])
     if origin is tuple:
         return lambda value: tuple(_parser(hint)(item) for hint, item in zip(arguments, value, strict=True))
     if annotation is bytes:
-        return base64.b64decode
+        return binascii.a2b_base64
     if annotation is float:
-        return lambda value: float(_require(value, type(value) in (int, float) and math.isfinite(value)))
-    if annotation is int:
-        return lambda value: _require(value, type(value) is int and -(2**63) <= value < 2**63)
-    return lambda value: _require(value, type(value) is annotation)
+        return lambda value: float(value) if type(value) in (int, float) and math.isfinite(value) else _refuse(value)
+    return lambda value: value if type(value) is annotation else _refuse(value)
 
 
-def _parse_union(options: list[Callable[[Any], Any]], optional: bool, value: Any) -> Any:
-    if value is None and optional:
-        return None
+def _record_parser(record_type: Any) -> Callable[[Any], Any]:
+    """Reading a large logdir is mostly this, so a plain value costs no call, and `__init__` is passed by."""
+    hints, declared = typing.get_type_hints(record_type), dataclasses.fields(record_type)
+    parsers = {name: _parser(hint) for name, hint in hints.items()}
+    plain = {name: _plain_types(hint) for name, hint in hints.items()}
+    defaults = {each.name: each.default for each in declared if each.default is not dataclasses.MISSING}
+    names = hints.keys()
+
+    def parse(fields: Any) -> Any:
+        is_whole = fields.keys() == names
+        if not is_whole:  # Unknown fields are passed over, so that adding one needs no new format.
+            fields = {name: item for name, item in fields.items() if name in names}
+        for name, item in fields.items():
+            if type(item) not in plain[name]:
+                fields[name] = parsers[name](item)
+        if not is_whole and len(fields := defaults | fields) < len(names):
+            return record_type(**fields)  # It makes what has a factory, and refuses the rest.
+        record = object.__new__(record_type)
+        object.__setattr__(record, "__dict__", fields)
+        return record
+
+    return parse
+
+
+def _sequence_parser(item_type: Any) -> Callable[[Any], tuple[Any, ...]]:
+    parse_item, are_plain = _parser(item_type), _plain_types(item_type).issuperset
+
+    def parse(items: Any) -> tuple[Any, ...]:
+        if type(items) is not list:
+            _refuse(items)
+        return tuple(items) if are_plain(map(type, items)) else tuple(map(parse_item, items))
+
+    return parse
+
+
+def _plain_types(annotation: Any) -> set[type]:
+    """Those that the annotation takes as JSON gives them."""
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    return {str, int, bool, type(None)}.intersection(typing.get_args(annotation) if is_union else [annotation])
+
+
+def _parse_union(options: list[Callable[[Any], Any]], value: Any) -> Any:
     for parse in options[:-1]:
         try:
             return parse(value)
@@ -137,7 +183,5 @@ def _parse_union(options: list[Callable[[Any], Any]], optional: bool, value: Any
     return options[-1](value)
 
 
-def _require(value: Any, valid: bool) -> Any:
-    if not valid:
-        raise TypeError(f"unexpected {value!r:.40}")
-    return value
+def _refuse(value: Any) -> NoReturn:
+    raise TypeError(f"unexpected {value!r:.40}")

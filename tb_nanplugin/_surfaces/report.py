@@ -10,6 +10,7 @@ from tb_nanplugin._diagnosis.compare.sweep import Comparison, compare_runs
 from tb_nanplugin._diagnosis.results import Run, to_json
 from tb_nanplugin._diagnosis.verdict.runs import diagnose_runs
 from tb_nanplugin._records.paths import as_logdir
+from tb_nanplugin._records.read.collector import collector_paused
 from tb_nanplugin._records.read.files import read_runs
 from tb_nanplugin._surfaces.text import render_report
 
@@ -18,6 +19,8 @@ _JSON_FORMAT = 1
 
 @dataclass(frozen=True)
 class _Verdicts:
+    """The fields of a report that come before the comparison's."""
+
     format: int
     logdir: str
     runs: list[Run]
@@ -41,6 +44,7 @@ class Report(Comparison, _Verdicts):
         return render_cell(self.logdir)
 
 
+@collector_paused()
 def report(logdir: str | os.PathLike[str]) -> Report:
     """Reads every run below `logdir`, a path or a URL such as s3://bucket/logs. Imports no training framework.
 

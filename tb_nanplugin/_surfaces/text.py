@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from tb_nanplugin._diagnosis.compare.settings import setting_differences
@@ -16,10 +16,13 @@ _EXPLAINED_PER_GROUP = 3
 
 def render_report(runs: Sequence[Run], comparison: Comparison) -> str:
     brief = {name for group in comparison.groups for name in group.runs[_EXPLAINED_PER_GROUP:]}
+    recurring = defaultdict(list)
+    for recurrence in comparison.recurrences:
+        recurring[recurrence.run].append(f"  note: {recurrence.text}")
     lines = []
     for run in runs:
         details = explanation_lines(run.origin, run.facts, run.advice) if run.run not in brief or run.damage else []
-        details += [f"  note: {recurrence.text}" for recurrence in comparison.recurrences if recurrence.run == run.run]
+        details += recurring[run.run]
         details += [f"  warning: {forecast.message}" for forecast in run.forecasts]
         lines += [f"{run.run} [{run.status}]: {run.verdict}", *details, *[""] * bool(details)]
     tally = ", ".join(f"{number:,} {status}" for status, number in Counter(run.status for run in runs).items())

@@ -48,7 +48,11 @@ def places(blocks, suffix=""):
 
 
 class SimulatedRun:
-    """`ORIGIN` grows for `GROWING_STEPS` steps and overflows at `fail_at` on `bad_device`. Then all is NaN."""
+    """`ORIGIN` grows for `GROWING_STEPS` steps and overflows at `fail_at` on `bad_device`. Then all is NaN.
+
+    With `every`, a healthy step that is not due is a tripwire. The steps `missed` cannot be read, and in those of
+    `overflows` a loss scaler skips two gradients' +Inf.
+    """
 
     def __init__(
         self,
@@ -63,6 +67,8 @@ class SimulatedRun:
         suffix="",
         source=SOURCE,
         setting=None,
+        missed=(),
+        overflows=(),
         **options,
     ):
         self.session = Session(Options(logdir, **options))
@@ -72,6 +78,7 @@ class SimulatedRun:
             TrainingSetting("keras", **{"optimizer": "Adam", "replicas": len(devices), **(setting or {})})
         )
         self._fail_at, self._source = fail_at, source
+        self._every, self._missed, self._overflows = options.get("every"), missed, overflows
         own = places(blocks, suffix)
         tensors = [
             Tensor(name, role, phase, device, "float16" if phase == "forward" else "float32", order)
@@ -95,6 +102,9 @@ class SimulatedRun:
         born = (downstream | where(lambda t: t.role == "weight")) * np.uint8(NAN)
         self._failing = self._healthy | born | self._origin * np.uint8(POSINF)
         self._dead = where(lambda t: t.role != "input") * np.uint8(NAN)
+        self._overflowed = where(lambda t: t.role == "gradient" and t.name.startswith("block0/attn/qkv/"))
+        self._outer = where(lambda t: t.role != "output")
+        self._tripwire = Layout([tensor for tensor in tensors if tensor.role != "output"])
         self._measurements = {kind: measure(_array(kind)) for kind in (NAN, POSINF, NEGINF)}
 
     def train(self, steps):
@@ -106,7 +116,16 @@ class SimulatedRun:
                 magnitudes[self._origin] *= 1.5 ** (GROWING_STEPS - max(ahead, 0))
             kinds = self._healthy if ahead > 0 else self._failing if ahead == 0 else self._dead
             magnitudes[kinds == NAN] = np.nan
-            step = Step(number, self._layout, magnitudes, kinds, self._measurer(kinds), batch_size=SHAPE[0])
+            if number in self._missed:
+                self.session.miss(number)
+                continue
+            layout, update = self._layout, "applied"
+            if number in self._overflows:
+                kinds, update = kinds | self._overflowed * np.uint8(POSINF), "scaler_skipped"
+            if not (in_full := not self._every or ahead <= 0 or self.session.schedule.is_due("train", number)):
+                layout, magnitudes, kinds = self._tripwire, magnitudes[self._outer], kinds[self._outer]
+            fields = {"update": update, "batch_size": SHAPE[0], "in_full": in_full}
+            step = Step(number, layout, magnitudes, kinds if kinds.any() else None, self._measurer(kinds), **fields)
             self.session.observe(step, self if self._source else None)
         return self
 

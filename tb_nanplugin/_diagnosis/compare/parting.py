@@ -17,12 +17,13 @@ _TWIN_TOLERANCE = 2
 _LEAST_TOLERANCE = CODES_PER_OCTAVE
 _NOISE_FACTOR = 6
 _LASTING_COLUMNS = 8
+_READINGS_FOR_NOISE = 256
 _CELLS_THAT_PROVE_TWINS = 16
 
 
 @dataclass(frozen=True)
 class Departure:
-    """The first window in which one tensor differs."""
+    """The first window in which one tensor differs, with the steps before it in which that was not read."""
 
     row: int
     first_step: int
@@ -33,6 +34,8 @@ class Departure:
 
 @dataclass(frozen=True)
 class Parting:
+    """The outcome of comparing two runs."""
+
     departures: list[Departure]
     """The earliest first, and within a step in the order of the rows."""
     compared: tuple[int, int] | None
@@ -41,12 +44,18 @@ class Parting:
     """They began alike, as with one seed, so that 5% is a difference. Otherwise it takes a lasting factor of 2."""
 
 
-def find_parting(left: Sheet, right: Sheet, before: float = math.inf) -> Parting:
-    """Compares row with row, over the steps before `before`. Once a run has failed, everything differs."""
+def find_parting(
+    left: Sheet, right: Sheet, before: float = math.inf, partial: tuple[np.ndarray, np.ndarray] | None = None
+) -> Parting:
+    """Compares row with row, over the steps before `before`. Once a run has failed, everything differs.
+
+    Args:
+        partial: for each sheet, the cells whose tensor was read in only some of their steps.
+    """
     columns = common_columns([left.windows, right.windows], [] if before == math.inf else [int(before)])
     (ours, our_stops), (theirs, their_stops) = left.windows.overlapping(columns), right.windows.overlapping(columns)
-    shared = (ours < our_stops) & (theirs < their_stops) & (columns.last < before)
-    ours, theirs = np.unique([ours[shared], theirs[shared]], axis=1)
+    overlap = (ours < our_stops) & (theirs < their_stops) & (columns.last < before)
+    ours, theirs = np.unique([ours[overlap], theirs[overlap]], axis=1)
     if not len(ours) or not len(left.codes):
         return Parting([], None, False)
     first = np.array([left.windows.first[ours], right.windows.first[theirs]])
@@ -57,23 +66,27 @@ def find_parting(left: Sheet, right: Sheet, before: float = math.inf) -> Parting
 
     # A window keeps its largest value, so a part of it may be smaller for no reason, but never larger.
     gap = codes[0] - codes[1]
-    left_within = (first[0] >= first[1]) & (last[0] <= last[1])
-    right_within = (first[1] >= first[0]) & (last[1] <= last[0])
+    left_within = np.broadcast_to((first[0] >= first[1]) & (last[0] <= last[1]), gap.shape)
+    right_within = np.broadcast_to((first[1] >= first[0]) & (last[1] <= last[0]), gap.shape)
+    if partial:  # A window that was read in part holds no other: that may be of the steps which it left out.
+        left_within, right_within = left_within & ~partial[1][:, theirs], right_within & ~partial[0][:, ours]
+    shared = ~np.isnan(gap)
     gap[(left_within & ~right_within & (gap <= 0)) | (right_within & ~left_within & (gap >= 0))] = np.nan
     gap = np.abs(gap)
 
-    twins = _begin_alike(gap[:, left_within & right_within])
+    twins = _begin_alike(np.where(left_within & right_within, gap, np.nan))
     tolerance = np.fmax(_LEAST_TOLERANCE, _NOISE_FACTOR * _noise(codes))[:, None]
-    parted = _lasting(gap > tolerance, gap <= tolerance / 2)
+    parted = _lasting(gap > tolerance, gap <= tolerance / 2, shared)
     if twins:
         parted |= (gap > _TWIN_TOLERANCE) & (left_within | right_within)
 
     starts, stops = first.max(axis=0), last.min(axis=0)
     rows = np.flatnonzero(parted.any(axis=1))
-    departures = [
-        Departure(row, int(starts[column]), int(stops[column]), *map(_magnitude, codes[:, row, column].tolist()))
-        for column, row in sorted(zip(parted[rows].argmax(axis=1).tolist(), rows.tolist(), strict=True))
-    ]
+    departures = []
+    for column, row in sorted(zip(parted[rows].argmax(axis=1).tolist(), rows.tolist(), strict=True)):
+        since = np.flatnonzero(shared[row, :column]).max(initial=-1) + 1  # It may have begun where it was not read.
+        magnitudes = map(_magnitude, codes[:, row, column].tolist())
+        departures.append(Departure(row, int(starts[since]), int(stops[column]), *magnitudes))
     return Parting(departures, (int(starts[0]), int(stops[-1])), twins)
 
 
@@ -88,17 +101,26 @@ def _begin_alike(gap: np.ndarray) -> bool:
 
 
 def _noise(codes: np.ndarray) -> np.ndarray:
-    """Each row's usual change from one column to the next, in the calmer run. A trend adds little to a median."""
+    """Each row's usual change from one reading to the next, in the calmer run. A trend adds little to a median."""
+    readings = np.take_along_axis(codes, _known_first(~np.isnan(codes))[:, :, :_READINGS_FOR_NOISE], axis=2)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)  # A row of which nothing is known.
-        return np.fmin.reduce(np.nanmedian(np.abs(np.diff(codes[:, :, :256], axis=2)), axis=2))
+        return np.fmin.reduce(np.nanmedian(np.abs(np.diff(readings, axis=2)), axis=2))
 
 
-def _lasting(apart: np.ndarray, together: np.ndarray) -> np.ndarray:
-    """Where they are apart, and do not come together in the next columns."""
-    reunions = np.cumsum(together, axis=1, dtype=np.int32)
+def _lasting(apart: np.ndarray, together: np.ndarray, shared: np.ndarray) -> np.ndarray:
+    """Where they are apart, and do not come together in the next columns that both have read."""
+    order = _known_first(shared)
+    reunions = np.cumsum(np.take_along_axis(together, order, axis=1), axis=1, dtype=np.int32)
     ahead = np.minimum(np.arange(apart.shape[1]) + _LASTING_COLUMNS, apart.shape[1] - 1)
-    return apart & (reunions[:, ahead] == reunions)
+    lasts = np.empty_like(apart)
+    np.put_along_axis(lasts, order, reunions[:, ahead] == reunions, axis=1)
+    return apart & lasts
+
+
+def _known_first(known: np.ndarray) -> np.ndarray:
+    """For each row, the order of its columns that closes the gaps between the known ones."""
+    return np.argsort(~known, axis=-1, kind="stable")
 
 
 def _magnitude(code: float) -> float:

@@ -30,6 +30,8 @@ _LABEL = re.compile(
 
 @dataclass(frozen=True)
 class Condition:
+    """A bound on one setting, or its value."""
+
     key: str
     relation: Literal["=", "≥", "≤"]
     value: Scalar
@@ -40,6 +42,8 @@ class Condition:
 
 @dataclass(frozen=True)
 class Rule:
+    """Conditions that all the failures meet."""
+
     conditions: tuple[Condition, ...]
     healthy: int
     """How many healthy runs record its settings. None of them meets it."""

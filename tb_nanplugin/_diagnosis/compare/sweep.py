@@ -46,6 +46,8 @@ class Separation:
 
 @dataclass(frozen=True)
 class Comparison:
+    """What the runs of a logdir have in common."""
+
     groups: list[Group]
     """The largest first."""
     separations: list[Separation]

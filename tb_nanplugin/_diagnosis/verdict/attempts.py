@@ -24,12 +24,12 @@ class Lifetime:
     started: float
     last_heard: float
 
-    @functools.cached_property
+    @property
     def seats(self) -> list[tuple[object, ...]]:
         """What it occupies while it lives."""
         return [(self.stream.directory, self.stream.rank), (self.stream.user_directory, self.stream.rank is None, None)]
 
-    @functools.cached_property
+    @property
     def wanted_seats(self) -> list[tuple[object, ...]]:
         """Whose place it takes. A job is also restarted on one machine after several, or the other way round."""
         return [self.seats[0], (self.stream.user_directory, self.stream.rank is not None, None)]
@@ -47,6 +47,11 @@ class AttemptLog:
         return [lifetime.stream for lifetime in self.lifetimes]
 
     @functools.cached_property
+    def last_heard(self) -> dict[str, float]:
+        """By the stream's id."""
+        return {lifetime.stream.id: lifetime.last_heard for lifetime in self.lifetimes}
+
+    @functools.cached_property
     def outbreaks(self) -> list[Outbreak]:
         return find_outbreaks(self.streams)
 
@@ -58,7 +63,7 @@ class AttemptLog:
     def setting(self) -> dict[str, Scalar]:
         return {key: value for stream in self.streams for key, value in stream.setting.values.items()}
 
-    @property
+    @functools.cached_property
     def has_steps(self) -> bool:
         return bool(self.outbreaks) or any(each.first_step is not None or each.missed for each in self.progress)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -10,7 +11,7 @@ from tb_nanplugin._records.model import VARIABLE_ROLES, Course, Replay, Role, Sp
 from tb_nanplugin._records.read.logs import StreamLog
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, slots=True)
 class Episode:
     """A spell, with all that its stream says about it."""
 
@@ -18,20 +19,18 @@ class Episode:
     spell: Spell
     course: Course
     replay: Replay | None
+    split: Split = field(init=False)
+    is_logged: bool = field(init=False)
+    moment: tuple[int, int, int] = field(init=False)
+    """Its step, the part of the step, and its place in that."""
 
-    @functools.cached_property
-    def split(self) -> Split:
-        return "validation" if self.stream.is_validation else self.spell.split
-
-    @property
-    def is_logged(self) -> bool:
-        return self.spell.tensor.role == "logged"
-
-    @property
-    def moment(self) -> tuple[int, int, int]:
+    def __post_init__(self) -> None:
+        spell = self.spell
+        self.split = "validation" if self.stream.is_validation else spell.split
+        self.is_logged = spell.tensor.role == "logged"
         # Watched validation at step n follows n training steps, so it precedes the training step n.
         part = 2 + (self.split == "validation") if self.is_logged else int(self.split == "train")
-        return self.spell.step, part, -1 if self.spell.inherited else self.spell.tensor.order
+        self.moment = spell.step, part, -1 if spell.inherited else spell.tensor.order
 
     @property
     def damage_step(self) -> int | None:
@@ -63,11 +62,11 @@ class Outbreak:
     def damage_step(self) -> int | None:
         return min((step for episode in self.episodes if (step := episode.damage_step) is not None), default=None)
 
-    @property
+    @functools.cached_property
     def reached(self) -> list[Role]:
         return list(dict.fromkeys(role for episode in self.episodes for role in episode.course.reached))
 
-    @property
+    @functools.cached_property
     def holds(self) -> list[str]:
         return list(dict.fromkeys(name for episode in self.episodes for name in episode.course.holds))
 
@@ -104,16 +103,44 @@ def _unbroken_series(streams: Sequence[StreamLog]) -> list[Outbreak]:
         for spell in stream.spells.values()
     ]
     found: list[Outbreak] = []
-    active: list[tuple[Episode, Outbreak]] = []
+    causes = _Causes()
     for episode in sorted(episodes, key=_precedence):
-        if active and active[-1][0].spell.step != episode.spell.step:
-            active = [(cause, series) for cause, series in active if _lasts_until(cause) + 1 >= episode.spell.step]
-        series = next((series for cause, series in active if _explains(cause, episode)), None)
+        series = causes.series_behind(episode)
         if series is None:
             found.append(series := Outbreak(episode, latest_start=episode.course.since))
         series.episodes.append(episode)
-        active.append((episode, series))
+        causes.add(episode, series)
     return found
+
+
+class _Causes:
+    """The episodes that may explain later ones. Of a thousand ranks or tensors that are alike, it keeps two."""
+
+    def __init__(self) -> None:
+        self._active: list[tuple[Episode, Outbreak]] = []
+        self._streams: dict[tuple[object, ...], list[StreamLog]] = {}
+        self._first_end = math.inf
+
+    def series_behind(self, effect: Episode) -> Outbreak | None:
+        """Effects must come in the order of their steps."""
+        if effect.spell.step > self._first_end + 1:
+            self._active = [pair for pair in self._active if _lasts_until(pair[0]) + 1 >= effect.spell.step]
+            self._first_end = min((_lasts_until(cause) for cause, _ in self._active), default=math.inf)
+        for cause, series in self._active:
+            if _explains(cause, effect):
+                return series
+        return None
+
+    def add(self, cause: Episode, series: Outbreak) -> None:
+        course, end = cause.course, _lasts_until(cause)
+        # All that `_explains` asks of a cause, but for whether its stream is the effect's.
+        place = None if cause.is_logged else _place(cause)
+        traits = cause.moment[:2], place, end, course.reached, course.since, course.last_step, course.healthy_at
+        streams = self._streams.setdefault(traits, [])
+        if not streams or (len(streams) == 1 and streams[0] is not cause.stream):
+            streams.append(cause.stream)
+            self._active.append((cause, series))
+            self._first_end = min(self._first_end, end)
 
 
 def _just_opened(spell: Spell) -> Course:
@@ -139,12 +166,12 @@ def _lasts_until(episode: Episode) -> float:
         return course.healthy_at - 1
     if episode.is_logged:  # A tensor that is no longer logged must not hide what comes long after.
         return course.last_step + (1 if spell.clean_step is None else spell.step - spell.clean_step)
-    return float("inf")
+    return math.inf
 
 
 def _explains(cause: Episode, effect: Episode) -> bool:
     """Whether `effect` is only the spread of `cause`, or goes on from it with no healthy step between."""
-    of_metrics = [episode.course.reached == ("metric",) for episode in (cause, effect)]
+    of_metrics = cause.course.reached == ("metric",), effect.course.reached == ("metric",)
     is_alike = cause.is_logged == effect.is_logged and cause.split == effect.split and not any(of_metrics)
     has_ended = cause.course.healthy_at is not None and cause.course.since == cause.spell.step
     if is_alike and has_ended and "state" not in cause.course.reached:  # Bad statistics leave the steps healthy.

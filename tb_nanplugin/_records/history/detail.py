@@ -11,14 +11,15 @@ import numpy as np
 
 from tb_nanplugin._records import model
 from tb_nanplugin._records.codec import DamagedRecordError, decode
-from tb_nanplugin._records.history.sheet import ANY_KIND, Sheet, Windows, overlay
+from tb_nanplugin._records.history.layers import Layers
+from tb_nanplugin._records.history.sheet import ANY_KIND, Part, Sheet, Windows
+from tb_nanplugin._records.history.unread import inner_rows
 from tb_nanplugin._records.history.windows import to_codes, unpack
 from tb_nanplugin._records.read.logs import RunLog, StreamLog
 from tb_nanplugin._records.series import findings_range
 
 _BYTES_PER_TENSOR = 500
-
-_Part = tuple[np.ndarray, Sheet]
+_CATALOGUES_SHARED = 64
 
 
 class RecordSource(Protocol):
@@ -30,25 +31,29 @@ class RecordSource(Protocol):
 
     def runs(self) -> list[RunLog]: ...
 
-    def bulk(self, stream: StreamLog, wanted: Callable[[bytes], bool]) -> Iterable[bytes]:
-        """The stream's bulk records whose label is wanted."""
+    def bulk(self, streams: Sequence[StreamLog], wanted: Callable[[bytes], bool]) -> Iterator[Sequence[bytes]]:
+        """For each stream in turn, its bulk records whose label is wanted."""
 
-    def readings(self, stream: StreamLog) -> Iterable[Sequence[bytes]]:
-        """For each tensor, those of its readings that were kept, in the order in which they were written."""
+    def readings(self, streams: Sequence[StreamLog]) -> Iterator[Sequence[Sequence[bytes]]]:
+        """For each stream in turn and each of its tensors, the readings that were kept, in the order of writing."""
 
 
 @dataclass(frozen=True)
 class StreamDetail:
+    """A stream's tensors and their history."""
+
     tensors: list[model.Tensor]
     ids: list[int | None]
     """Each tensor's id in the bulk records. None if only a spell names it."""
-    sheets: dict[model.Split, Sheet]
+    splits: dict[model.Split, Layers]
     """With one row for each tensor."""
+    inner: frozenset[int]
+    """The rows that were read only in the steps that were read in full."""
     damage: list[str]
 
     @property
     def nbytes(self) -> int:
-        return sum(sheet.nbytes for sheet in self.sheets.values()) + _BYTES_PER_TENSOR * len(self.tensors)
+        return sum(layers.nbytes for layers in self.splits.values()) + _BYTES_PER_TENSOR * len(self.tensors)
 
 
 def split_of(stream: StreamLog, split: model.Split) -> model.Split:
@@ -60,9 +65,24 @@ def place_of(tensor: model.Tensor) -> tuple[str, str, int]:
     return tensor.name, tensor.role, tensor.occurrence
 
 
-def read_detail(source: RecordSource, stream: StreamLog) -> StreamDetail:
-    damage: list[str] = []
-    records = list(_decoded(source.bulk(stream, lambda label: findings_range(label) is None), damage))
+def read_details(source: RecordSource, streams: Sequence[StreamLog]) -> Iterator[StreamDetail]:
+    """For each stream in turn, since all of them may not fit in memory."""
+    catalogues: dict[bytes, model.Record] = {}  # The ranks of a job have few different ones.
+    all_blobs = source.bulk(streams, lambda label: findings_range(label) is None)
+    for stream, blobs, readings in zip(streams, all_blobs, source.readings(streams), strict=True):
+        damage: list[str] = []
+        records = []
+        for blob in blobs:
+            for record in [catalogues[blob]] if blob in catalogues else _decoded([blob], damage):
+                records.append(record)
+                if isinstance(record, model.Catalogue) and len(catalogues) < _CATALOGUES_SHARED:
+                    catalogues[blob] = record
+        yield _detail(stream, records, readings, damage)
+
+
+def _detail(
+    stream: StreamLog, records: list[model.Record], readings: Sequence[Sequence[bytes]], damage: list[str]
+) -> StreamDetail:
     catalogue = {
         tensor_id: tensor
         for record in records
@@ -71,22 +91,31 @@ def read_detail(source: RecordSource, stream: StreamLog) -> StreamDetail:
     }
     ids = sorted(catalogue)
     tensors = [catalogue[tensor_id] for tensor_id in ids]
-    rows = {tensor_id: row for row, tensor_id in enumerate(ids)}
 
-    parts: dict[model.Split, list[_Part]] = defaultdict(list)
+    known_ids = np.array(ids, np.int64)
+    histories: dict[model.Split, list[Part]] = defaultdict(list)
     for history in (record for record in records if isinstance(record, model.History)):
         try:
-            parts[split_of(stream, history.split)].append(_history_part(history, np.array(ids, np.int64), damage))
+            histories[split_of(stream, history.split)].append(_history_part(history, known_ids, damage))
         except DamagedRecordError as error:
             damage.append(str(error))
-    logged = parts[split_of(stream, "train")]
-    logged += _tail(source.readings(stream), rows, logged, damage)
-    for split, part in _first_sights(stream, tensors):
-        parts[split].append(part)
+    cells: dict[model.Split, list[Part]] = defaultdict(list)
+    if readings:
+        logged, rows = split_of(stream, "train"), {tensor_id: row for row, tensor_id in enumerate(ids)}
+        cells[logged] += _tail(readings, rows, histories[logged], damage)
+    for split, part in _first_sights(stream, tensors) if stream.spells else ():
+        cells[split].append(part)
 
-    focus = [spell.step for spell in stream.spells.values()]
-    sheets = {split: overlay(len(tensors), some, focus) for split, some in parts.items() if some}
-    return StreamDetail(tensors, [*ids, *[None] * (len(tensors) - len(ids))], sheets, list(dict.fromkeys(damage)))
+    focus = {spell.step for spell in stream.spells.values()}
+    splits = {
+        split: Layers(len(tensors), histories[split], cells[split], focus)
+        for split in {*histories, *cells}
+        if histories[split] or cells[split]
+    }
+    inner = inner_rows(stream.progress, tensors, histories["train"])
+    return StreamDetail(
+        tensors, [*ids, *[None] * (len(tensors) - len(ids))], splits, inner, list(dict.fromkeys(damage))
+    )
 
 
 def read_findings(blobs: Iterable[bytes]) -> list[model.Finding]:
@@ -102,11 +131,12 @@ def _decoded(blobs: Iterable[bytes], damage: list[str]) -> Iterator[model.Record
             damage.append(str(error))
 
 
-def _history_part(history: model.History, ids: np.ndarray, damage: list[str]) -> _Part:
+def _history_part(history: model.History, ids: np.ndarray, damage: list[str]) -> Part:
     grid = unpack(history)
     if (grid.first_steps > grid.last_steps).any():
         raise DamagedRecordError("a history record holds a window that ends before it begins")
-    found, named = np.searchsorted(ids, grid.tensor_ids), np.isin(grid.tensor_ids, ids)
+    found = ids.searchsorted(grid.tensor_ids)
+    named = found < ids.searchsorted(grid.tensor_ids, side="right")
     sheet = Sheet(Windows(grid.first_steps, grid.last_steps), grid.codes, grid.kinds & ANY_KIND)
     if not named.all():
         damage.append("the names of some tensors are lost, so their history is left out")
@@ -115,12 +145,11 @@ def _history_part(history: model.History, ids: np.ndarray, damage: list[str]) ->
 
 
 def _tail(
-    all_points: Iterable[Sequence[bytes]], rows: dict[int, int], history: list[_Part], damage: list[str]
-) -> Iterator[_Part]:
+    all_points: Iterable[Sequence[bytes]], rows: dict[int, int], history: list[Part], damage: list[str]
+) -> Iterator[Part]:
     """The readings that came after each tensor's last window."""
     covered = np.full(len(rows), -1, np.int64)
-    all_points = list(all_points)
-    for part_rows, part in history if all_points else ():
+    for part_rows, part in history:
         ends = np.where(part.recorded, part.windows.last, -1).max(axis=1, initial=-1)
         covered[part_rows] = np.maximum(covered[part_rows], ends)
     for points in all_points:
@@ -136,7 +165,7 @@ def _tail(
             yield _cells(rows[readings[0].tensor_id], cells)
 
 
-def _first_sights(stream: StreamLog, tensors: list[model.Tensor]) -> Iterator[tuple[model.Split, _Part]]:
+def _first_sights(stream: StreamLog, tensors: list[model.Tensor]) -> Iterator[tuple[model.Split, Part]]:
     """The cell of each spell, which outlives the history. Adds the tensors that are not in `tensors`."""
     rows = {(place_of(tensor), tensor.device): row for row, tensor in enumerate(tensors)}
     cells: dict[tuple[model.Split, int], list[tuple[int, float | None, int]]] = defaultdict(list)
@@ -149,8 +178,12 @@ def _first_sights(stream: StreamLog, tensors: list[model.Tensor]) -> Iterator[tu
     return ((split, _cells(row, some)) for (split, row), some in cells.items())
 
 
-def _cells(row: int, cells: Sequence[tuple[int, float | None, int]]) -> _Part:
-    steps = np.array([step for step, _, _ in cells], np.int64)
-    codes = to_codes(np.array([[magnitude for _, magnitude, _ in cells]], np.float64))
+def _cells(row: int, cells: Sequence[tuple[int, float | None, int]]) -> Part:
+    steps, magnitudes = np.array([step for step, _, _ in cells], np.int64), [magnitude for _, magnitude, _ in cells]
+    codes = (
+        to_codes(np.array([magnitudes], np.float64))
+        if any(m is not None for m in magnitudes)
+        else np.zeros((1, len(cells)), np.uint16)
+    )
     kinds = np.array([[kinds & ANY_KIND for _, _, kinds in cells]], np.uint8)
     return np.array([row]), Sheet(Windows(steps, steps), codes, kinds)

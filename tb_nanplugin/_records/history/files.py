@@ -15,7 +15,7 @@ from pathlib import Path
 
 from tb_nanplugin._records.file_names import is_event_file, is_writer_directory, parts_by_stem
 from tb_nanplugin._records.framing import frame, read_frames
-from tb_nanplugin._records.read.files import read_directory, read_entries, read_runs
+from tb_nanplugin._records.read.files import files_by_stream, read_directory, read_file_entries, read_runs
 from tb_nanplugin._records.read.logs import DirectoryLog, RunLog, StreamLog
 from tb_nanplugin._records.series import BULK_PLUGIN, READINGS_PLUGIN, Entry, stream_of
 
@@ -32,32 +32,48 @@ class FileSource:
     def __init__(self, logdir: str, prefix: str = ".") -> None:
         self._logdir = logdir
         self._prefix = prefix
-        self._read = functools.lru_cache(8)(lambda relative: list(read_entries(logdir, relative)))
+        self._files = functools.lru_cache(8)(lambda name: files_by_stream(logdir, self._relative(name)))
+        self._read = functools.lru_cache(8)(_entries_by_stream)
 
     def runs(self) -> list[RunLog]:
         return read_runs(self._logdir)
 
     def directory(self, name: str) -> DirectoryLog:
-        return replace(read_directory(self._logdir, posixpath.relpath(name, self._prefix)), name=name)
+        return replace(read_directory(self._logdir, self._relative(name)), name=name)
 
     def path_of(self, name: str) -> str | None:
         """Where a directory lies on this machine, if it does."""
-        relative = posixpath.relpath(name, self._prefix)
+        relative = self._relative(name)
         path = os.path.join(self._logdir, relative)
-        return path if relative.split("/")[0] != ".." and os.path.isdir(path) else None
+        return path if relative.split("/")[0] not in ("..", "") and os.path.isdir(path) else None
 
-    def bulk(self, stream: StreamLog, wanted: Callable[[bytes], bool]) -> Iterable[bytes]:
-        return [entry.point for entry in self._entries(stream, BULK_PLUGIN) if wanted(entry.head)]
+    def bulk(self, streams: Sequence[StreamLog], wanted: Callable[[bytes], bool]) -> Iterator[Sequence[bytes]]:
+        for stream in streams:
+            yield [entry.point for entry in self._entries(stream, BULK_PLUGIN) if wanted(entry.head)]
 
-    def readings(self, stream: StreamLog) -> Iterable[Sequence[bytes]]:
-        points: dict[str, list[bytes]] = defaultdict(list)
-        for entry in self._entries(stream, READINGS_PLUGIN):
-            points[entry.tag].append(entry.point)
-        return points.values()
+    def readings(self, streams: Sequence[StreamLog]) -> Iterator[Sequence[Sequence[bytes]]]:
+        for stream in streams:
+            points: dict[str, list[bytes]] = defaultdict(list)
+            for entry in self._entries(stream, READINGS_PLUGIN) if stream.has_readings else ():
+                points[entry.tag].append(entry.point)
+            yield list(points.values())
 
     def _entries(self, stream: StreamLog, plugin: str) -> Iterable[Entry]:
-        entries = self._read(posixpath.relpath(stream.directory, self._prefix))
-        return (entry for entry in entries if entry.plugin == plugin and stream_of(entry.tag) == stream.id)
+        files = self._files(stream.directory)
+        paths = sorted([*files.get(None, ()), *files.get(stream.id, ())])
+        return self._read(*paths).get((stream.id, plugin), ())
+
+    def _relative(self, name: str) -> str:
+        return name if self._prefix == "." else posixpath.relpath(name, self._prefix)
+
+
+def _entries_by_stream(*paths: str) -> dict[tuple[str, str], list[Entry]]:
+    """And by plugin."""
+    entries = defaultdict(list)
+    for path in paths:
+        for entry in read_file_entries(path, (BULK_PLUGIN, READINGS_PLUGIN)):
+            entries[stream_of(entry.tag), entry.plugin].append(entry)
+    return entries
 
 
 @dataclass
@@ -103,7 +119,11 @@ class FileAudit:
 
     def substitute(self, name: str) -> FileSource | None:
         """Where the rest of a directory is to be read from, if it was reread."""
-        located = self._locate(name) if name in self._reread else None
+        return self.local(name) if name in self._reread else None
+
+    def local(self, name: str) -> FileSource | None:
+        """Where a directory can be read from, if it lies on this machine."""
+        located = self._locate(name)
         return located[0] if located else None
 
     def _writer_directories(self) -> Iterator[str]:

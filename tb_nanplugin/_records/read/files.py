@@ -6,9 +6,9 @@ import io
 import os
 import posixpath
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
@@ -18,21 +18,39 @@ from tensorboard.compat.proto import event_pb2, summary_pb2
 from tb_nanplugin._records.file_names import is_event_file, is_writer_directory, parts_by_stem
 from tb_nanplugin._records.framing import read_frames
 from tb_nanplugin._records.hparams import HPARAMS_TAG, decode_hparams
+from tb_nanplugin._records.model import Scalar
 from tb_nanplugin._records.paths import is_remote, remote_store
 from tb_nanplugin._records.read.logs import DirectoryLog, RunLog, assemble
-from tb_nanplugin._records.series import PLUGIN, TAG_PREFIX, Entry, from_summary
+from tb_nanplugin._records.series import (
+    BULK_PLUGIN,
+    PLUGIN,
+    READINGS_PLUGIN,
+    TAG_PREFIX,
+    Entry,
+    from_summary,
+    stream_of,
+)
 
 # Events are parsed only if they hold one of these. The second is the plugin's name as protobuf spells it.
 _OUR_MARK = TAG_PREFIX.encode()
 _VERDICT_MARK = summary_pb2.SummaryMetadata.PluginData(plugin_name=PLUGIN).SerializeToString()
 _HPARAMS_MARK = HPARAMS_TAG.encode()
+_DETAIL_MARK = f"{PLUGIN}_".encode()  # The names of the other two plugins begin so.
+_PLUGINS = PLUGIN, BULK_PLUGIN, READINGS_PLUGIN
 _FAULTS_NAMED = 3
 _DOWNLOADS = 16
 _SNIFFED_BYTES = 1 << 20
 
 
 @dataclass
-class _FileLog(DirectoryLog):
+class _FileLog:
+    """What the verdict needs of one file."""
+
+    heads: dict[str, bytes] = field(default_factory=dict)
+    """For each series, its head. That is empty if it lies in an earlier file."""
+    points: dict[str, bytes] = field(default_factory=dict)
+    hparams: dict[str, Scalar] = field(default_factory=dict)
+    damage: list[str] = field(default_factory=list)
     is_ours: bool = False
     """Whether its damage may hide records of ours."""
 
@@ -51,8 +69,24 @@ def read_directory(logdir: str, directory: str) -> DirectoryLog:
 def read_entries(logdir: str, directory: str) -> Iterator[Entry]:
     """Every entry in one directory as it was written, the bulk and the readings too."""
     for name in _list_directory(logdir, directory):
-        for summary in _read_summaries(_join(logdir, directory, name), _OUR_MARK, []):
-            yield from from_summary(summary)
+        yield from read_file_entries(_join(logdir, directory, name))
+
+
+def read_file_entries(path: str, plugins: Collection[str] = _PLUGINS) -> Iterator[Entry]:
+    for summary in _read_summaries(path, _OUR_MARK if PLUGIN in plugins else _DETAIL_MARK, []):
+        yield from from_summary(summary, plugins)
+
+
+def files_by_stream(logdir: str, directory: str) -> dict[str | None, list[str]]:
+    """The paths of a directory's event files. A watcher's file holds one stream; the others stand under None."""
+    paths = [_join(logdir, directory, name) for name in _list_directory(logdir, directory)]
+    if len(parts_by_stem(map(posixpath.basename, paths))) < 2 or is_remote(logdir):  # Sorting would cost more.
+        return {None: paths}
+    files: dict[str | None, list[str]] = defaultdict(list)
+    for path in paths:
+        first = next(read_file_entries(path), None) if parts_by_stem([posixpath.basename(path)]) else None
+        files[stream_of(first.tag) if first else None].append(path)
+    return files
 
 
 def _list_disk(logdir: str, on_unlisted: Callable[[DirectoryLog], None]) -> Iterator[tuple[str, list[str]]]:
@@ -116,45 +150,45 @@ def _read_directories(logdir: str, directories: dict[str, list[str]]) -> list[Di
 
 def _merge(directory: str, names: list[str], files: list[_FileLog]) -> DirectoryLog:
     merged = DirectoryLog(directory)
-    series: dict[str, Entry] = {}
+    heads: dict[str, bytes] = {}
+    points: dict[str, bytes] = {}
     for file in files:
-        _keep_latest(series, file.series)
+        heads |= {tag: head for tag, head in file.heads.items() if not heads.get(tag)}
+        points |= file.points
         merged.damage += file.damage
         merged.hparams |= file.hparams
-    merged.series = list(series.values())
+    merged.series = [Entry(PLUGIN, tag, head, points.get(tag, b"")) for tag, head in heads.items()]
     for stem, parts in parts_by_stem(names).items():
         if missing := max(parts) + 1 - len(parts):
             merged.damage.append(
                 f"{directory}/{stem}: {missing:,} of its parts {'is' if missing == 1 else 'are'} missing"
             )
     # Damage in a directory that holds only other plugins' data is none of ours.
-    if merged.damage and not (series or is_writer_directory(directory) or any(file.is_ours for file in files)):
+    if merged.damage and not (heads or is_writer_directory(directory) or any(file.is_ours for file in files)):
         merged.damage.clear()
     return merged
 
 
 def _read_file(logdir: str, directory: str, name: str) -> _FileLog:
-    log, path = _FileLog(directory), _join(logdir, directory, name)
-    series: dict[str, Entry] = {}
+    log, path = _FileLog(), _join(logdir, directory, name)
     faults: list[str] = []
     for summary in _read_summaries(path, _VERDICT_MARK, faults):
-        _keep_latest(series, from_summary(summary, (PLUGIN,)))
         for value in summary.value:
-            if value.tag == HPARAMS_TAG:
-                log.hparams |= decode_hparams(value.metadata.plugin_data.content)
-    if not series and not faults and parts_by_stem([name]):
+            tag, plugin_data = value.tag, value.metadata.plugin_data
+            if plugin_data.plugin_name == PLUGIN:
+                if not log.heads.get(tag):
+                    log.heads[tag] = plugin_data.content
+                if point := b"".join(value.tensor.string_val[:]):
+                    log.points[tag] = point
+            if tag == HPARAMS_TAG:
+                log.hparams |= decode_hparams(plugin_data.content)
+    if not log.heads and not faults and parts_by_stem([name]):
         faults.append("holds no record")
     if len(faults) > _FAULTS_NAMED:
         faults[_FAULTS_NAMED - 1 :] = [f"{len(faults) - _FAULTS_NAMED + 1:,} more faults"]
-    log.series, log.damage = list(series.values()), [f"{directory}/{name}: {fault}" for fault in faults]
-    log.is_ours = bool(faults) and not series and _mentions_us(path)
+    log.damage = [f"{directory}/{name}: {fault}" for fault in faults]
+    log.is_ours = bool(faults) and not log.heads and _mentions_us(path)
     return log
-
-
-def _keep_latest(series: dict[str, Entry], entries: list[Entry]) -> None:
-    for entry in entries:
-        earlier = series.get(entry.tag, entry)
-        series[entry.tag] = Entry(PLUGIN, entry.tag, earlier.head or entry.head, entry.point or earlier.point)
 
 
 def _read_summaries(path: str, mark: bytes, faults: list[str]) -> Iterator[summary_pb2.Summary]:

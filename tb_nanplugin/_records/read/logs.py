@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import posixpath
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from tb_nanplugin._records import model
@@ -14,6 +15,8 @@ from tb_nanplugin._records.series import Entry, stream_of
 from tb_nanplugin._records.settings import without_secrets
 
 _SPLIT_DIRECTORIES = ("train", "validation")
+_REPEATED = (model.Course, model.Harmless, model.Setting)
+"""Records that are often the same to the byte, for all ranks of a job or all tensors that went bad together."""
 
 
 @dataclass
@@ -35,21 +38,21 @@ class StreamLog:
     roster: bytes = b""
 
     def add(self, head: model.Record) -> None:
-        if isinstance(head, model.Start):
+        if isinstance(head, model.Spell):
+            self.spells[head.id] = head
+        elif isinstance(head, model.Start):
             self.start = head
         elif isinstance(head, model.Setting):
             self.setting = model.Setting(
                 self.setting.values | head.values, self.setting.hparams | without_secrets(head.hparams)
             )
-        elif isinstance(head, model.Spell):
-            self.spells[head.id] = head
         elif isinstance(head, model.Replay):
             self.replays[head.spell] = head
         elif isinstance(head, model.Notes):
             self.notes[head.step] = head
         elif isinstance(head, model.Harmless):
             self.harmless += [
-                replace(head, others=()),
+                replace(head, others=()) if head.others else head,
                 *(replace(head, tensor=t, kinds=k, others=()) for t, k in head.others),
             ]
         elif isinstance(head, model.Forecast):
@@ -76,6 +79,11 @@ class StreamLog:
         return self.start.revision if self.start else 0
 
     @property
+    def has_readings(self) -> bool:
+        """Only a stream that goes to the user's own writer has any."""
+        return not (self.start and self.start.own_directory)
+
+    @property
     def user_directory(self) -> str:
         """The directory that the user gave to `watch` or to the summary writer."""
         owned = self.start.own_directory if self.start else is_writer_directory(self.directory)
@@ -84,7 +92,7 @@ class StreamLog:
     @property
     def is_validation(self) -> bool:
         """Whether all of it is validation, whatever its records say: a summary knows only its writer."""
-        return posixpath.basename(self.user_directory) == "validation"
+        return self.user_directory.rpartition("/")[2] == "validation"
 
 
 @dataclass
@@ -111,10 +119,11 @@ class DirectoryLog:
 def assemble(directories: Iterable[DirectoryLog]) -> list[RunLog]:
     runs: dict[str, RunLog] = {}
     hparams: dict[str, dict[str, model.Scalar]] = {}
+    decoder = _sparing_decoder()
     for directory in directories:
         if directory.hparams:
             hparams.setdefault(run_name(directory.name), {}).update(without_secrets(directory.hparams))
-        streams, damage = _decode_streams(directory)
+        streams, damage = _decode_streams(directory, decoder)
         if not streams and not damage:
             continue
         for stream in streams:
@@ -126,10 +135,12 @@ def assemble(directories: Iterable[DirectoryLog]) -> list[RunLog]:
     return [runs[name] for name in sorted(runs)]
 
 
+@functools.lru_cache(1024)
 def run_name(user_directory: str) -> str:
     return _parent(user_directory) if posixpath.basename(user_directory) in _SPLIT_DIRECTORIES else user_directory
 
 
+@functools.lru_cache(1024)
 def _parent(directory: str) -> str:
     return posixpath.dirname(directory) or "."
 
@@ -143,21 +154,36 @@ def _attach_hparams(runs: dict[str, RunLog], hparams: dict[str, dict[str, model.
         source = below[name][0] if name not in hparams and len(below[name]) == 1 else name
         while source not in hparams and source != _parent(source):
             source = _parent(source)
-        for stream in run.streams:
-            stream.setting = model.Setting(stream.setting.values, hparams.get(source, {}) | stream.setting.hparams)
+        for stream in run.streams if source in hparams else ():
+            stream.setting = model.Setting(stream.setting.values, hparams[source] | stream.setting.hparams)
 
 
-def _decode_streams(directory: DirectoryLog) -> tuple[list[StreamLog], list[str]]:
+def _sparing_decoder() -> Callable[[bytes], model.Record]:
+    known: dict[bytes, model.Record] = {}
+
+    def decode_once(data: bytes) -> model.Record:
+        record = known.get(data)
+        if record is None and isinstance(record := decode(data), _REPEATED):
+            known[data] = record
+        return record
+
+    return decode_once
+
+
+def _decode_streams(
+    directory: DirectoryLog, decoder: Callable[[bytes], model.Record]
+) -> tuple[list[StreamLog], list[str]]:
     streams: dict[str, StreamLog] = {}
     damage = list(directory.damage)
     for series in sorted(directory.series, key=lambda series: (len(series.tag), series.tag)):
-        stream = streams.setdefault(stream_of(series.tag), StreamLog(stream_of(series.tag), directory.name))
+        stream_id = stream_of(series.tag)
+        stream = streams.get(stream_id) or streams.setdefault(stream_id, StreamLog(stream_id, directory.name))
         head = None
         try:
             if series.head or not series.point:
-                stream.add(head := decode(series.head))
+                stream.add(head := decoder(series.head))
             if series.point:
-                stream.update(head, decode(series.point))
+                stream.update(head, decoder(series.point))
             if head is None:
                 raise DamagedRecordError("a series has lost its first record")
         except DamagedRecordError as error:

@@ -11,6 +11,8 @@ SAMPLES = {"nan": 1, "nan_readings": 500}
 
 
 class NanLoader(base_plugin.TBLoader):
+    """The entry point through which TensorBoard finds the plugin."""
+
     def fix_flags(self, flags: argparse.Namespace) -> None:
         """No verdict depends on this: it saves memory, and keeps more of the summary op's latest steps."""
         flags.samples_per_plugin = SAMPLES | (getattr(flags, "samples_per_plugin", None) or {})

@@ -12,8 +12,10 @@ from tb_nanplugin._records.history.sheet import Sheet
 from tb_nanplugin._records.history.windows import CODE_OF_ONE, CODES_PER_OCTAVE
 from tb_nanplugin._records.measure import dtype_limit
 from tb_nanplugin._records.model import Tensor
+from tb_nanplugin._records.read.collector import collector_paused
+from tb_nanplugin._surfaces.plugin.harmless import HARMLESS
 from tb_nanplugin._surfaces.plugin.query import Query
-from tb_nanplugin._surfaces.plugin.scope import HARMLESS, natural_order, row_key
+from tb_nanplugin._surfaces.plugin.scope import natural_order, row_key
 from tb_nanplugin._surfaces.plugin.wire import PAGE_BYTES, deflated, measurement_json, pages_of
 
 _BYTES_PER_CELL = 4
@@ -25,7 +27,7 @@ _TENSOR = 'a row of the grid, as in "dense/kernel@weight"'
 
 def grid_view(query: Query) -> dict[str, Any]:
     table = query.scope().table(query.parameters.get("device", ""))
-    windows, rows = table.sheet.windows, [_row_json(tensor) for tensor in table.tensors]
+    windows, rows = table.sheet.windows, list(map(_row_json, table.tensors, table.inner.tolist()))
     # Most tables deflate to one page, which saves a round trip. The others are cut as if they did not deflate.
     pages = pages_of(rows, _BYTES_PER_CELL * len(windows))
     whole = _cells(table.sheet, slice(None)) if len(pages) <= _BEST_DEFLATION else None
@@ -37,6 +39,8 @@ def grid_view(query: Query) -> dict[str, Any]:
         "version": zlib.crc32(windows.last.tobytes(), len(rows)),
         "first": windows.first.tolist(),
         "last": windows.last.tolist(),
+        "missed": np.flatnonzero(table.coverage.missed).tolist(),
+        "in_full": table.coverage.least_in_full.tolist() if table.inner.any() else None,
         "rows": rows[page],
         "cells": whole if whole and len(pages) == 1 else _cells(table.sheet, page),
         "code_of_one": CODE_OF_ONE,
@@ -45,6 +49,7 @@ def grid_view(query: Query) -> dict[str, Any]:
     }
 
 
+@collector_paused()
 def devices_view(query: Query) -> dict[str, Any]:
     scope = query.scope()
     histories = [
@@ -77,7 +82,7 @@ def _cells(sheet: Sheet, rows: slice) -> str:
     return deflated(np.stack([(codes >> 8).astype(np.uint8), codes.astype(np.uint8), sheet.kinds[rows]]).tobytes())
 
 
-def _row_json(tensor: Tensor) -> dict[str, Any]:
+def _row_json(tensor: Tensor, inner: bool) -> dict[str, Any]:
     return {
         "key": row_key(tensor),
         "name": tensor.name,
@@ -87,6 +92,7 @@ def _row_json(tensor: Tensor) -> dict[str, Any]:
         "dtype": tensor.dtype,
         "limit": dtype_limit(tensor.dtype),
         "magnitude": tensor.magnitude,
+        "inner": inner,
     }
 
 
@@ -94,11 +100,14 @@ def _course(history: Sheet, most: int) -> dict[str, Any]:
     """One row as spans of steps with the same kinds. Steps that are in no span were not recorded, or did not fit."""
     windows, kinds = history.windows, history.kinds[0]
     states = np.where(history.recorded[0], kinds.astype(np.int16), -1)
-    starts = np.flatnonzero(np.diff(states, prepend=-2))
-    stops = np.append(starts[1:], len(states)) - 1
-    spans = np.stack([windows.first[starts], windows.last[stops], states[starts]], axis=1)
-    harmful = np.flatnonzero((kinds > 0) & (kinds & HARMLESS == 0))[:1]
-    return {
-        "spans": spans[spans[:, 2] >= 0][: max(most, 1)].tolist(),
-        "first_bad": next(([int(windows.first[i]), int(windows.last[i]), int(kinds[i])] for i in harmful), None),
-    }
+    changes = (states[1:] != states[:-1]).nonzero()[0]
+    starts, stops = np.concatenate([[0], changes + 1]), np.concatenate([changes, [len(states) - 1]])
+    spans = np.array([windows.first[starts], windows.last[stops], states[starts]]).T
+    spans = spans[spans[:, 2] >= 0]
+    harmful = ((kinds > 0) & (kinds & HARMLESS == 0)).nonzero()[0][:1]
+    first_bad = next(([int(windows.first[i]), int(windows.last[i]), int(kinds[i])] for i in harmful), None)
+    # Of too many, as in a row that was read in few steps, those around the first harm matter most.
+    most = max(most, 1)
+    middle = int(spans[:, 0].searchsorted(first_bad[0])) if first_bad else 0
+    start = max(min(middle - most // 2, len(spans) - most), 0)
+    return {"spans": spans[start : start + most].tolist(), "first_bad": first_bad}

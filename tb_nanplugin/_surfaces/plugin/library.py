@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -14,12 +15,15 @@ from tb_nanplugin._diagnosis.compare.sweep import Comparison, compare_runs
 from tb_nanplugin._diagnosis.results import Run
 from tb_nanplugin._diagnosis.verdict.runs import diagnose_runs
 from tb_nanplugin._records.history.detail import RecordSource
-from tb_nanplugin._records.read.logs import RunLog
+from tb_nanplugin._records.read.collector import collector_paused
+from tb_nanplugin._records.read.logs import RunLog, StreamLog
 
 CACHE_BYTES = 192 << 20
 
 
 class _Sized(Protocol):
+    """A value that knows its size in memory."""
+
     @property
     def nbytes(self) -> int: ...
 
@@ -29,9 +33,12 @@ _Value = TypeVar("_Value", bound=_Sized)
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The diagnosis of all runs at one moment."""
+
     runs: dict[str, Run]
     """The earliest failure first."""
-    logs: dict[str, RunLog]
+    streams: dict[str, dict[str, list[StreamLog]]]
+    """By run and id. A stream that was copied to a second directory has the same id there."""
     comparison: Comparison
 
 
@@ -46,16 +53,29 @@ class Library:
     def snapshot(self, source: RecordSource, refresh: bool = False) -> Snapshot:
         """Only the run list refreshes it, so that all panels of a page show one moment."""
         if refresh or self._snapshot is None:
-            logs = {log.name: log for log in source.runs()}
-            runs = diagnose_runs(logs.values())
-            self._snapshot = Snapshot({run.run: run for run in runs}, logs, compare_runs(runs))
+            with collector_paused():
+                logs = source.runs()
+                runs = diagnose_runs(logs)
+                streams = {log.name: _by_id(log) for log in logs}
+                self._snapshot = Snapshot({run.run: run for run in runs}, streams, compare_runs(runs))
         return self._snapshot
 
     def cached(self, key: Hashable, make: Callable[[], _Value]) -> _Value:
+        value = self.find(key)
+        return self.keep(key, make()) if value is None else value
+
+    def find(self, key: Hashable) -> Any:
         with self._lock:
-            value = self._cache.get(key)
-        if value is None:
-            value = make()
-            with self._lock, contextlib.suppress(ValueError):  # It is larger than the whole cache.
-                self._cache[key] = value
+            return self._cache.get(key)
+
+    def keep(self, key: Hashable, value: _Value) -> _Value:
+        with self._lock, contextlib.suppress(ValueError):  # It is larger than the whole cache.
+            self._cache[key] = value
         return value
+
+
+def _by_id(log: RunLog) -> dict[str, list[StreamLog]]:
+    streams = defaultdict(list)
+    for stream in log.streams:
+        streams[stream.id].append(stream)
+    return streams

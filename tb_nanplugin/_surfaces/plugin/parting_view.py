@@ -37,11 +37,15 @@ def parting_view(query: Query) -> dict[str, Any]:
         left.sheet.take(list(matches)),
         right.sheet.take(list(matches.values())),
         _failure_step(failed) if failed else math.inf,
+        (left.partial[list(matches)], right.partial[list(matches.values())]),
     )
+    text = _describe(parting, ours, failed)
+    if parting.compared and (left.inner.any() or right.inner.any()):
+        text += " The modules' outputs are compared only where both runs read them."
     keys = zip(map(row_key, ours), map(row_key, theirs), strict=True)
     renamed = [pair for pair in keys if pair[0] != pair[1]]
     return {
-        "text": _describe(parting, ours, failed),
+        "text": text,
         "departures": [
             {
                 "key": row_key(ours[departure.row]),

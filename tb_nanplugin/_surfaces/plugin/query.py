@@ -9,6 +9,7 @@ from typing import NoReturn, get_args
 from tb_nanplugin._diagnosis.results import Run
 from tb_nanplugin._records.history.detail import RecordSource
 from tb_nanplugin._records.model import Split
+from tb_nanplugin._records.read.logs import StreamLog
 from tb_nanplugin._surfaces.plugin.library import Library, Snapshot
 from tb_nanplugin._surfaces.plugin.scope import Scope
 
@@ -19,6 +20,8 @@ class ParameterError(ValueError):
 
 @dataclass(frozen=True)
 class Query:
+    """One request: its parameters, and where its answer comes from."""
+
     library: Library
     source: RecordSource
     parameters: Mapping[str, str]
@@ -62,6 +65,9 @@ class Query:
         return self.scope_of(run, attempt, split)
 
     def scope_of(self, run: Run, attempt: int, split: Split) -> Scope:
-        writers = run.attempts[attempt - 1].writers
-        streams = [stream for stream in self.snapshot.logs[run.run].streams if stream.id in writers]
-        return Scope(self.library, self.source, run, attempt, split, streams)
+        return Scope(self.library, self.source, run, attempt, split, self.streams_of(run, attempt))
+
+    def streams_of(self, run: Run, attempt: int) -> list[StreamLog]:
+        """In the order of their directories."""
+        by_id, writers = self.snapshot.streams[run.run], dict.fromkeys(run.attempts[attempt - 1].writers)
+        return sorted((stream for writer in writers for stream in by_id[writer]), key=lambda stream: stream.directory)

@@ -26,6 +26,8 @@ _logger = logging.getLogger("tb_nanplugin")
 
 
 class NanPlugin(base_plugin.TBPlugin):
+    """The plugin, which serves the page and the resources that it asks for."""
+
     plugin_name = PLUGIN
 
     def __init__(self, context: base_plugin.TBContext) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -14,13 +15,14 @@ from tb_nanplugin._records.history.detail import split_of
 from tb_nanplugin._records.model import Split
 from tb_nanplugin._records.read.logs import StreamLog
 from tb_nanplugin._surfaces.plugin.query import Query
-from tb_nanplugin._surfaces.plugin.scope import natural_order, row_key
+from tb_nanplugin._surfaces.plugin.scope import row_key, workers_of
 from tb_nanplugin._surfaces.plugin.wire import measurement_json, pages_of
 
 MAX_INCIDENTS = 50
 
 _MAX_ATTEMPTS_IN_TABLE = 20
 _MAX_LISTED = 200
+_MAX_MISSED = 32
 
 
 def runs_view(query: Query) -> dict[str, Any]:
@@ -48,13 +50,14 @@ def runs_view(query: Query) -> dict[str, Any]:
 
 def run_view(query: Query) -> dict[str, Any]:
     run = query.run()
-    streams = {attempt.attempt: query.scope_of(run, attempt.attempt, "train").streams for attempt in run.attempts}
+    streams = {attempt.attempt: query.streams_of(run, attempt.attempt) for attempt in run.attempts}
     main = next((incident for incident in run.incidents if incident.origin is run.origin), None)
     shown = [incident for index, incident in enumerate(run.incidents) if index < MAX_INCIDENTS or incident is main]
     firsts = {
         attempt: [outbreak.first for outbreak in find_outbreaks(streams[attempt])]
         for attempt in {incident.origin.attempt for incident in shown}
     }
+    harms = _by_attempt(run)
     recurrences = query.snapshot.comparison.recurrences
     return {
         "run": run.run,
@@ -64,10 +67,11 @@ def run_view(query: Query) -> dict[str, Any]:
         "advice": [advice.text for advice in run.advice],
         "forecasts": to_json(run.forecasts[:_MAX_LISTED]),
         "harmless": to_json(run.harmless[:_MAX_LISTED]),
+        "harmless_count": len(run.harmless),
         "damage": run.damage[:_MAX_LISTED],
         "recurrences": [recurrence.text for recurrence in recurrences if recurrence.run == run.run],
         "settings": settings_of(run),
-        "attempts": [_attempt_json(run, attempt, streams[attempt.attempt]) for attempt in run.attempts],
+        "attempts": [_attempt_json(each, harms[each.attempt], streams[each.attempt]) for each in run.attempts],
         "incidents": [_incident_json(incident, firsts[incident.origin.attempt]) for incident in shown],
         "incident_count": len(run.incidents),
         "main": next((index for index, incident in enumerate(shown) if incident is main), None),
@@ -83,42 +87,55 @@ def opening_of(query: Query, run: Run) -> dict[str, Any] | None:
     attempt = attempt or next(reversed(run.attempts), None)
     if attempt is None:
         return None
-    streams = query.scope_of(run, attempt.attempt, "train").streams
+    streams = query.streams_of(run, attempt.attempt)
     return {"attempt": attempt.attempt, "split": _splits(streams)[0], "device": _first_worker(streams)}
 
 
 def _first_worker(streams: list[StreamLog]) -> str:
     """Of many workers, one is read until the user asks for all."""
-    workers = {stream.device_label("") for stream in streams}
-    return min(workers, key=natural_order) if len(workers) > 1 else ""
+    workers = workers_of(streams)
+    return workers[0] if len(workers) > 1 else ""
 
 
 def _table_row(run: Run) -> dict[str, Any]:
-    origin = run.origin
+    origin, harms = run.origin, _by_attempt(run)
     return {
         "run": run.run,
         "status": run.status,
         "origin": origin and {key: getattr(origin, key) for key in ("step", "kind", "tensor", "device", "op")},
         "damaged": bool(run.damage),
+        "limits": run.limits[:1],
         "overflow_step": min((forecast.overflow_step for forecast in run.forecasts), default=None),
-        "spans": [_span(run, attempt) for attempt in run.attempts[-_MAX_ATTEMPTS_IN_TABLE:]],
+        "spans": [_span(attempt, harms[attempt.attempt]) for attempt in run.attempts[-_MAX_ATTEMPTS_IN_TABLE:]],
     }
 
 
-def _span(run: Run, attempt: Attempt) -> dict[str, Any]:
-    """An attempt on a time line, with the steps that its incidents cover."""
-    incidents = [incident for incident in run.incidents if incident.origin.attempt == attempt.attempt]
-    incidents.sort(key=lambda incident: not incident.lasting)
+def _by_attempt(run: Run) -> dict[int, list[Incident]]:
+    """Those that last come first."""
+    incidents = defaultdict(list)
+    for incident in sorted(run.incidents, key=lambda incident: not incident.lasting):
+        incidents[incident.origin.attempt].append(incident)
+    return incidents
+
+
+def _span(attempt: Attempt, incidents: list[Incident]) -> dict[str, Any]:
+    """An attempt on a time line, with the steps that its incidents cover and those that it has missed."""
     return {
         "first": attempt.first_step,
         "last": attempt.last_step,
         "abandoned": any(incident.abandoned for incident in incidents),
         "harm": [[incident.origin.step, incident.last_step, incident.origin.kind] for incident in incidents[:5]],
+        "missed": _at_most(_MAX_MISSED, attempt.missed),
     }
 
 
-def _attempt_json(run: Run, attempt: Attempt, streams: list[StreamLog]) -> dict[str, Any]:
-    return _span(run, attempt) | {
+def _at_most(count: int, ranges: list[list[int]]) -> list[list[int]]:
+    """The last takes in all the rest."""
+    return ranges if len(ranges) <= count else [*ranges[: count - 1], [ranges[count - 1][0], ranges[-1][1]]]
+
+
+def _attempt_json(attempt: Attempt, incidents: list[Incident], streams: list[StreamLog]) -> dict[str, Any]:
+    return _span(attempt, incidents) | {
         "attempt": attempt.attempt,
         "status": attempt.status,
         "started": attempt.started,

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
@@ -16,22 +16,22 @@ from tb_nanplugin._records.history.detail import (
     RecordSource,
     StreamDetail,
     place_of,
-    read_detail,
+    read_details,
     read_findings,
     split_of,
 )
-from tb_nanplugin._records.history.sheet import ANY_KIND, Sheet, Windows, common_columns
+from tb_nanplugin._records.history.sheet import Sheet, Windows, common_columns
 from tb_nanplugin._records.model import Finding, Measurement, Phase, Split, Tensor
 from tb_nanplugin._records.read.logs import StreamLog
 from tb_nanplugin._records.series import findings_range
+from tb_nanplugin._surfaces.plugin.coverage import ColumnCoverage, missed_by
+from tb_nanplugin._surfaces.plugin.harmless import HARMLESS, Harm
 from tb_nanplugin._surfaces.plugin.library import Library
 
-HARMLESS = 16
-"""Beside a cell's kinds and `BLURRED`."""
+__all__ = ["HARMLESS", "Copy", "Scope", "Table", "natural_order", "row_key", "workers_of"]
 
 _PHASES = (*get_args(Phase), None)
 _BYTES_PER_FINDING = 1000
-_WRITERS_AT_ONCE = 8
 
 
 def row_key(tensor: Tensor) -> str:
@@ -44,17 +44,33 @@ def natural_order(text: str) -> list[tuple[int, str]]:
     return [(len(part) * (index % 2), part) for index, part in enumerate(re.split("([0-9]+)", text))]
 
 
+def workers_of(streams: Sequence[StreamLog]) -> list[str]:
+    """What stands before the names of their devices, in the order of the ranks."""
+    by_rank = {-1 if stream.rank is None else stream.rank: stream for stream in streams}
+    return [by_rank[rank].device_label("") for rank in sorted(by_rank)]
+
+
 @dataclass(frozen=True)
 class Table:
     """The heat map: one row for each place, in execution order."""
 
     tensors: list[Tensor]
     sheet: Sheet
+    inner: np.ndarray
+    """For each row, whether it was read only in the steps that were read in full."""
+    coverage: ColumnCoverage
     damage: list[str]
 
     @property
     def nbytes(self) -> int:
         return self.sheet.nbytes + 8 * len(self.tensors)
+
+    @property
+    def partial(self) -> np.ndarray:
+        """The cells of several steps whose tensor was not read in each."""
+        windows = self.sheet.windows
+        is_partial = (windows.first < windows.last) & (self.coverage.least_in_full <= windows.last - windows.first)
+        return self.inner[:, None] & is_partial
 
 
 @dataclass(frozen=True)
@@ -76,6 +92,8 @@ class Copy:
 
 @dataclass(frozen=True)
 class _Findings:
+    """One bulk record's findings, as the cache holds them."""
+
     findings: list[Finding]
 
     @property
@@ -86,6 +104,8 @@ class _Findings:
 
 @dataclass(frozen=True)
 class Scope:
+    """The streams of one attempt, and what they hold of one split."""
+
     library: Library
     source: RecordSource
     run: Run
@@ -103,14 +123,21 @@ class Scope:
     def copies(self, key: str, device: str = "") -> Iterator[Copy]:
         """A row on each device, or on one."""
         for stream, detail in self._details(self._streams_of(device)):
-            for row, tensor in enumerate(detail.tensors if self.split in detail.sheets else ()):
+            for row, tensor in enumerate(detail.tensors if self.split in detail.splits else ()):
                 copy = Copy(stream, detail, row) if key.startswith(tensor.name) and row_key(tensor) == key else None
                 if copy and device in ("", copy.device):
                     yield copy
 
     def history_of(self, copy: Copy) -> Sheet:
-        sheet = copy.detail.sheets[self.split].take([copy.row])
-        self._mark_harmless([copy.tensor], sheet)
+        sheet = copy.detail.splits[self.split].row(copy.row)
+        progress = copy.stream.progress
+        if progress and progress.missed:
+            written, sheet = sheet, Sheet.empty(1, self._columns([sheet.windows], [copy.stream]))
+            sheet.absorb(np.array([0]), written)
+        self._harm.mark_harmless([copy.tensor], sheet)
+        if progress and (progress.missed or copy.row in copy.detail.inner):
+            coverage = ColumnCoverage.of([copy.stream], self.split, sheet.windows)
+            coverage.clear_unread(sheet, np.array([copy.row in copy.detail.inner]))
         return sheet
 
     def measurements_of(self, copy: Copy) -> dict[int, Measurement]:
@@ -123,7 +150,7 @@ class Scope:
             and split_of(stream, spell.split) == self.split
             and (place_of(spell.tensor), spell.tensor.device) == (place_of(copy.tensor), copy.tensor.device)
         }
-        for blob in self.source.bulk(stream, lambda label: tensor_id in (findings_range(label) or ())):
+        for blob in next(self.source.bulk([stream], lambda label: tensor_id in (findings_range(label) or ()))):
             for finding in self._findings(blob):
                 sampled = finding.tensor_id == tensor_id and split_of(stream, finding.split) == self.split
                 if sampled and (finding.measurement.mask or finding.step not in measurements):
@@ -133,88 +160,74 @@ class Scope:
     def _findings(self, blob: bytes) -> list[Finding]:
         return self.library.cached(("findings", hash(blob)), lambda: _Findings(read_findings([blob]))).findings
 
-    def _details(self, streams: list[StreamLog]) -> Iterator[tuple[StreamLog, StreamDetail]]:
-        """A few at a time: together, since reading is mostly waiting, but not all, which may not fit in memory."""
-        with ThreadPoolExecutor(_WRITERS_AT_ONCE) as pool:
-            for start in range(0, len(streams), _WRITERS_AT_ONCE):
-                some = streams[start : start + _WRITERS_AT_ONCE]
-                yield from zip(some, pool.map(self._detail, some), strict=True)
+    @functools.cached_property
+    def _harm(self) -> Harm:
+        return Harm(self.streams, is_damaged=bool(self.run.damage))
 
-    def _detail(self, stream: StreamLog) -> StreamDetail:
-        return self.library.cached(("detail", _version(stream)), lambda: read_detail(self.source, stream))
+    @functools.cached_property
+    def _focus(self) -> set[int]:
+        return {incident.origin.step for incident in self.run.incidents}
+
+    def _details(self, streams: list[StreamLog]) -> Iterator[tuple[StreamLog, StreamDetail]]:
+        """One at a time, and those that the cache holds first, since the others may push them out of it."""
+        unread = []
+        for stream in streams:
+            if detail := self.library.find(("detail", _version(stream))):
+                yield stream, detail
+            else:
+                unread.append(stream)
+        for stream, detail in zip(unread, read_details(self.source, unread), strict=True):
+            yield stream, self.library.keep(("detail", _version(stream)), detail)
 
     def _streams_of(self, device: str) -> list[StreamLog]:
-        if not device:
+        if not device or not (workers := workers_of(self.streams)):
             return self.streams
-        workers = {stream.device_label("") for stream in self.streams}
-        worker = max(filter(device.startswith, workers), key=len, default=min(workers, key=natural_order, default=""))
+        worker = max(filter(device.startswith, workers), key=len, default=workers[0])
         return [stream for stream in self.streams if stream.device_label("") == worker]
+
+    def _columns(self, windows: list[Windows], streams: list[StreamLog]) -> Windows:
+        """With columns for the steps that were missed."""
+        return common_columns([*windows, *[missed_by(streams).windows] * (self.split == "train")], self._focus)
 
     def _merge(self, streams: list[StreamLog], device: str) -> Table:
         # Two passes, since the columns depend on every writer and all of them may not fit in memory.
+        gaps = np.array(self.run.attempts[self.attempt - 1].gaps if self.split == "train" else [], np.int64)
+        windows, damage = [Windows(*gaps.reshape(-1, 2).T)], {}
+        recorded: dict[int, list[Tensor]] = {}
+        inner: set[tuple[str, str, int]] = set()
+        for stream, detail in self._details(streams):
+            damage[id(stream)] = detail.damage
+            if layers := detail.splits.get(self.split):
+                recorded[id(stream)] = [detail.tensors[row] for row in layers.recorded_rows()]
+                inner.update(place_of(detail.tensors[row]) for row in detail.inner)
+                windows.append(layers.columns)
+
         places: dict[tuple[str, str, int], Tensor] = {}
         on_device = set()
-        gaps = np.array(self.run.attempts[self.attempt - 1].gaps if self.split == "train" else [], np.int64)
-        windows, damage = [Windows(*gaps.reshape(-1, 2).T)], []
-        for stream, detail in self._details(streams):
-            damage += detail.damage
-            for row in self._recorded_rows(detail):
-                tensor = detail.tensors[row]
+        for stream in streams:
+            for tensor in recorded.get(id(stream), ()):
                 places.setdefault(place_of(tensor), tensor)
-                if stream.device_label(tensor.device) == device:
+                if device and stream.device_label(tensor.device) == device:
                     on_device.add(place_of(tensor))
-            windows += [sheet.windows for split, sheet in detail.sheets.items() if split == self.split]
-
         tensors = sorted(places.values(), key=lambda tensor: (_PHASES.index(tensor.phase), tensor.order))
         targets = {place_of(tensor): row for row, tensor in enumerate(tensors)}
-        focus = [incident.origin.step for incident in self.run.incidents]
-        sheet = Sheet.empty(len(tensors), common_columns(windows, focus))
-        for stream, detail in self._details(streams):
+        sheet = Sheet.empty(len(tensors), self._columns(windows, streams))
+        for stream, detail in self._details([stream for stream in streams if id(stream) in recorded]):
+            own = detail.splits[self.split].sheet()
             pairs: dict[str, list[tuple[int, int]]] = defaultdict(list)
-            for row in self._recorded_rows(detail):
+            for row in own.recorded.any(axis=1).nonzero()[0].tolist():
                 tensor, place = detail.tensors[row], place_of(detail.tensors[row])
                 if place in targets and (place not in on_device or stream.device_label(tensor.device) == device):
                     pairs[tensor.device].append((targets[place], row))
             for target_rows, rows in (np.array(some).T for some in pairs.values()):
-                sheet.absorb(target_rows, detail.sheets[self.split].take(rows))
-        self._mark_harmless(tensors, sheet)
-        return Table(tensors, sheet, list(dict.fromkeys(damage)))
+                sheet.absorb(target_rows, own.take(rows))
 
-    def _recorded_rows(self, detail: StreamDetail) -> list[int]:
-        sheet = detail.sheets.get(self.split)
-        return np.flatnonzero(sheet.codes.any(axis=1) | sheet.kinds.any(axis=1)).tolist() if sheet else []
-
-    def _mark_harmless(self, tensors: list[Tensor], sheet: Sheet) -> None:
-        """Marks what was declared expected, what lies outside every spell, and what a spell found already there."""
-        kinds = sheet.kinds & ANY_KIND
-        if not kinds.any():
-            return
-        excused = np.repeat(np.array([[tensor.expected & ANY_KIND] for tensor in tensors], np.uint8), kinds.shape[1], 1)
-        if not self.run.damage:  # Otherwise the record of a spell may be what is lost.
-            harmful = self._harmful_columns(sheet.windows)
-            # For each column, the latest one that no spell covers.
-            calm = np.maximum.accumulate(np.where(harmful, -1, np.arange(len(harmful))))
-            standing = np.where(calm >= 0, kinds[:, calm] & kinds[:, np.maximum(calm - 1, 0)], np.uint8(0))
-            blamed = {place_of(spell.tensor) for stream in self.streams for spell in stream.spells.values()}
-            standing[[place_of(tensor) in blamed for tensor in tensors]] = 0
-            excused |= np.where(harmful, standing, np.uint8(ANY_KIND))
-        sheet.kinds[(kinds > 0) & (kinds & ~excused == 0)] |= HARMLESS
-
-    def _harmful_columns(self, columns: Windows) -> np.ndarray:
-        """Also those that have arrived since the diagnosis, which nothing has called harmless yet."""
-        harmful = np.zeros(len(columns), bool)
-        judged = 0
-        for stream in self.streams:
-            if progress := stream.progress:
-                judged = max(judged, progress.last_step or 0, progress.last_validation_step or 0)
-            for spell in stream.spells.values():
-                course = stream.courses.get(spell.id)
-                # Bad weights spoil the other split too, so the spells of both count.
-                reached = columns.last >= spell.step
-                if course and course.healthy_at is not None:
-                    reached &= columns.first <= max(course.last_step, course.healthy_at - 1)
-                harmful |= reached
-        return harmful | (columns.last > judged)
+        self._harm.mark_harmless(tensors, sheet)
+        coverage = ColumnCoverage.of(streams, self.split, sheet.windows)
+        is_inner = np.array([place_of(tensor) in inner for tensor in tensors], bool)
+        coverage.clear_unread(sheet, is_inner)
+        faults = dict.fromkeys(fault for stream in streams for fault in damage[id(stream)])
+        return Table(tensors, sheet, is_inner, coverage, list(faults))
 
 
 def _version(stream: StreamLog) -> tuple[object, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 from collections.abc import Iterator
@@ -22,10 +23,12 @@ _ROWS_AT_FIRST = 8
 
 
 class _OutOfBudgetError(Exception):
-    pass
+    """The next answer does not fit."""
 
 
 class Answers:
+    """The requests that the page will make, each with its answer."""
+
     def __init__(self, source: RecordSource, budget: int) -> None:
         self.by_request: dict[str, Any] = {}
         """The keys are those of `savedKey` in frontend/src/api.js."""
@@ -37,11 +40,12 @@ class Answers:
         self._left = budget
         try:
             for stage in (self._add_opening, self._add_pairs, self._add_rest):
-                for name in self._by_interest():
+                for name in self._by_interest:
                     stage(name)
         except _OutOfBudgetError:
             pass
 
+    @functools.cached_property
     def _by_interest(self) -> list[str]:
         """One run of each way to fail and one healthy run, before a second of any."""
         groups = [group.runs for group in self._library.snapshot(self._source).comparison.groups]
@@ -56,7 +60,7 @@ class Answers:
             self._add_row(name, view["opening"], key)
 
     def _add_pairs(self, name: str) -> None:
-        others = [other for other in self._by_interest() if other != name]
+        others = [other for other in self._by_interest if other != name]
         if len(others) >= _RUNS_PAIRED_WITH_ALL:
             others = [other for other in others if not self._views[other]["incidents"]][:1]
         for other in others:

@@ -2,6 +2,7 @@
 
     python -m benchmarks.scale write DIR      # once; about ten minutes
     python -m benchmarks.scale measure DIR
+    python -m benchmarks.scale grow CASE      # one case at a tenth of its size and at all of it; under a minute
 
 Run it in the .venv-newest that tests/run makes. The steps come from the simulated model of tests/dashboard.
 """
@@ -9,16 +10,22 @@ Run it in the .venv-newest that tests/run makes. The steps come from the simulat
 from __future__ import annotations
 
 import argparse
+import functools
 import logging
 import statistics
 import subprocess
 import sys
+import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+import tb_nanplugin
 from benchmarks.paired import print_row, ratio, take_turns
+from tests.dashboard.copies import Original, record_collapse
 from tests.dashboard.servers import TensorBoard, chromium, eventually, tensorboard
 from tests.dashboard.simulated import SimulatedRun, simulate
 
@@ -138,12 +145,78 @@ def _milliseconds(times: Any) -> str:
     return f"{statistics.median(times):,.0f} ms" + f" (most {max(times):,.0f})" * (len(times) > 1)
 
 
+def _write_runs(logdir: Path, runs: int) -> None:
+    original = Original(lambda folder: record_collapse(folder, 100))
+    for index in range(runs):
+        original.copy(logdir / f"run{index}")
+
+
+def _write_restarts(logdir: Path, restarts: int) -> None:
+    original = _original(fail_at=30)
+    for attempt in range(restarts):
+        original.copy(logdir, attempt)
+
+
+@functools.cache
+def _original(steps: int = 40, blocks: int = 2, fail_at: int | None = None) -> Original:
+    return Original(lambda folder: simulate(folder, steps, blocks=blocks, fail_at=fail_at))
+
+
+CASES: dict[str, tuple[str, int, Callable[[Path, int], None]]] = {
+    "runs": ("{:,} runs of 100 recorded tensors, 90 of which go bad in one step", 200, _write_runs),
+    "tensors": ("{:,} recorded tensors, nine tenths of which go bad in one step", 2000, record_collapse),
+    "ranks": ("{:,} ranks that all fail", 1024, lambda logdir, n: _original(fail_at=30).copy_job(logdir, n)),
+    "attempts": ("1,024 ranks, attempts: {:,}", 10, lambda logdir, n: _original().copy_job(logdir, 1024, n)),
+    "restarts": ("{:,} attempts of one rank that all fail", 1000, _write_restarts),
+    "workers": (
+        "{:,} workers of 504 tensors and 10,000 steps",
+        64,
+        lambda logdir, n: _original(STEPS, BLOCKS, 9000).copy_job(logdir, n),
+    ),
+}
+
+
+def grow(case: str, flags: list[str]) -> None:
+    """Each route's first answer from a real TensorBoard, in the order in which the page asks."""
+    logging.disable(logging.WARNING)
+    title, full_size, write_case = CASES[case]
+    columns = "report", "runs", "run", "grid", "devices"
+    print_row("logdir", *columns)
+    print_row(*["---"] * (len(columns) + 1))
+    for size in (full_size // 10, full_size):
+        with tempfile.TemporaryDirectory() as folder:
+            write_case(logdir := Path(folder), size)
+            seconds = [statistics.median(_timed(tb_nanplugin.report, logdir)[1] for _ in range(3))]
+            with tensorboard("--logdir", logdir, "--reload_interval=0", *flags) as server:
+                _wait_until_loaded(server, logdir)
+                seconds += _time_routes(server)
+        print_row(title.format(size), *(f"{each:.2f} s" for each in seconds))
+
+
+def _time_routes(server: TensorBoard) -> list[float]:
+    listed, runs_seconds = _timed(server.ask, "runs")
+    run, run_seconds = _timed(server.ask, "run", run=listed["runs"][0]["run"])
+    scope = {"run": run["run"], **run["opening"]}
+    grid, grid_seconds = _timed(server.ask, "grid", **scope)
+    key = (run["incidents"] or grid["rows"])[0]["key"]
+    return [runs_seconds, run_seconds, grid_seconds, _timed(server.ask, "devices", **scope, tensor=key)[1]]
+
+
+def _timed(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> tuple[Any, float]:
+    started = time.perf_counter()
+    return function(*arguments, **keywords), time.perf_counter() - started
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("action", choices=["write", "measure"])
-    parser.add_argument("directory", type=Path)
+    actions = parser.add_subparsers(dest="action", required=True)
+    for action in ("write", "measure"):
+        actions.add_parser(action).add_argument("directory", type=Path)
+    actions.add_parser("grow").add_argument("case", choices=CASES)
     options, tensorboard_flags = parser.parse_known_args()
     if options.action == "write":
         write(options.directory)
-    else:
+    elif options.action == "measure":
         measure(options.directory, tensorboard_flags)
+    else:
+        grow(options.case, tensorboard_flags)

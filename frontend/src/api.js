@@ -89,10 +89,11 @@ export class Api {
   async grid(query) {
     for (let tries = 0; tries < TRIES_WHILE_GROWING; tries++) {
       const pages = await this.#pages("grid", query);
-      const { version, first, last, code_of_one, codes_per_octave, damage } = pages[0];
+      const { version, first, last, missed, in_full, code_of_one, codes_per_octave, damage } = pages[0];
       if (pages.some((page) => page.version !== version)) continue;
       const rows = (await Promise.all(pages.map(rowsOf))).flat();
-      return { rows, first, last, codeOfOne: code_of_one, codesPerOctave: codes_per_octave, damage };
+      const coverage = { missed: new Set(missed), inFull: in_full };
+      return { rows, first, last, ...coverage, codeOfOne: code_of_one, codesPerOctave: codes_per_octave, damage };
     }
     throw new Error("the run kept changing while it was read");
   }

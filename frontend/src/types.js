@@ -5,7 +5,8 @@
  * @typedef {"failed" | "recovered" | "benign" | "finite" | "unknown"} Status
  * @typedef {string | number | boolean} Scalar
  * @typedef {{attempt: number, split: string, device: string}} Scope
- * @typedef {{first: number | null, last: number | null, abandoned: boolean, harm: [number, number, KindName][]}} Span
+ * @typedef {{first: number | null, last: number | null, abandoned: boolean, harm: [number, number, KindName][],
+ *   missed: [number, number][]}} Span
  */
 
 /**
@@ -16,6 +17,7 @@
  * @property {{index: number, text: string} | null} group Of the runs with its origin; the largest has index 0.
  * @property {boolean} too_short Healthy, but it ended before the others failed.
  * @property {boolean} damaged
+ * @property {string[]} limits What was not observed, where that makes the status unknown.
  * @property {number | null} overflow_step
  * @property {Span[]} spans
  * @property {Scope | null} opening
@@ -59,7 +61,9 @@
  * @property {string[]} facts
  * @property {string[]} advice
  * @property {{tensor: string, device: string, step: number, overflow_step: number, message: string}[]} forecasts
- * @property {{tensor: string, device: string, kinds: KindName[], first_step: number, reason: string}[]} harmless
+ * @property {{tensor: string, role: string, device: string, kinds: KindName[], first_step: number,
+ *   reason: string}[]} harmless
+ * @property {number} harmless_count
  * @property {string[]} damage
  * @property {string[]} recurrences
  * @property {Record<string, Scalar>} settings
@@ -71,7 +75,11 @@
  */
 
 /**
- * @typedef {{codes: Uint16Array, kinds: Uint8Array}} Cells One for each column. Both are 0 where nothing was recorded.
+ * @typedef {object} Cells One for each column. Codes and kinds are both 0 where nothing was recorded.
+ * @property {Uint16Array} codes
+ * @property {Uint8Array} kinds
+ * @property {boolean} [inner] Read only in the steps that were read in full.
+ *
  * @typedef {Cells & {key: string, name: string, role: string, phase: string | null, occurrence: number, dtype: string,
  *   limit: number | null, magnitude: "rms" | "max"}} Row
  *
@@ -79,6 +87,8 @@
  * @property {Row[]} rows In execution order.
  * @property {number[]} first Each column's first step.
  * @property {number[]} last
+ * @property {Set<number>} missed The columns with a step that could not be read.
+ * @property {number[] | null} inFull How many of each column's steps were read in full, or -1 where that is not known.
  * @property {number} codeOfOne
  * @property {number} codesPerOctave
  * @property {string[]} damage

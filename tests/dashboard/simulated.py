@@ -117,7 +117,8 @@ class SimulatedRun:
             kinds = self._healthy if ahead > 0 else self._failing if ahead == 0 else self._dead
             magnitudes[kinds == NAN] = np.nan
             if number in self._missed:
-                self.session.miss(number)
+                with self.session.reading("a step could not be read", number):
+                    raise MemoryError("planted")
                 continue
             layout, update = self._layout, "applied"
             if number in self._overflows:

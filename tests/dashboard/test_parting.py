@@ -81,3 +81,30 @@ def test_runs_without_a_common_step_are_not_compared():
     later = sheet(noisy(0))
     later = Sheet(Windows(later.windows.first + 500, later.windows.last + 500), later.codes, later.kinds)
     assert find_parting(sheet(noisy(0)), later).compared is None
+
+
+def sparse(magnitudes, every, first=None):
+    """Read only in each `every`th step."""
+    whole = sheet(np.where(np.arange(magnitudes.shape[1]) % every, 0, magnitudes), first)
+    return Sheet(whole.windows, whole.codes * (whole.codes > 1), whole.kinds)
+
+
+def test_rows_that_are_seldom_read_part_neither_by_their_noise_nor_at_a_spike():
+    left, right = noisy(1, steps=2000, noise=1.0), noisy(2, steps=2000, noise=1.0)
+    left[3, 500] *= 1e9
+    assert find_parting(sparse(left, 10), sparse(right, 10)).departures == []
+
+
+def test_a_row_that_is_seldom_read_parts_somewhere_since_its_last_reading():
+    left, right = noisy(0), noisy(0)
+    left[2, 83:] *= 10
+    assert place(find_parting(sparse(left, 10), sparse(right, 10))) == (2, 81, 90)
+
+
+def test_windows_that_twins_read_in_different_steps_are_not_held_to_a_few_percent():
+    windows = [*range(8), *range(8, 200, 8)]
+    left, right = sparse(noisy(0, noise=0.1), 2, windows), sparse(noisy(0, noise=0.1), 3, windows)
+    partial = np.tile(np.array(windows) >= 8, (30, 1))
+    assert find_parting(left, right).departures
+    parting = find_parting(left, right, partial=(partial, partial))
+    assert (parting.twins, parting.departures) == (True, [])

@@ -58,7 +58,7 @@ export function shortNames(names) {
  */
 export function describeSpread(devices) {
   const bad = devices.flatMap(({ device, first_bad }) => (first_bad ? [{ device, steps: first_bad }] : []));
-  if (!bad.length) return `Never harmful on any of ${counted(devices.length, "device")}.`;
+  if (!bad.length) return `No harm was seen on any of ${counted(devices.length, "device")}.`;
   bad.sort((a, b) => a.steps[1] - b.steps[1]);
   const first = bad.filter(({ steps }) => steps[0] <= bad[0].steps[1]);
   const later = bad.filter((entry) => !first.includes(entry));

@@ -42,7 +42,7 @@ export function joinRows(rows, columns) {
       if (row.kinds[column]) kinds[column] = worse(kinds[column], row.kinds[column]);
     }
   }
-  return { codes, kinds };
+  return { codes, kinds, inner: rows.some((row) => row.inner) };
 }
 
 /**

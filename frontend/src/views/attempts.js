@@ -44,9 +44,12 @@ export function attemptsView(store, actions) {
 }
 
 /** @param {Attempt} attempt */
-function describe({ first, last, status, harm, abandoned, hosts }) {
+function describe({ first, last, status, harm, missed, abandoned, hosts }) {
   const steps = first === null ? "no step" : stepPhrase([first, last ?? first]);
   const outcome = harm.length ? `${status === "failed" ? status : "harm"} at ${whole(harm[0][0])}` : status;
   const where = hosts.length ? ` on ${hosts[0]}${hosts.length > 1 ? " and others" : ""}` : "";
-  return `${outcome}${abandoned ? ", abandoned" : ""} · ${steps}${where}`;
+  const unread = missed.length
+    ? `; ${stepPhrase(missed[0])}${missed.length > 1 ? " and others" : ""} could not be read`
+    : "";
+  return `${outcome}${abandoned ? ", abandoned" : ""} · ${steps}${where}${unread}`;
 }

@@ -1,6 +1,7 @@
 /** The selected cell up close: in words, on each device, element by element, and over time. */
 
 import { button, fill, h } from "../dom.js";
+import { whereRead, whyEmpty } from "../model/coverage.js";
 import { deviceLabel, magnitude, rowTitle, stepPhrase } from "../model/format.js";
 import { magnitudeOf } from "../model/grid.js";
 import { BLURRED, describeKinds, KINDS, leadingKind } from "../model/kinds.js";
@@ -77,6 +78,6 @@ export function cellText(grid, row, column, device) {
   const [kinds, value] = [row.kinds[column], magnitudeOf(grid, row.codes[column])];
   const where = [rowTitle(row), stepPhrase([grid.first[column], grid.last[column]]), device].filter(Boolean).join(", ");
   if (kinds) return `${where}: ${describeKinds(kinds)}${kinds & BLURRED ? ", here or in a neighbouring column" : ""}`;
-  if (value === null) return `${where}: not recorded`;
-  return `${where}: finite, ${row.magnitude === "rms" ? "RMS" : "largest"} ${magnitude(value)}`;
+  if (value === null) return `${where}: ${whyEmpty(grid, row, column)}`;
+  return `${where}: finite${whereRead(grid, row, column)}, ${row.magnitude === "rms" ? "RMS" : "largest"} ${magnitude(value)}`;
 }

@@ -1,6 +1,7 @@
 /** The selected tensor on each device: what it holds now, and when it first went bad. */
 
 import { button, fill, h, table } from "../dom.js";
+import { coverageOf } from "../model/coverage.js";
 import { describeSpread, kindsAt, shortNames } from "../model/devices.js";
 import { describeCounts, stepPhrase, stepRange } from "../model/format.js";
 import { describeKinds, isHarmful, leadingKind } from "../model/kinds.js";
@@ -22,7 +23,7 @@ export function devicesView(store, actions) {
   store.watch(
     (state) => [state.devices, state.findings.value, state.choice, state.grid],
     (state) => {
-      const { scope, steps } = selectionOf(state);
+      const { scope, steps, grid, row, column } = selectionOf(state);
       const devices = state.devices.value ?? [];
       const all = {
         class: "quiet",
@@ -33,12 +34,14 @@ export function devicesView(store, actions) {
       if (!scope || !steps || !devices.length)
         return fill(body, placeholder(state.grid.loading ? state.grid : state.devices, ""));
 
+      const coverage = grid && row ? coverageOf(grid, row, column) : "whole";
       /** @param {Device} device */
       const now = (device) => {
         const kinds = kindsAt(device, steps);
         const finding = state.findings.value?.get(device.device)?.find(({ step }) => step === steps[0]);
         const counts = finding?.counts ?? bornAt(selectionOf(state), device.device)?.counts;
-        if (!kinds) return kinds === null ? "not recorded" : "finite";
+        if (kinds === null) return coverage === "whole" ? "not recorded" : "not read";
+        if (!kinds) return coverage === "partial" ? "finite where read" : "finite";
         return counts && steps[0] === steps[1] ? describeCounts(counts) : describeKinds(kinds);
       };
       const focused = body.contains(document.activeElement);
@@ -85,7 +88,7 @@ const rows = (devices, steps, now, control) => {
     return [
       control(device, [device.device], { class: "link", title: device.host }),
       h("span", {}, kinds ? kindsMark(kinds) : null, now(device)),
-      device.first_bad ? stepRange(device.first_bad) : "never",
+      device.first_bad ? stepRange(device.first_bad) : "none seen",
     ];
   });
   return [table("Devices", ["Device", "Now", "First harm"], cells)];
@@ -95,11 +98,11 @@ const rows = (devices, steps, now, control) => {
 const chips = (devices, steps, now, control) => {
   const names = shortNames(devices.map(({ device }) => device));
   const buttons = devices.map((device, index) => {
-    const kinds = kindsAt(device, steps) ?? 0;
-    const kind = leadingKind(kinds);
+    const seen = kindsAt(device, steps);
+    const [kinds, kind] = [seen ?? 0, leadingKind(seen ?? 0)];
     const first = device.first_bad ? `; first harm at ${stepPhrase(device.first_bad)}` : "";
     const label = `${device.device}${device.host ? ` on ${device.host}` : ""}: ${now(device)}${first}`;
-    const colour = kind && isHarmful(kinds) ? `bad ${CLASSES[kind]}` : null;
+    const colour = kind && isHarmful(kinds) ? `bad ${CLASSES[kind]}` : seen === null ? "unread" : null;
     return control(device, [kind && kindsMark(kinds), names[index]], {
       class: colour,
       title: label,

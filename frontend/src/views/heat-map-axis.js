@@ -1,4 +1,4 @@
-/** Above the heat map: its legend, the whole run in one line with the part in view framed, and the steps of the columns. */
+/** Around the heat map: its legends, the whole run in one line with the part in view framed, and the steps of the columns. */
 
 import { fill, freshContext, h } from "../dom.js";
 import { magnitude, stepRange, whole } from "../model/format.js";
@@ -100,6 +100,34 @@ export class Axis {
       .map(({ text, x }) => h("span", { style: `left: ${x}px` }, text));
     fill(this.#ticks, ...ticks, shown && h("b", { style: `left: ${centreOf(selected, own)}px` }, own));
   }
+}
+
+/**
+ * Below the heat map, where not everything was read.
+ * @param {Store} store
+ */
+export function coverageLegend(store) {
+  const element = h("p", { class: "legend coverage" });
+  /** @type {(swatch: string, text: string) => HTMLElement} */
+  const entry = (swatch, text) => h("span", {}, h("i", { class: swatch }), text);
+  store.watch(
+    (state) => [state.grid.value],
+    ({ grid: { value: grid } }) => {
+      const sparse = [
+        h("span", {}, "The modules' outputs are read only in some steps:"),
+        entry("whole", "read"),
+        entry("partial", "read in some of the cell's steps"),
+        entry("unread", "not read"),
+      ];
+      const entries = [
+        ...(grid?.inFull ? sparse : []),
+        ...(grid?.missed.size ? [entry("missed", "could not be read")] : []),
+      ];
+      element.hidden = !entries.length;
+      fill(element, ...entries);
+    },
+  );
+  return element;
 }
 
 function legend() {

@@ -1,7 +1,9 @@
 /** Draws the heat map's cells. */
 
 import { freshContext } from "../dom.js";
+import { coverageOf } from "../model/coverage.js";
 import { columnAt, joinColumns, magnitudeOf } from "../model/grid.js";
+import { isHarmful } from "../model/kinds.js";
 import { binEdges, clamp } from "../model/zoom.js";
 import { Brush } from "./marks.js";
 
@@ -16,6 +18,7 @@ const MARGIN = 6; // For the origin's ring.
 const LEAST_CELL_WIDTH = 3;
 const GREATEST_CELL_WIDTH = 48;
 const LEAST_WIDTH_WITH_GAP = 6;
+const PARTIAL_INSET = 0.27; // A cell that was read in part is drawn as a band.
 
 /** Where the columns in view lie, in CSS pixels. Where they are too many, neighbours share a bin. */
 export class Columns {
@@ -78,9 +81,14 @@ export function paintLine(brush, grid, columns, cells, top, height) {
     const { code, kinds } = joinColumns(cells, start, stop);
     const [left, width] = columns.spanOf([start, stop]);
     const value = magnitudeOf(grid, code);
-    if (kinds) brush.bad(kinds, [left, top, width, height]);
-    else if (value === null) brush.unrecorded([left, top, width, height]);
-    else brush.finite(clamp((Math.log10(value) - low) / (high - low), 0, 1) ** 1.6, [left, top, width, height]);
+    const coverage = isHarmful(kinds) ? "whole" : coverageOf(grid, cells, start, stop);
+    const inset = coverage === "partial" ? Math.round(height * PARTIAL_INSET) : 0;
+    /** @type {[number, number, number, number]} */
+    const box = [left, top + inset, width, height - 2 * inset];
+    if (coverage === "missed") brush.missed(box);
+    else if (kinds) brush.bad(kinds, box);
+    else if (value === null) brush.unrecorded(box);
+    else brush.finite(clamp((Math.log10(value) - low) / (high - low), 0, 1) ** 1.6, box);
   }
 }
 

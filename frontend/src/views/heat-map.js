@@ -7,7 +7,7 @@ import { incidentsIn, selectionOf } from "../model/selection.js";
 import { buildTree, pathTo, visibleLines } from "../model/tree.js";
 import { clamp, within } from "../model/zoom.js";
 import { cellText } from "./details.js";
-import { Axis } from "./heat-map-axis.js";
+import { Axis, coverageLegend } from "./heat-map-axis.js";
 import { Columns, LINE_HEIGHT, paint } from "./heat-map-paint.js";
 import { toolbarView } from "./heat-map-toolbar.js";
 import { mark, placeholder } from "./marks.js";
@@ -60,7 +60,7 @@ export class HeatMap {
       this.#rebuild();
     });
     const body = h("div", { class: "map-body" }, this.#scroller, this.#notice);
-    this.element = h("div", { class: "heat-map" }, this.#axis.element, body);
+    this.element = h("div", { class: "heat-map" }, this.#axis.element, body, coverageLegend(store));
     this.toolbar = this.#toolbar.element;
     this.#scroller.ariaLabel = "Heat map of steps and tensors. The arrow keys move; the next tab has it as a table.";
     this.#scroller.addEventListener("scroll", () => this.#draw());

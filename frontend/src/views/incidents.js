@@ -31,12 +31,14 @@ export function incidentsView(store, actions) {
       if (state.choice.tab !== "incidents") return fill(element);
       if (!run) return fill(element, placeholder(state.run, ""));
       const rest = run.incident_count - run.incidents.length;
+      const unlisted = run.harmless_count - run.harmless.length;
       fill(
         element,
         !run.incidents.length && h("p", {}, "No harmful value was recorded."),
         ...run.incidents.map((incident, index) => incidentView(run, incident, index, actions)),
         rest > 0 && h("p", {}, `And ${counted(rest, "more incident")}; tb-nanplugin report --json lists them all.`),
         run.harmless.length > 0 && harmlessTable(run),
+        unlisted > 0 && h("p", {}, `And harmless values in ${counted(unlisted, "more tensor")}.`),
       );
     },
   );
@@ -68,8 +70,8 @@ function incidentView(run, incident, index, actions) {
 
 /** @param {Run} run */
 function harmlessTable({ harmless }) {
-  const rows = harmless.map(({ tensor, kinds, first_step, device, reason }) => [
-    tensor,
+  const rows = harmless.map(({ tensor, role, kinds, first_step, device, reason }) => [
+    role === "gradient" ? `the gradient of ${tensor}` : tensor,
     KINDS.flatMap(({ name, label }) => (kinds.includes(name) ? [label] : [])).join(", "),
     whole(first_step),
     device,

@@ -19,6 +19,7 @@ export const CLASSES = { nan: "nan", "+inf": "posinf", "-inf": "neginf" };
 
 const GREY_LEVELS = 12;
 const LEAST_SIZE_FOR_SHAPE = 8;
+const HATCH_PITCH = 4;
 
 /**
  * @param {keyof typeof SHAPES} shape
@@ -53,12 +54,25 @@ export function placeholder(remote, otherwise) {
   return h("p", { class: "placeholder" }, remote.error ? `Not available: ${remote.error}.` : otherwise);
 }
 
+/**
+ * @param {CanvasRenderingContext2D} context
+ * @param {string} colour
+ */
+function hatch(context, colour) {
+  const tile = h("canvas", { width: HATCH_PITCH, height: HATCH_PITCH });
+  const pen = Object.assign(/** @type {CanvasRenderingContext2D} */ (tile.getContext("2d")), { fillStyle: colour });
+  for (let x = 0; x < HATCH_PITCH; x++) pen.fillRect(x, HATCH_PITCH - 1 - x, 1, 1);
+  return /** @type {CanvasPattern} */ (context.createPattern(tile, "repeat"));
+}
+
 /** Draws cells in the colours of the current theme. */
 export class Brush {
   #paths = new Map(Object.entries(SHAPES).map(([name, outline]) => [name, new Path2D(outline)]));
   #style = getComputedStyle(document.documentElement);
   /** @type {Map<string, string>} */
   #colours = new Map();
+  /** @type {CanvasPattern | undefined} */
+  #hatch;
 
   /** @param {CanvasRenderingContext2D} context */
   constructor(context) {
@@ -99,6 +113,13 @@ export class Brush {
     context.fillStyle = this.colour(kinds & HARMLESS ? CLASSES[kind] : "on-bad");
     context.fill(/** @type {Path2D} */ (this.#paths.get(kind)));
     context.restore();
+  }
+
+  /** @param {[x: number, y: number, width: number, height: number]} box */
+  missed(box) {
+    this.#hatch ??= hatch(this.context, this.colour("warning"));
+    this.context.fillStyle = this.#hatch;
+    this.context.fillRect(...box);
   }
 
   /** @param {[x: number, y: number, width: number, height: number]} box */

@@ -1,6 +1,7 @@
 /** Where in the selected tensor the bad elements lie. */
 
 import { button, dropdown, fill, freshContext, h, onResize } from "../dom.js";
+import { whereRead } from "../model/coverage.js";
 import { inspectedDevice, kindsAt } from "../model/devices.js";
 import { describeCounts, stepPhrase, whole } from "../model/format.js";
 import { describeKinds } from "../model/kinds.js";
@@ -78,7 +79,7 @@ export function maskView(store) {
  * @returns {Sight | HTMLElement}
  */
 function sightOf(state) {
-  const { run, scope, tensor, steps } = selectionOf(state);
+  const { run, scope, tensor, steps, grid, row, column } = selectionOf(state);
   if (!run || !scope || !steps) return placeholder(state.grid, "");
   const device = inspectedDevice(state.devices.value ?? [], scope.device, steps);
   const name = device?.device ?? scope.device;
@@ -101,10 +102,11 @@ function sightOf(state) {
   const kinds = kindsAt(device, steps);
   if (!kinds) {
     const what = kinds === null ? "Not recorded" : "Every element is finite";
-    return h("p", { class: "placeholder" }, `${what} at ${stepPhrase(steps)} on ${name}.`);
+    const read = kinds === 0 && grid && row && whereRead(grid, row, column);
+    return h("p", { class: "placeholder" }, `${what}${read || ` at ${stepPhrase(steps)}`} on ${name}.`);
   }
   const nearest = findings.findLast(({ step }) => step < steps[0]) ?? findings.at(0);
-  const hint = nearest ? ` The nearest that was is step ${whole(nearest.step)}.` : "";
+  const hint = nearest ? ` They were counted at step ${whole(nearest.step)}.` : "";
   return placeholder(state.findings, `${describeKinds(kinds)}, but the elements were not counted at this step.${hint}`);
 }
 

@@ -186,9 +186,10 @@ function runRow(row, lastStep, onclick) {
 }
 
 /** @param {RunRow} row */
-function describeHealth({ damaged, overflow_step, spans, too_short }) {
+function describeHealth({ damaged, limits, overflow_step, spans, too_short }) {
   const last = spans.findLast((span) => span.last !== null)?.last ?? null;
   if (damaged) return "damaged records";
+  if (limits.length) return limits.join("; ");
   if (last === null) return "no step yet";
   if (overflow_step !== null && overflow_step >= last) return `will overflow at about ${whole(overflow_step)}`;
   if (spans.some(({ abandoned }) => abandoned)) return `through ${whole(last)}; failed before a restart`;

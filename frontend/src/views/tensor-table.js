@@ -30,7 +30,8 @@ export function tensorTableView(store, actions) {
       const where = `${deviceLabel(scope.device)}, ${scope.split}`;
       if (!affected.length) return fill(element, placeholder(state.grid, `No NaN or Inf was recorded (${where}).`));
       const rows = affected.slice(0, MOST_ROWS).map(({ row, column }) => {
-        const before = column ? magnitudeOf(grid, row.codes[column - 1]) : null;
+        const earlier = row.inner ? row.codes.subarray(0, column).findLast(Boolean) : row.codes[column - 1];
+        const before = magnitudeOf(grid, earlier ?? 0);
         const select = () => actions.jump({ tensor: row.key, step: grid.first[column] });
         return [
           button(rowLabel(row), select, { class: "link", "data-focus": row.key }),

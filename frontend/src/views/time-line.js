@@ -7,14 +7,14 @@ import { CLASSES } from "./marks.js";
 
 /** @param {Span[]} spans */
 export function lastStepOf(spans) {
-  return spans.reduce((most, { last }) => Math.max(most, last ?? 0), 0);
+  return spans.reduce((most, { last, missed }) => Math.max(most, last ?? 0, missed.at(-1)?.[1] ?? 0), 0);
 }
 
 /**
  * @param {Span} span
  * @param {number} lastStep Of the axis.
  */
-export function timeLine({ first, last, harm, abandoned }, lastStep) {
+export function timeLine({ first, last, harm, missed, abandoned }, lastStep) {
   /**
    * @param {number} from
    * @param {number} to
@@ -28,6 +28,7 @@ export function timeLine({ first, last, harm, abandoned }, lastStep) {
     "span",
     { class: `time-line${abandoned ? " abandoned" : ""}`, "aria-hidden": true },
     first !== null && bar(first, last ?? first, "ran"),
+    ...missed.map(([from, to]) => bar(from, to, "missed")),
     ...harm.map(([from, to, kind]) => bar(from, to, CLASSES[kind])),
   );
 }

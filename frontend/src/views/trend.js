@@ -11,10 +11,11 @@ import { CLASSES, placeholder, SHAPES } from "./marks.js";
 /** @import { Actions } from "../actions.js" */
 /** @import { Store } from "../store.js" */
 /** @import { Grid, Row, State } from "../types.js" */
-/** @typedef {{step: number, value: number | null, kinds: number}} Point */
+/** @typedef {{step: number, value: number | null, kinds: number, missed: boolean}} Point */
 
 const [LEFT, RIGHT, TOP, BOTTOM] = [38, 10, 16, 16];
 const MARK_SPACING = 9;
+const REACH = 3; // Beyond the first and the last step, for a dot there.
 
 /**
  * @param {Store} store
@@ -45,6 +46,7 @@ export function trendView(store, actions) {
     /** @param {number} log */
     const y = (log) => TOP + ((high - Math.max(log, low)) / (high - low)) * (height - TOP - BOTTOM);
     const limit = Math.log10(row.limit ?? Infinity);
+    const plot = Math.max(width - LEFT - RIGHT + 2 * REACH, 1);
     const cursor = x((steps[0] + steps[1]) / 2);
     /** @param {MouseEvent} event */
     const onclick = ({ offsetX }) => {
@@ -68,9 +70,18 @@ export function trendView(store, actions) {
       limit <= high && svg("path", { class: "limit", d: `M${LEFT} ${y(limit)}H${width - RIGHT}` }),
       limit <= high && svg("text", { x: LEFT + 4, y: y(limit) - 3 }, `${row.dtype} limit`),
       cursor >= LEFT && svg("path", { class: "cursor", d: `M${cursor} ${TOP - 3}V${height - BOTTOM}` }),
-      svg("path", { class: "series other", d: outline(theirs, x, y) }),
-      svg("path", { class: "series ours", d: outline(ours, x, y) }),
-      ...rail(ours, x),
+      // The line to a reading that lies out of view ends at the chart's edge.
+      svg(
+        "svg",
+        { x: LEFT - REACH, width: plot, height, viewBox: `${LEFT - REACH} 0 ${plot} ${height}` },
+        svg("path", { class: "series other", d: outline(theirs, x, y) }),
+        svg("path", { class: "series ours", d: outline(ours, x, y) }),
+        row.inner && svg("path", { class: "series ours readings", d: readings(ours, x, y) }),
+      ),
+      ...rail(
+        ours.filter(({ step }) => step >= range[0] && step <= range[1]),
+        x,
+      ),
     );
     fill(body, width > LEFT + RIGHT && height > TOP + BOTTOM && chart);
   }
@@ -81,19 +92,30 @@ export function trendView(store, actions) {
 }
 
 /**
+ * Those in the range and, for a row that is read only in some steps, the nearest on each side of it.
  * @param {Grid} grid
  * @param {Row} row
  * @param {number[]} range Of steps.
  * @returns {Point[]}
  */
 function pointsOf(grid, row, [from, to]) {
-  return grid.first
+  const points = grid.first
     .map((first, column) => ({
       step: (first + grid.last[column]) / 2,
       value: magnitudeOf(grid, row.codes[column]),
       kinds: row.kinds[column],
+      missed: grid.missed.has(column),
     }))
-    .filter(({ step, value, kinds }) => step >= from && step <= to && (value !== null || kinds));
+    .filter(({ value, kinds, missed }) => value !== null || kinds || missed);
+  const [start, stop] = [
+    points.findLastIndex(({ step }) => step < from) + 1,
+    points.findLastIndex(({ step }) => step <= to) + 1,
+  ];
+  if (!row.inner) return points.slice(start, stop);
+  return points.slice(
+    Math.max(start - Number(points[start]?.step !== from), 0),
+    stop + Number(points[stop - 1]?.step !== to),
+  );
 }
 
 /**
@@ -109,7 +131,7 @@ function otherPoints(state, { key }, range) {
 }
 
 /**
- * A line that breaks at each harmful step. A point on its own is drawn as a dot.
+ * A line that breaks at each harmful or missed step. A point on its own is drawn as a dot.
  * @param {Point[]} points
  * @param {(step: number) => number} x
  * @param {(log: number) => number} y
@@ -123,6 +145,16 @@ function outline(points, x, y) {
     return isDrawn(points[index - 1]) ? `L${at}` : `M${at}h0`;
   });
   return parts.join("");
+}
+
+/**
+ * A dot for each reading, since the line between two says nothing of the steps that it crosses.
+ * @param {Point[]} points
+ * @param {(step: number) => number} x
+ * @param {(log: number) => number} y
+ */
+function readings(points, x, y) {
+  return points.map((point) => outline([point], x, y)).join("");
 }
 
 /**

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tb_nanplugin._records.history.sheet import BLURRED, Ranges, Sheet, Windows
-from tb_nanplugin._records.history.unread import steps_in_full
+from tb_nanplugin._records.history.unread import UNCOUNTED, steps_in_full
 from tb_nanplugin._records.model import Split
 from tb_nanplugin._records.read.logs import StreamLog
 from tb_nanplugin._surfaces.plugin.harmless import HARMLESS
@@ -46,3 +46,8 @@ class ColumnCoverage:
         is_borrowed = unread | (self.missed & (sheet.kinds & BLURRED > 0))
         sheet.kinds[is_borrowed & (sheet.kinds & HARMLESS > 0)] = 0
         sheet.codes[unread | self.missed] = 0
+
+    def count_single_steps(self, sheet: Sheet, inner: np.ndarray) -> None:
+        """A training step that has a column of its own shows whether it was read in full."""
+        single = (self.least_in_full == UNCOUNTED) & (sheet.windows.first == sheet.windows.last)
+        self.least_in_full[single] = sheet.take(inner).recorded[:, single].any(axis=0)

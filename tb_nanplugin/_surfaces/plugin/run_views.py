@@ -104,7 +104,7 @@ def _table_row(run: Run) -> dict[str, Any]:
         "status": run.status,
         "origin": origin and {key: getattr(origin, key) for key in ("step", "kind", "tensor", "device", "op")},
         "damaged": bool(run.damage),
-        "limits": run.limits[:1],
+        "limits": run.limits[:3] if run.status == "unknown" else [],
         "overflow_step": min((forecast.overflow_step for forecast in run.forecasts), default=None),
         "spans": [_span(attempt, harms[attempt.attempt]) for attempt in run.attempts[-_MAX_ATTEMPTS_IN_TABLE:]],
     }

@@ -226,6 +226,8 @@ class Scope:
         coverage = ColumnCoverage.of(streams, self.split, sheet.windows)
         is_inner = np.array([place_of(tensor) in inner for tensor in tensors], bool)
         coverage.clear_unread(sheet, is_inner)
+        if self.split == "train":
+            coverage.count_single_steps(sheet, is_inner)
         faults = dict.fromkeys(fault for stream in streams for fault in damage[id(stream)])
         return Table(tensors, sheet, is_inner, coverage, list(faults))
 

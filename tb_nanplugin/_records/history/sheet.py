@@ -34,7 +34,7 @@ class Windows:
 class Ranges:
     """Ranges of steps in any order, which may overlap."""
 
-    def __init__(self, ranges: Iterable[Sequence[int]]) -> None:
+    def __init__(self, ranges: Iterable[tuple[int, int]]) -> None:
         self.windows = Windows(*np.array(sorted(ranges), np.int64).reshape(-1, 2).T)
         self._reach = np.maximum.accumulate(np.append(np.iinfo(np.int64).min, self.windows.last))
 

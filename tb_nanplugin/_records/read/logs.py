@@ -162,8 +162,9 @@ def _sparing_decoder() -> Callable[[bytes], model.Record]:
     known: dict[bytes, model.Record] = {}
 
     def decode_once(data: bytes) -> model.Record:
-        record = known.get(data)
-        if record is None and isinstance(record := decode(data), _REPEATED):
+        if data in known:
+            return known[data]
+        if isinstance(record := decode(data), _REPEATED):
             known[data] = record
         return record
 

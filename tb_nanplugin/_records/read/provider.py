@@ -97,7 +97,7 @@ class ProviderSource:
         with ThreadPoolExecutor(1) as pool:
             labels = pool.submit(self._ask, provider.list_blob_sequences, **where)
             sequences = self._ask(provider.read_blob_sequences, downsample=1, **where)
-        keys = defaultdict(list)
+        keys: dict[tuple[str, str], list[str]] = defaultdict(list)
         for run, tags in labels.result().items():
             for tag, series in tags.items():
                 for datum in sequences.get(run, {}).get(tag, ()) if wanted(series.plugin_content) else ():

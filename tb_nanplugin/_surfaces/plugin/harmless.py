@@ -37,8 +37,8 @@ class Harm:
 
     def mark_harmless(self, tensors: Sequence[Tensor], sheet: Sheet) -> None:
         """Marks what was declared expected, what lies outside every spell, and what a spell found already there."""
-        rows = sheet.kinds.any(axis=1).nonzero()[0]
-        if not len(rows):
+        rows = np.flatnonzero(sheet.kinds.any(axis=1)).tolist()
+        if not rows:
             return
         bad = sheet.take(rows)
         kinds = bad.kinds & ANY_KIND

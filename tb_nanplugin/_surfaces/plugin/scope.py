@@ -215,7 +215,7 @@ class Scope:
         for stream, detail in self._details([stream for stream in streams if id(stream) in recorded]):
             own = detail.splits[self.split].sheet()
             pairs: dict[str, list[tuple[int, int]]] = defaultdict(list)
-            for row in own.recorded.any(axis=1).nonzero()[0].tolist():
+            for row in np.flatnonzero(own.recorded.any(axis=1)).tolist():
                 tensor, place = detail.tensors[row], place_of(detail.tensors[row])
                 if place in targets and (place not in on_device or stream.device_label(tensor.device) == device):
                     pairs[tensor.device].append((targets[place], row))

@@ -1,0 +1,38 @@
+"""A row is a row of the user's batch, or is not named."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import tb_nanplugin
+from tests.on_tensorflow.support import BATCH, Log, mirrored, prices, run_in, watched_fit
+
+
+def test_a_last_batch_that_the_replicas_share_unevenly(tmp_path):
+    with mirrored(2).scope():
+        model = keras.Sequential([keras.Input((4,)), Log(name="log"), keras.layers.Dense(1)])
+        model.compile("sgd", "mse", jit_compile=False)
+    x, y = (array[: BATCH + 5] for array in prices(zero_at=[1], row=4))
+    origin = watched_fit(tmp_path, model, x, y).origin
+    assert (origin.device, origin.batch_rows, origin.examples) == ("CPU:1", [4], [BATCH + 4])
+
+
+def test_a_huge_sparse_input_is_never_made_dense(tmp_path):
+    """It has as many stored values as rows, and the bad one's index is not its row."""
+    weight = tf.Variable(1.0, name="weight")
+    optimizer = keras.optimizers.SGD()
+
+    @tf.function
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(x.values) * weight
+        optimizer.apply([tape.gradient(loss, weight)], [weight])
+
+    x = tf.SparseTensor([[0, 5], [0, 1 << 39], [1, 7]], [1.0, np.nan, 2.0], [3, 1 << 40])
+    with tb_nanplugin.watch(tmp_path, optimizer=optimizer, capsule=True) as watcher:
+        watcher.wrap(step)(x)
+    origin = run_in(tmp_path).origin
+    assert (origin.tensor, origin.counts.nan, origin.rows, origin.replay) == ("x", 1, None, "reproduced")
+    with np.load(tmp_path / origin.capsule) as capsule:
+        assert capsule["batch/x/indices"].tolist() == x.indices.numpy().tolist()
+        assert capsule["batch/x/dense_shape"].tolist() == [3, 1 << 40]

@@ -1,5 +1,6 @@
 """Watching, and replaying, change nothing."""
 
+import gc
 import zipfile
 
 import keras
@@ -69,6 +70,22 @@ def test_the_model_saves_the_same_and_is_left_as_it_was(tmp_path):
     assert contents(tmp_path / "during.keras") == contents(tmp_path / "after.keras")
     assert {name for name, value in vars(model).items() if before.get(name, name) is not value} == {"history"}
     assert [getattr(*method) for method in HOOKED] == ORIGINALS
+
+
+@pytest.mark.parametrize("options", [{}, {"steps_per_execution": 2}], ids=str)
+def test_no_iterator_waits_for_a_garbage_collection(tmp_path, options):
+    def alive():
+        return sum(issubclass(type(each), tf.data.Iterator) for each in gc.get_objects())
+
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse", jit_compile=False, **options)
+    gc.disable()
+    try:
+        before = alive()
+        fit(model, *prices(steps=2), NanCallback(tmp_path), epochs=2)
+        assert alive() == before
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])

@@ -2,10 +2,12 @@
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import tb_nanplugin
-from tests.on_tensorflow.support import BATCH, Log, mirrored, prices, run_in, watched_fit
+from tb_nanplugin._adapters.tensorflow.steps import StepReporter
+from tests.on_tensorflow.support import BATCH, Log, all_finite, mirrored, prices, run_in, values_of, watched_fit
 
 
 def test_a_last_batch_that_the_replicas_share_unevenly(tmp_path):
@@ -36,3 +38,21 @@ def test_a_huge_sparse_input_is_never_made_dense(tmp_path):
     with np.load(tmp_path / origin.capsule) as capsule:
         assert capsule["batch/x/indices"].tolist() == x.indices.numpy().tolist()
         assert capsule["batch/x/dense_shape"].tolist() == [3, 1 << 40]
+
+
+@pytest.mark.parametrize("on_nan", ["continue", "skip"])
+def test_steps_per_execution_stays_in_force_on_replicas(tmp_path, monkeypatch, on_nan):
+    with mirrored(2).scope():
+        model = keras.Sequential([keras.Input((4,)), Log(name="log"), keras.layers.Dense(1)])
+        model.compile("sgd", "mse", jit_compile=False, steps_per_execution=4)
+    steps_of_calls, run = [], StepReporter.run
+
+    def counting(*args):
+        steps_of_calls.append((ran := run(*args)).steps)
+        return ran
+
+    monkeypatch.setattr(StepReporter, "run", counting)
+    origin = watched_fit(tmp_path, model, *prices(steps=8, zero_at=[6], row=7), on_nan=on_nan).origin
+    assert (origin.step, origin.device, origin.batch_rows, origin.op) == (6, "CPU:1", [7], "Log")
+    assert steps_of_calls == [4, 3, 1]
+    assert all_finite(values_of(model)) == (on_nan == "skip")

@@ -58,7 +58,9 @@ class KerasSteps:
 
     def _run_steps(self, iterator: Iterator[Any]) -> Any:
         left, ran = self._steps_per_call(), None
-        loops = self._most_steps > 1 and self._in_graph and isinstance(iterator, tf.data.Iterator)
+        # Workers would have to agree on when to leave the loop.
+        loops = self._most_steps > 1 and self._in_graph and not self._variables.has_other_workers
+        loops = loops and isinstance(iterator, tf.data.Iterator | tf.distribute.DistributedIterator)
         self._reporter.stopped = False
         while left and not self._reporter.stopped:
             try:
@@ -94,35 +96,42 @@ class KerasSteps:
         # Traced for the iterator's shapes and not for this batch's, as Keras's own loop is: the rounding can differ.
         spec = iterator.element_spec
         if self._loop is None or self._loop[0] != spec:
-            signature = [spec, tf.data.IteratorSpec(spec), tf.TensorSpec([], tf.int32)]
+            signature = [spec, tf.type_spec_from_value(iterator), tf.TensorSpec([], tf.int32)]
             self._loop = spec, tf.function(self._run_until_alarm, signature, autograph=False)
-        logs, data, steps = self._loop[1](first, iterator, most)
-        return Ran(logs, self._call(data), int(steps))
+        logs, tensors, steps = self._loop[1](first, iterator, most)
+        last, leaves = iter(tensors), tf.nest.flatten(first, expand_composites=True)
+        leaves = [next(last) if tf.is_tensor(leaf) else leaf for leaf in leaves]
+        return Ran(logs, self._call(tf.nest.pack_sequence_as(first, leaves, expand_composites=True)), int(steps))
 
-    def _run_until_alarm(self, first: Any, iterator: Any, most: tf.Tensor) -> tuple[Any, Any, tf.Tensor]:
-        """`steps_per_execution` steps in one graph, but back to the host at once when something goes bad."""
-        replica, watched = self._variables.replicas[0], self._reporter.watched
+    def _run_until_alarm(self, first: Any, iterator: Any, most: Any) -> tuple[Any, list[tf.Tensor], tf.Tensor]:
+        """`steps_per_execution` steps in one graph, but back to the host at once when something goes bad.
+
+        Returns the last step's logs and the tensors of its batch, and the number of steps.
+        """
+        replicas, watched = self._variables.replicas, self._reporter.watched
 
         def step_on(data: Any, steps: tf.Tensor) -> tuple[Any, ...]:
             logs = tf.experimental.Optional.from_value(self._watched(data))
-            calm = replica.alarm.variable < replica.tick - 1
-            return logs, tf.experimental.Optional.from_value(data), steps + 1, calm
+            alarms = [alarm.value() for replica in replicas for alarm in replica.parts(replica.alarm.variable)]
+            calm = tf.reduce_max(alarms) < replicas[0].parts(replicas[0].tick)[0] - 1
+            return logs, list(filter(tf.is_tensor, tf.nest.flatten(data, expand_composites=True))), steps + 1, calm
 
         def next_step_on(data: Any, steps: tf.Tensor) -> tuple[Any, ...]:
             if watched.undo:
                 watched.undo.save()
             return step_on(data, steps)
 
-        def body(logs: Any, data: Any, steps: tf.Tensor, calm: tf.Tensor) -> tuple[Any, ...]:
+        def body(logs: Any, tensors: list[tf.Tensor], steps: tf.Tensor, calm: tf.Tensor) -> tuple[Any, ...]:
             batch = iterator.get_next_as_optional()
-            at_end = (logs, data, steps, tf.constant(False))
+            at_end = (logs, tensors, steps, tf.constant(False))
             return tf.cond(batch.has_value(), lambda: next_step_on(batch.get_value(), steps), lambda: at_end)
 
-        start = step_on(first, tf.constant(0))
+        logs, tensors, *_ = start = step_on(first, tf.constant(0))
         if watched.checks_numerics:  # Its exception would take with it a batch that was drawn in here.
             most = 1
-        logs, data, steps, _ = tf.while_loop(lambda _, __, steps, calm: calm & (steps < most), body, start)
-        return logs.get_value(), data.get_value(), steps
+        shapes = (tf.type_spec_from_value(logs), [tf.TensorShape(None)] * len(tensors), *[tf.TensorShape([])] * 2)
+        logs, tensors, steps, _ = tf.while_loop(lambda _, __, steps, calm: calm & (steps < most), body, start, shapes)
+        return logs.get_value(), tensors, steps
 
     def _watched_step(self, data: Any) -> Any:
         watched, replica = self._reporter.watched, replica_here(self._variables.replicas)

@@ -30,6 +30,8 @@ __all__ = ["Function", "StrategyBase", "stop_recording"]
 
 BUILD_METHOD = "_maybe_build"
 """Of a Keras layer. Nothing public comes between building and calling."""
+NOT_INLINED = {"_noinline": True}
+"""Attributes for a `tf.function` that seldom runs. Inlined, its idle ops would cost every step time."""
 SLICE_ASSIGNMENT = "_strided_slice_assign"
 """The method of a variable that `variable[index].assign` calls."""
 

@@ -45,7 +45,7 @@ class StepObserver(hooks.Listener):
         """Runs this replica's step. With `logs`, it returns Keras's dict of metrics."""
         with hooks.listening(self), self.scopes.opened(outermost):
             with self.watched.our_ops():
-                if outermost:
+                if outermost and not self.scopes.replica.index:
                     self.watched.begin()
                 self._carried = Carried(self.watched, self.scopes)
                 self._add_inputs(inputs)

@@ -28,16 +28,18 @@ from tb_nanplugin._records.step import Step
 from tb_nanplugin._watch.protocol import CannotReplayError, role_of_argument
 from tb_nanplugin._watch.replay import lineage
 
-_CHECK = re.compile(r"CheckNumerics|Assert|\b(nans?|infs?|infinity|finite)\b", re.IGNORECASE)
+_FAILED_CHECK = re.compile(r"Tensor had [-+]?(NaN|Inf)|assertion failed")
+_NAMES_A_KIND = re.compile(r"\b(nans?|infs?|infinity|finite)\b", re.IGNORECASE)
 _MAX_INQUESTS = 20
 """Of one function. A loop may catch an exception at every step, and must not run twice over for that."""
 
 
 def comes_from_a_check(error: BaseException) -> bool:
     """Whether it looks like the work of the user's own test of a value."""
-    is_op = isinstance(error, tf.errors.OpError)
-    text = error.message.rpartition("<module>")[2] if is_op else str(error).rpartition("\n")[2]  # Not the stack.
-    return isinstance(error, AssertionError | ArithmeticError) or bool(_CHECK.search(text))
+    if isinstance(error, tf.errors.OpError):
+        return bool(_FAILED_CHECK.search(error.message))
+    last_line = str(error).strip().rpartition("\n")[2]  # AutoGraph puts the user's code before it.
+    return isinstance(error, AssertionError | ArithmeticError) or bool(_NAMES_A_KIND.search(last_line))
 
 
 class RaisedSteps:
@@ -62,10 +64,7 @@ class RaisedSteps:
             if direct:
                 readings.extend(direct)
             elif call:
-                for replica in variables.replicas[: len(variables.replicas) * (not variables.is_traced_once)]:
-                    for name, value in named_leaves("", call.on(replica).inputs()):
-                        if is_float_data(value):
-                            readings.add(name, role_of_argument(name), replica.label, value)
+                self._add_inputs(call, readings)
             if not is_whole:
                 with watched.core.reading("only the inputs and the variables of a step that raised were read"):
                     raise CannotReplayError("its graph gave no readings, and the exception could not be repeated")
@@ -77,6 +76,12 @@ class RaisedSteps:
         elif direct:
             step.part = lambda position: direct.part(position) if position < len(direct.layout.tensors) else None
         return step
+
+    def _add_inputs(self, call: StepCall, readings: HostReadings) -> None:
+        for index, label in enumerate(self._watched.variables.labels):
+            for name, value in named_leaves("", call.part(index).inputs()):
+                if is_float_data(value):
+                    readings.add(name, role_of_argument(name), label, value)
 
     def _run_again(self, call: StepCall, tick: int, readings: HostReadings) -> dict[str, int]:
         """Adds the readings of the replicas that raise again. Returns each replica's rows, or nothing if none does."""

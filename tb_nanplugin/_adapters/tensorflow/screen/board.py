@@ -64,6 +64,8 @@ class Board:
                     traces.insert(0, traces.pop(index))
                     break
         readings += filter(None, map(reading, self._inner))
+        if not readings:
+            raise LookupError("no device has written its readings")
         return self._combine(readings)
 
     def _combine(self, readings: Sequence[RingRow]) -> Step:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tb_nanplugin._adapters.tensorflow import internals
 from tb_nanplugin._adapters.tensorflow.screen.reduction import stored_values
 from tb_nanplugin._records.kinds import NAN, NEGINF, POSINF
 from tb_nanplugin._records.masks import AXIS_CAPS, MASK_CELLS, WHOLE_ROWS, choose_pool, pack_mask, pooled_shape
@@ -49,7 +50,7 @@ def inspector(rank: int, for_xla: bool) -> Any:
         functools.partial(_inspect, for_xla),
         input_signature=signature,
         autograph=False,
-        experimental_attributes={} if for_xla else {"_noinline": True},
+        experimental_attributes={} if for_xla else internals.NOT_INLINED,
     )
 
 

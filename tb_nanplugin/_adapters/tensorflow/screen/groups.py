@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -23,6 +23,9 @@ MAX_TENSORS = 96
 MAX_ELEMENTS = 1 << 24
 _GUESSED_LENGTH = 64
 _WORTH_FUSING = 1 << 14
+_MAX_SHARED_TRACES = 64
+
+_traces: dict[tuple[tf.TensorSpec, ...], Any] = {}
 
 
 @dataclass(frozen=True)
@@ -39,28 +42,44 @@ class Item:
         return math.prod(_GUESSED_LENGTH if length is None else length for length in shape)
 
 
+class _Memory(NamedTuple):
+    """The variables that a group uses on its device."""
+
+    tick: tf.Variable
+    alarm: tf.Variable
+    known: tf.Variable
+    """The tick at which the screen last tripped, then the kinds that each tensor held."""
+    details: tf.Variable
+    masks: tf.Variable
+
+
 class ScreenGroup:
     """The device-side memory for one series of tensors: what they held last, and their latest counts and masks."""
 
     def __init__(self, replica: Replica, ranks: Sequence[int]) -> None:
         self._replica = replica
         self._ranks = ranks
-        self._rank = max(1, *ranks)
-        count = len(ranks)
-        self._known = replica.new_variable([count + 1], tf.int64)  # The tick, then the kinds.
-        self._details = replica.new_variable([count, counting.SHAPE + self._rank], tf.int64)
-        self._masks = replica.new_variable([counting.MASKS_PER_GROUP, MASK_CELLS], tf.float32)
+        self._memory = _Memory(
+            replica.tick,
+            replica.alarm.variable,
+            replica.new_variable([len(ranks) + 1], tf.int64),
+            replica.new_variable([len(ranks), counting.SHAPE + max(1, *ranks)], tf.int64),
+            replica.new_variable([counting.MASKS_PER_GROUP, MASK_CELLS], tf.float32),
+        )
 
     def examine(self, values: Sequence[tf.Tensor]) -> tf.Tensor:
         """The screens; then the kinds; then the magnitudes of those whose screen tripped."""
         screens = tf.stack([self._screen(tensor) for tensor in values])
         healthy = tf.math.is_finite(tf.reduce_sum(screens))
-        nothing = np.zeros(2 * len(values), np.float32)
-        findings = tf.cond(healthy, lambda: tf.constant(nothing), lambda: self._resolve(values, screens))
+        nothing, resolve = np.zeros(2 * len(values), np.float32), _resolve
+        if not (tf.executing_eagerly() or internals.tracing_for_xla() or len(self._replica.labels) > 1):
+            resolve = _shared_resolve(values, self._memory)
+        findings = tf.cond(healthy, lambda: tf.constant(nothing), lambda: resolve(tuple(values), screens, self._memory))
         return tf.concat([screens, tf.reshape(findings, nothing.shape)], 0)
 
     def fetch(self, lane: int = 0) -> tuple[np.ndarray, np.ndarray]:
-        return self._replica.parts(self._details)[lane].numpy(), self._replica.parts(self._masks)[lane].numpy()
+        parts = self._replica.parts
+        return parts(self._memory.details)[lane].numpy(), parts(self._memory.masks)[lane].numpy()
 
     def measurement(self, fetched: tuple[np.ndarray, np.ndarray], index: int, magnitude: float) -> Measurement:
         details, masks = fetched
@@ -72,38 +91,50 @@ class ScreenGroup:
             values = internals.behind_barrier(values)
         return tf.cast(screen(values), tf.float32)
 
-    def _resolve(self, values: Sequence[tf.Tensor], screens: tf.Tensor) -> tf.Tensor:
-        tick, stored = self._replica.tick.read_value(), self._known.read_value()
-        known = tf.where(stored[0] >= tick - 1, stored[1:], 0)
-        has_nan = tf.math.is_nan(screens)
-        # A NaN screen is proof, so a run that stays NaN needs no second look.
-        due = ~tf.math.is_finite(screens) & ~(has_nan & (known == NAN))
 
-        def look() -> list[tf.Tensor]:
-            elements = tf.concat([counting.flatten(tensor) for tensor in values], 0)
-            shapes = tf.stack([self._padded_shape(tensor) for tensor in values])
-            inspect = counting.inspector(self._rank, internals.tracing_for_xla())
-            rough, kinds, magnitudes, details, masks = inspect(elements, shapes, due, has_nan, known)
-            counted = tf.reduce_any(kinds >= counting.COUNTED)
-            self._details.assign(tf.where(counted, details, self._details))
-            self._masks.assign(tf.where(counted, masks, self._masks))
-            self._replica.alarm.set_if(counted)
-            return [rough, kinds, magnitudes]
+def _shared_resolve(values: Sequence[tf.Tensor], memory: _Memory) -> Any:
+    """`_resolve`, traced once for all replicas, and made ready to run only when a screen first trips."""
+    specs = tuple(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in values)
+    if specs not in _traces:
+        if len(_traces) == _MAX_SHARED_TRACES:
+            del _traces[next(iter(_traces))]
+        function = tf.function(_resolve, autograph=False, experimental_attributes=internals.NOT_INLINED)
+        with tf.init_scope(), tf.device(None):
+            _traces[specs] = function.get_concrete_function(specs, tf.TensorSpec([len(specs)]), memory)
+    return _traces[specs]
 
-        def go_by_screens() -> list[tf.Tensor]:
-            kinds = tf.cast(has_nan, tf.int64) * NAN
-            return [kinds, kinds, tf.fill([len(values)], np.nan)]
 
-        rough, kinds, magnitudes = tf.cond(tf.reduce_any(due), look, go_by_screens)
-        self._known.assign(tf.concat([[tick], rough], 0))
-        return tf.concat([tf.cast(kinds, tf.float32), magnitudes], 0)
+def _resolve(values: Sequence[tf.Tensor], screens: tf.Tensor, memory: _Memory) -> tf.Tensor:
+    tick, stored = memory.tick.read_value(), memory.known.read_value()
+    known, rank = tf.where(stored[0] >= tick - 1, stored[1:], 0), max(1, *map(rank_of, values))
+    has_nan = tf.math.is_nan(screens)
+    # A NaN screen is proof, so a run that stays NaN needs no second look.
+    due = ~tf.math.is_finite(screens) & ~(has_nan & (known == NAN))
 
-    def _padded_shape(self, tensor: tf.Tensor) -> Any:
-        rank = rank_of(tensor)
-        if tensor.shape.is_fully_defined():
-            return tf.constant([*tensor.shape, *[1] * (self._rank - rank)])
-        shape = [tf.size(tensor)] if tensor.shape.rank is None else tf.shape(tensor)
-        return tf.concat([shape, tf.ones([self._rank - rank], tf.int32)], 0)
+    def look() -> list[tf.Tensor]:
+        elements = tf.concat([counting.flatten(tensor) for tensor in values], 0)
+        shapes = tf.stack([_padded_shape(tensor, rank) for tensor in values])
+        inspect = counting.inspector(rank, internals.tracing_for_xla())
+        rough, kinds, magnitudes, details, masks = inspect(elements, shapes, due, has_nan, known)
+        counted = tf.reduce_any(kinds >= counting.COUNTED)
+        for variable, value in ((memory.details, details), (memory.masks, masks), (memory.alarm, tick)):
+            variable.assign(tf.where(counted, value, variable), read_value=False)
+        return [rough, kinds, magnitudes]
+
+    def go_by_screens() -> list[tf.Tensor]:
+        kinds = tf.cast(has_nan, tf.int64) * NAN
+        return [kinds, kinds, tf.fill([len(values)], np.nan)]
+
+    rough, kinds, magnitudes = tf.cond(tf.reduce_any(due), look, go_by_screens)
+    memory.known.assign(tf.concat([[tick], rough], 0), read_value=False)
+    return tf.concat([tf.cast(kinds, tf.float32), magnitudes], 0)
+
+
+def _padded_shape(tensor: tf.Tensor, rank: int) -> tf.Tensor:
+    if tensor.shape.is_fully_defined():
+        return tf.constant([*tensor.shape, *[1] * (rank - rank_of(tensor))])
+    shape = [tf.size(tensor)] if tensor.shape.rank is None else tf.shape(tensor)
+    return tf.concat([shape, tf.ones([rank - rank_of(tensor)], tf.int32)], 0)
 
 
 def rank_of(tensor: tf.Tensor) -> int:

@@ -21,6 +21,8 @@ _CALM_MAGNITUDE = 256.0
 
 
 class Shortcut:
+    """The shortcut writes the reading of a healthy call itself, and lets the recorder catch up later."""
+
     def __init__(self, recorder: Recorder, progress_tag: str) -> None:
         self._recorder = recorder
         self._progress_message = _Message(PLUGIN, progress_tag)

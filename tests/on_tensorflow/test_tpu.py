@@ -36,7 +36,11 @@ def test_each_core_writes_readings_of_its_own(tmp_path, on_nan):
         step = step_of(model := build())
     variables = Variables(core := open_core(Options(tmp_path, on_nan)), [model], [model.optimizer])
     observer = StepObserver(Watched(variables, 1, compiled=True), variables.coordinator)
-    function = tf.function(lambda x, y: observer.coordinate(lambda: strategy.run(step, (x, y))), autograph=False)
+
+    @tf.function(autograph=False)
+    def function(x, y):
+        return observer.coordinate(lambda: strategy.run(step, (x, y)))
+
     graph = function.get_concrete_function(*map(tf.constant, prices(steps=1))).graph
     core.close(interrupted=True)
 

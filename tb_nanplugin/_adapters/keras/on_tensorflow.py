@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,7 +15,7 @@ from tb_nanplugin._adapters.keras.logs import logs_without_step
 from tb_nanplugin._adapters.tensorflow import internals
 from tb_nanplugin._adapters.tensorflow.names import is_shared_out, keras_arguments
 from tb_nanplugin._adapters.tensorflow.observe import hooks
-from tb_nanplugin._adapters.tensorflow.observe.dispatch import DirectCalls
+from tb_nanplugin._adapters.tensorflow.observe.dispatch import DirectCalls, Inliner
 from tb_nanplugin._adapters.tensorflow.observe.observer import StepObserver
 from tb_nanplugin._adapters.tensorflow.observe.replicas import replica_here
 from tb_nanplugin._adapters.tensorflow.observe.variables import Variables
@@ -111,7 +112,8 @@ class KerasSteps:
         replicas, watched = self._variables.replicas, self._reporter.watched
 
         def step_on(data: Any, steps: tf.Tensor) -> tuple[Any, ...]:
-            logs = tf.experimental.Optional.from_value(self._watched(data))
+            with hooks.listening(Inliner()) if len(replicas) > 1 else contextlib.nullcontext():
+                logs = tf.experimental.Optional.from_value(self._watched(data))
             alarms = [alarm.value() for replica in replicas for alarm in replica.parts(replica.alarm.variable)]
             calm = tf.reduce_max(alarms) < replicas[0].parts(replicas[0].tick)[0] - 1
             return logs, list(filter(tf.is_tensor, tf.nest.flatten(data, expand_composites=True))), steps + 1, calm

@@ -44,6 +44,18 @@ class DirectCalls(hooks.Listener):
             return proceed(*args, **kwargs)
 
 
+class Inliner(hooks.Listener):
+    """The inliner puts the body of the outermost `tf.function` that is called into the caller's graph.
+
+    A function that holds collectives cannot be called inside a loop: TensorFlow leaves their keys unfed.
+    """
+
+    def on_function(self, proceed: hooks.Proceed, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with hooks.unheard():
+            is_compiled = internals.is_compiled(function)
+            return proceed(*args, **kwargs) if is_compiled else internals.call_body(function, args, kwargs)
+
+
 def _signature(value: Any, tensors: list[tf.Tensor]) -> object:
     """None unless `value` is plain tensors in tuples and dicts. Collects them in the order that `tf.nest` has."""
     if isinstance(value, tf.Tensor):

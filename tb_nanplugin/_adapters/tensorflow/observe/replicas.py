@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import tensorflow as tf
@@ -63,9 +64,13 @@ class ReplicatedTrace(Replica):
         super().__init__(0, strategy.extended.worker_devices[0], labels)
 
     def new_variable(self, shape: Sequence[int], dtype: tf.DType, value: int = 0) -> tf.Variable:
-        with tf.init_scope(), self._strategy.scope():
-            initial = tf.cast(tf.fill(shape, value), dtype)
-            return tf.Variable(initial, False, name="tb_nanplugin", synchronization=tf.VariableSynchronization.ON_READ)
+        def make() -> tf.Variable:
+            initial, on_read = tf.cast(tf.fill(shape, value), dtype), tf.VariableSynchronization.ON_READ
+            with self._strategy.scope():
+                return tf.Variable(initial, trainable=False, name="tb_nanplugin", synchronization=on_read)
+
+        with ThreadPoolExecutor(1) as thread:  # A new thread is in no trace and in no replica's context.
+            return thread.submit(make).result()
 
     def own_copy(self, variable: Variable) -> tf.Variable:
         return internals.backend_variable(variable)

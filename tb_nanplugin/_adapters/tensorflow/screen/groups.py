@@ -23,9 +23,6 @@ MAX_TENSORS = 96
 MAX_ELEMENTS = 1 << 24
 _GUESSED_LENGTH = 64
 _WORTH_FUSING = 1 << 14
-_MAX_SHARED_TRACES = 64
-
-_traces: dict[tuple[tf.TensorSpec, ...], Any] = {}
 
 
 @dataclass(frozen=True)
@@ -56,7 +53,9 @@ class _Memory(NamedTuple):
 class ScreenGroup:
     """The device-side memory for one series of tensors: what they held last, and their latest counts and masks."""
 
-    def __init__(self, replica: Replica, ranks: Sequence[int]) -> None:
+    def __init__(self, replica: Replica, ranks: Sequence[int], traces: dict[object, Any] | None = None) -> None:
+        """`traces` are shared with the groups of the other replicas."""
+        self._traces = {} if traces is None else traces
         self._replica = replica
         self._ranks = ranks
         self._memory = _Memory(
@@ -73,7 +72,7 @@ class ScreenGroup:
         healthy = tf.math.is_finite(tf.reduce_sum(screens))
         nothing, resolve = np.zeros(2 * len(values), np.float32), _resolve
         if not (tf.executing_eagerly() or internals.tracing_for_xla() or len(self._replica.labels) > 1):
-            resolve = _shared_resolve(values, self._memory)
+            resolve = self._shared_resolve(values)
         findings = tf.cond(healthy, lambda: tf.constant(nothing), lambda: resolve(tuple(values), screens, self._memory))
         return tf.concat([screens, tf.reshape(findings, nothing.shape)], 0)
 
@@ -91,17 +90,14 @@ class ScreenGroup:
             values = internals.behind_barrier(values)
         return tf.cast(screen(values), tf.float32)
 
-
-def _shared_resolve(values: Sequence[tf.Tensor], memory: _Memory) -> Any:
-    """`_resolve`, traced once for all replicas, and made ready to run only when a screen first trips."""
-    specs = tuple(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in values)
-    if specs not in _traces:
-        if len(_traces) == _MAX_SHARED_TRACES:
-            del _traces[next(iter(_traces))]
-        function = tf.function(_resolve, autograph=False, experimental_attributes=internals.NOT_INLINED)
-        with tf.init_scope(), tf.device(None):
-            _traces[specs] = function.get_concrete_function(specs, tf.TensorSpec([len(specs)]), memory)
-    return _traces[specs]
+    def _shared_resolve(self, values: Sequence[tf.Tensor]) -> Any:
+        """`_resolve`, traced once for all replicas, and made ready to run only when a screen first trips."""
+        specs = tuple(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in values)
+        if specs not in self._traces:
+            function = tf.function(_resolve, autograph=False, experimental_attributes=internals.NOT_INLINED)
+            with tf.init_scope(), tf.device(None):
+                self._traces[specs] = function.get_concrete_function(specs, tf.TensorSpec([len(specs)]), self._memory)
+        return self._traces[specs]
 
 
 def _resolve(values: Sequence[tf.Tensor], screens: tf.Tensor, memory: _Memory) -> tf.Tensor:

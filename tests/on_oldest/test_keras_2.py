@@ -64,6 +64,13 @@ def test_two_replicas(tmp_path, on_nan):
     assert all_finite(model.get_weights()) == (on_nan == "skip")
 
 
+def test_an_eager_first_step_is_undone_with_the_slots_that_it_made(tmp_path):
+    model = build(tf_keras.optimizers.legacy.Adam(), run_eagerly=True)
+    run = watched_fit(tmp_path, model, *prices(steps=2, zero_at=[0]), on_nan="skip")
+    assert (run.status, int(model.optimizer.iterations)) == ("recovered", 1)
+    assert all_finite([*model.get_weights(), *model.optimizer.get_weights()])
+
+
 def test_a_loss_scalers_skips_are_benign(tmp_path):
     tf_keras.mixed_precision.set_global_policy("mixed_float16")
     try:

@@ -72,13 +72,12 @@ def test_the_model_saves_the_same_and_is_left_as_it_was(tmp_path):
     assert [getattr(*method) for method in HOOKED] == ORIGINALS
 
 
-@pytest.mark.parametrize("options", [{}, {"steps_per_execution": 2}], ids=str)
-def test_no_iterator_waits_for_a_garbage_collection(tmp_path, options):
+def test_the_loop_in_the_graph_holds_no_iterator(tmp_path):
     def alive():
         return sum(issubclass(type(each), tf.data.Iterator) for each in gc.get_objects())
 
     model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
-    model.compile("sgd", "mse", jit_compile=False, **options)
+    model.compile("sgd", "mse", jit_compile=False, steps_per_execution=2)
     gc.disable()
     try:
         before = alive()

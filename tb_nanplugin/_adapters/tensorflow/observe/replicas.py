@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tb_nanplugin._adapters.keras.internals import Variable
@@ -41,7 +42,7 @@ class Replica:
         """Something has gone bad that was not bad in the step before."""
 
     def new_variable(self, shape: Sequence[int], dtype: tf.DType, value: int = 0) -> tf.Variable:
-        return internals.new_variable(lambda: tf.cast(tf.fill(shape, value), dtype), self.device)
+        return internals.new_variable(lambda: np.full(shape, value, dtype.as_numpy_dtype), self.device)
 
     def own_copy(self, variable: Variable) -> tf.Variable:
         """What this replica's trace uses of a Keras or TensorFlow variable."""
@@ -65,7 +66,7 @@ class ReplicatedTrace(Replica):
 
     def new_variable(self, shape: Sequence[int], dtype: tf.DType, value: int = 0) -> tf.Variable:
         def make() -> tf.Variable:
-            initial, on_read = tf.cast(tf.fill(shape, value), dtype), tf.VariableSynchronization.ON_READ
+            initial, on_read = np.full(shape, value, dtype.as_numpy_dtype), tf.VariableSynchronization.ON_READ
             with self._strategy.scope():
                 return tf.Variable(initial, trainable=False, name="tb_nanplugin", synchronization=on_read)
 

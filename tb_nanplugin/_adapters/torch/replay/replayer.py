@@ -13,6 +13,7 @@ from tb_nanplugin._adapters.torch.observe.round import Fate, Objective, Round
 from tb_nanplugin._adapters.torch.observe.variables import Variables
 from tb_nanplugin._adapters.torch.replay.keeper import ReplayKeeper
 from tb_nanplugin._adapters.torch.replay.playback import Playback
+from tb_nanplugin._adapters.torch.replay.search import BirthSearch
 from tb_nanplugin._adapters.torch.replay.tape import Given, Result, TapedCall, ancestors
 from tb_nanplugin._adapters.torch.tensors import is_packed, is_too_sparse, to_numpy
 from tb_nanplugin._records.model import Role, Spell
@@ -41,11 +42,13 @@ class StepReplayer:
         if streams and (not self._keeper.is_last_step(self._rounds) or any(each.takes_from_queue for each in streams)):
             raise CannotReplayError("`forward` takes from an iterator or a queue, which cannot be put back")
         spoiled_state = {where.name for where in self._spoiled if where.role == "state"}
-        playback = Playback(self._inventory, inquiry, calls, values, self._keeper.accelerators)
+        search = BirthSearch(
+            self._inventory, inquiry, Playback(self._inventory, calls, values, self._keeper.accelerators)
+        )
         with self._attention.deafened():
-            birth = playback.find(objective, round_.crash, spoiled_state)
+            birth = search.find(objective, round_.crash, spoiled_state)
         compiled = any(part.is_compiled for part in round_.micro_batches)
-        if streams or playback.met_unsaved_state:
+        if streams or search.met_unsaved_state:
             return Rerun(birth, "`forward` changes state that was not saved", compiled)
         return Rerun(birth, self._doubt(round_, calls, inquiry.spell), compiled)
 

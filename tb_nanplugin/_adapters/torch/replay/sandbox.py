@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,6 +14,26 @@ from tb_nanplugin._adapters.torch.replay.ambient import RandomState
 from tb_nanplugin._adapters.torch.replay.attributes import all_cells
 from tb_nanplugin._adapters.torch.replay.cells import Cell
 from tb_nanplugin._adapters.torch.tensors import is_packed
+from tb_nanplugin._watch.protocol import CannotReplayError
+
+
+class Fence:
+    """The fence keeps a rerun's ops from the other ranks and from the user's own generators."""
+
+    def __init__(self) -> None:
+        self._generators: dict[torch.Generator, torch.Tensor] = {}
+
+    def check(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Before each aten op."""
+        if "c10d" in op.namespace:
+            raise CannotReplayError("the step holds a collective op, and a replay joins none")
+        for generator in (*args, *kwargs.values()):
+            if isinstance(generator, torch.Generator):
+                self._generators.setdefault(generator, generator.get_state())
+
+    def restore_generators(self) -> None:
+        for generator, state in self._generators.items():
+            generator.set_state(state)
 
 
 @contextlib.contextmanager

@@ -20,6 +20,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from tb_nanplugin._adapters.torch import internals
 from tb_nanplugin._adapters.torch.observe.device_asserts import raise_before_op
+from tb_nanplugin._adapters.torch.replay.sandbox import Fence
 from tb_nanplugin._adapters.torch.replay.second_opinion import is_finite_on_cpu
 from tb_nanplugin._adapters.torch.screen.counting import measure_tensor
 from tb_nanplugin._adapters.torch.tensors import (
@@ -35,7 +36,7 @@ from tb_nanplugin._adapters.torch.tensors import (
 from tb_nanplugin._records.measure import measure
 from tb_nanplugin._records.model import Measurement, Phase, Replay, Role
 from tb_nanplugin._watch import probes
-from tb_nanplugin._watch.protocol import CannotReplayError, Inquiry
+from tb_nanplugin._watch.protocol import Inquiry
 from tb_nanplugin._watch.replay.lineage import Lineage, OpKind, Site, Value
 from tb_nanplugin._watch.replay.source import Frame, stack_between
 
@@ -93,7 +94,7 @@ class OpTracer(internals.TorchDispatchMode):
         self._node_numbers: list[int] = []
         self._node_sites: list[Site] = []
         self._node_results: dict[int, tuple[Site, torch.Tensor]] = {}
-        self._generators: dict[torch.Generator, torch.Tensor] = {}
+        self._fence = Fence()
         self._sparse_measurements: dict[Measurement | None, Measurement] = {}
         """Of large sparse tensors, by that of their stored values, which are all that the lineage is shown."""
         self._looking = False
@@ -137,12 +138,7 @@ class OpTracer(internals.TorchDispatchMode):
             probes.receivers.remove(self._probe)
             for handle in late.values():
                 handle.remove()
-            for generator, state in self._generators.items():
-                generator.set_state(state)
-
-    def copy_of(self, tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
-        with self.looking():
-            return tensor.clone().requires_grad_(requires_grad)
+            self._fence.restore_generators()
 
     def give(self, tensor: torch.Tensor, name: str, role: Role) -> None:
         """An input or a variable of the step."""
@@ -177,14 +173,10 @@ class OpTracer(internals.TorchDispatchMode):
         kwargs = kwargs or {}
         if self._looking or op is torch.ops.aten.lift_fresh.default:  # A constant is laid on the op that uses it.
             return op(*args, **kwargs)
-        if "c10d" in op.namespace:
-            raise CannotReplayError("the step holds a collective op, and a replay joins none")
+        self._fence.check(op, args, kwargs)
         self.lineage.check_time()
         name = op.overloadpacket.__name__.removesuffix("_")
         raise_before_op(name, args)
-        for generator in (*args, *kwargs.values()):
-            if isinstance(generator, torch.Generator):
-                self._generators.setdefault(generator, generator.get_state())
         node = None if internals.is_recomputing(sys._getframe()) else internals.running_node()
         site = self._backward_site(node, name, op) if node else self._forward_site(name, op)
         written = [tensor for tensor in tensors_in(internals.written_arguments(op, args, kwargs)) if is_inexact(tensor)]

@@ -1,0 +1,85 @@
+"""Follows a playback op by op, as far as the first harm."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import nn
+
+from tb_nanplugin._adapters.torch.names import Inventory, unwrap
+from tb_nanplugin._adapters.torch.observe.round import Crash, Objective
+from tb_nanplugin._adapters.torch.replay.playback import UNSEEN, Playback
+from tb_nanplugin._adapters.torch.replay.tape import ancestors
+from tb_nanplugin._adapters.torch.replay.tracer import HarmFoundError, OpTracer
+from tb_nanplugin._records.model import Phase, Replay, Role
+from tb_nanplugin._watch.protocol import CannotReplayError, Inquiry
+from tb_nanplugin._watch.replay.lineage import ReplayTimeoutError, Site
+
+_LOSS_OPS = ("loss", "cross_entropy")
+
+
+class BirthSearch:
+    """The search for the op behind one incident."""
+
+    def __init__(self, inventory: Inventory, inquiry: Inquiry, playback: Playback) -> None:
+        self.met_unsaved_state = False
+        self._inventory, self._inquiry, self._playback = inventory, inquiry, playback
+        self._variables: list[tuple[Role, str, torch.Tensor]] = [("weight", *named) for named in inventory.weights()]
+        self._variables += [("state", *named) for named in inventory.state()]
+        self._tracer = OpTracer(inquiry, self._owner)
+
+    def find(self, objective: Objective | None, crash: Crash | None, spoiled_state: Collection[str]) -> Replay | None:
+        playback, tracer = self._playback, self._tracer
+        with playback.staged(tracer), tracer.tracing():
+            tracer.base = sys._getframe()
+            for role, name, variable in self._variables:
+                if not torch.nn.parameter.is_lazy(variable):
+                    tracer.give(playback.value_of(variable), name, role)
+            try:
+                self._run_forward()
+            except Exception as error:
+                if not crash or isinstance(error, CannotReplayError | ReplayTimeoutError):
+                    raise
+            if objective:
+                replay = self._blame(objective)
+            elif self._inquiry.traces("state"):
+                replay = tracer.blame([tensor for name, tensor in self._inventory.state() if name in spoiled_state])
+            elif crash or not playback.calls:
+                replay = tracer.blame(tracer.latest_bad)
+            else:
+                replay = tracer.blame(playback.results[playback.calls[-1]])
+            self.met_unsaved_state = replay is None and playback.has_changed_unsaved_state()
+        return None if replay is None or replay.name == UNSEEN else replay
+
+    def _run_forward(self) -> None:
+        calls = self._playback.calls
+        before_passes = set(ancestors(call for call in calls if call.is_pass))
+        for call in calls:
+            self._tracer.outer = Site("loss", "forward" if call in before_passes else "loss", frames=call.frames)
+            self._playback.run(call)
+
+    def _blame(self, objective: Objective) -> Replay | None:
+        playback, tracer = self._playback, self._tracer
+        if any(reading.kinds for _, reading in objective.losses):
+            replay = tracer.blame([playback.value_of(source) for source, _ in objective.losses])
+            if replay and replay.name == UNSEEN:  # The model's outputs may still show where it began.
+                passes = [tensor for call in playback.calls if call.is_pass for tensor in playback.results[call]]
+                return tracer.blame(passes, spare_masks=True)
+            return replay
+        try:
+            if objective.backward:
+                playback.run_backward(objective.backward, lambda _, gradient: tracer.stop_if_bad(gradient))
+        except HarmFoundError as found:
+            return found.replay
+        return None
+
+    def _owner(self, modules: Sequence[nn.Module], op: str) -> tuple[str, Phase | None] | None:
+        outputs = self._inventory.outputs
+        module = next((module for module in reversed(modules) if module in outputs), None)
+        if module is None:
+            return None
+        if any(word in op for word in _LOSS_OPS):  # Some models compute their own loss.
+            return "loss" if module in map(unwrap, self._inventory.models) else outputs[module].name, "loss"
+        return outputs[module].name, outputs[module].phase

@@ -108,8 +108,8 @@ def test_the_page_says_what_was_read_when(tab, served):
     assert not page.accessibility_faults()
 
     page = Page.in_tensorboard(tab, served, run="other-grid", tensor=KEY, step=2050)
-    expect(page.cell).to_contain_text("finite in the 3 of these 16 steps that were read")
-    expect(page.mask).to_contain_text("finite in the 3 of these 16 steps")
+    expect(page.cell).to_contain_text("finite where read (3 of these 16 steps)")
+    expect(page.mask).to_contain_text("finite where read (3 of these 16 steps)")
     expect(page.devices).to_contain_text("finite where read")
 
 
@@ -117,7 +117,7 @@ def test_the_page_shows_missed_steps_and_calls_a_gradient_a_gradient(tab, served
     page = Page.in_tensorboard(tab, served, run="missed", tensor="loss@loss", step=700)
     expect(page.cell).to_contain_text("step 700, all devices: could not be read")
     row = page.runs.filter(has_text="missed")
-    expect(row).to_contain_text("unknownstep 700 and steps 1,030 to 1,032 could not be read")
+    expect(row).to_contain_text("unknownsome steps could not be read")
     expect(row.locator(".time-line .missed")).to_have_count(2)
     assert page.pixels("warning") > 100
     page.click("Incidents", role="tab")

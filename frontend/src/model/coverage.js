@@ -1,6 +1,6 @@
 /** How much of a cell was read. Only what was read may be called finite. */
 
-import { counted, whole } from "./format.js";
+import { whole } from "./format.js";
 
 /** @import { Cells, Grid } from "../types.js" */
 /** @typedef {Pick<Grid, "first" | "last" | "missed" | "inFull">} Columns */
@@ -31,9 +31,8 @@ export function coverageOf({ first, last, missed, inFull }, { inner }, start, st
 export function whereRead(grid, cells, column) {
   if (coverageOf(grid, cells, column) !== "partial") return "";
   const [read, steps] = [grid.inFull?.[column] ?? -1, grid.last[column] - grid.first[column] + 1];
-  if (read > 0)
-    return ` in the ${whole(read)} of these ${counted(steps, "step")} that ${read > 1 ? "were" : "was"} read`;
-  return ` in those of the ${steps > 1 ? "steps" : "batches"} that were read`;
+  if (read > 0) return ` where read (${whole(read)} of these ${whole(steps)} steps)`;
+  return ` where read (perhaps not in each ${steps > 1 ? "step" : "batch"})`;
 }
 
 /**

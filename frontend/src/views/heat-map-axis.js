@@ -69,7 +69,7 @@ export class Axis {
     const cells = this.#joined.get(grid) ?? joinRows(grid.rows, grid.first.length);
     this.#joined.set(grid, cells);
     const brush = new Brush(freshContext(this.#overview, width, OVERVIEW_HEIGHT));
-    paintLine(brush, grid, all, cells, 4, OVERVIEW_HEIGHT - 8);
+    paintLine(brush, grid, all, { ...cells, inner: false }, 4, OVERVIEW_HEIGHT - 8);
     const [left, right] = [all.leftOf(zoom.start), all.leftOf(zoom.start + zoom.count)];
     Object.assign(brush.context, { strokeStyle: brush.colour("ink"), lineWidth: 1 });
     brush.context.strokeRect(left - 1.5, 0.5, right - left + 2, OVERVIEW_HEIGHT - 1);

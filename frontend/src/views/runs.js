@@ -189,6 +189,7 @@ function runRow(row, lastStep, onclick) {
 function describeHealth({ damaged, limits, overflow_step, spans, too_short }) {
   const last = spans.findLast((span) => span.last !== null)?.last ?? null;
   if (damaged) return "damaged records";
+  if (spans.at(-1)?.missed.length) return "some steps could not be read";
   if (limits.length) return limits.join("; ");
   if (last === null) return "no step yet";
   if (overflow_step !== null && overflow_step >= last) return `will overflow at about ${whole(overflow_step)}`;

@@ -15,6 +15,7 @@ import { CLASSES, placeholder, SHAPES } from "./marks.js";
 
 const [LEFT, RIGHT, TOP, BOTTOM] = [38, 10, 16, 16];
 const MARK_SPACING = 9;
+const DOT_SPACING = 6;
 const REACH = 3; // Beyond the first and the last step, for a dot there.
 
 /**
@@ -76,7 +77,9 @@ export function trendView(store, actions) {
         { x: LEFT - REACH, width: plot, height, viewBox: `${LEFT - REACH} 0 ${plot} ${height}` },
         svg("path", { class: "series other", d: outline(theirs, x, y) }),
         svg("path", { class: "series ours", d: outline(ours, x, y) }),
-        row.inner && svg("path", { class: "series ours readings", d: readings(ours, x, y) }),
+        row.inner &&
+          ours.length * DOT_SPACING < plot &&
+          svg("path", { class: "series ours readings", d: readings(ours, x, y) }),
       ),
       ...rail(
         ours.filter(({ step }) => step >= range[0] && step <= range[1]),

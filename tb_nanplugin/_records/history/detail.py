@@ -106,7 +106,7 @@ def _detail(
     for split, part in _first_sights(stream, tensors) if stream.spells else ():
         cells[split].append(part)
 
-    focus = {spell.step for spell in stream.spells.values()}
+    focus = frozenset(spell.step for spell in stream.spells.values())
     splits = {
         split: Layers(len(tensors), histories[split], cells[split], focus)
         for split in {*histories, *cells}
@@ -167,7 +167,8 @@ def _tail(
 
 def _first_sights(stream: StreamLog, tensors: list[model.Tensor]) -> Iterator[tuple[model.Split, Part]]:
     """The cell of each spell, which outlives the history. Adds the tensors that are not in `tensors`."""
-    rows = {(place_of(tensor), tensor.device): row for row, tensor in enumerate(tensors)}
+    names = {spell.tensor.name for spell in stream.spells.values()}
+    rows = {(place_of(tensor), tensor.device): row for row, tensor in enumerate(tensors) if tensor.name in names}
     cells: dict[tuple[model.Split, int], list[tuple[int, float | None, int]]] = defaultdict(list)
     for spell in stream.spells.values():
         key = place_of(spell.tensor), spell.tensor.device

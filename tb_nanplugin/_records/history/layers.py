@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,12 +22,13 @@ class Layers:
     """A row that one of these lacks was not read in its windows."""
     cells: list[Part]
     """Each is of one row, and says nothing of the others."""
-    focus: Collection[int]
+    focus: frozenset[int]
     """The steps near which no columns are joined."""
 
     @functools.cached_property
     def columns(self) -> Windows:
-        return common_columns([self._written, *(part.windows for _, part in self.cells)], self.focus)
+        windows = joined([self._written, *(part.windows for _, part in self.cells)])
+        return _columns_of(windows.first.tobytes(), windows.last.tobytes(), self.focus)
 
     @property
     def nbytes(self) -> int:
@@ -64,3 +64,9 @@ class Layers:
         for (row,), part in self.cells:
             by_row[int(row)].append(part)
         return by_row
+
+
+@functools.lru_cache(16)
+def _columns_of(first: bytes, last: bytes, focus: frozenset[int]) -> Windows:
+    """The ranks of a job mostly have the same windows."""
+    return common_columns([Windows(np.frombuffer(first, np.int64), np.frombuffer(last, np.int64))], focus)

@@ -80,8 +80,8 @@ def read_file_entries(path: str, plugins: Collection[str] = _PLUGINS) -> Iterato
 def files_by_stream(logdir: str, directory: str) -> dict[str | None, list[str]]:
     """The paths of a directory's event files. A watcher's file holds one stream; the others stand under None."""
     paths = [_join(logdir, directory, name) for name in _list_directory(logdir, directory)]
-    if len(parts_by_stem(map(posixpath.basename, paths))) < 2 or is_remote(logdir):  # Sorting would cost more.
-        return {None: paths}
+    if len(paths) < 2 or len(parts_by_stem(map(posixpath.basename, paths))) < 2 or is_remote(logdir):
+        return {None: paths}  # Sorting them would cost more than it saves.
     files: dict[str | None, list[str]] = defaultdict(list)
     for path in paths:
         first = next(read_file_entries(path), None) if parts_by_stem([posixpath.basename(path)]) else None

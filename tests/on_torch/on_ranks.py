@@ -3,7 +3,10 @@
 import json
 import logging
 import sys
+import time
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -13,7 +16,8 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn import functional as F
 
 import tb_nanplugin
-from tests.on_torch.helpers import Net, adam, batches, leftovers, train
+from tb_nanplugin._adapters.torch import votes
+from tests.on_torch.helpers import NAN, Net, adam, batches, leftovers, train
 
 CULPRIT = 1
 
@@ -42,10 +46,10 @@ def local(tensor):
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
-def attempt(logdir, model, optimizer, loop, on_nan, watched=None):
+def attempt(logdir, model, optimizer, loop, on_nan, watched=None, watches=True):
     ended = "normally"
     try:
-        with tb_nanplugin.watch(logdir, watched or model, optimizer, on_nan=on_nan):
+        with tb_nanplugin.watch(logdir, watched or model, optimizer, on_nan=on_nan) if watches else nullcontext():
             loop()
     except tb_nanplugin.NonFiniteError as error:
         ended = f"raised: {error}"
@@ -83,6 +87,38 @@ def unwatched():
     model = WRAPPERS["ddp"](Net())
     train(model, adam(model), batches(seed=dist.get_rank()))
     return {"weights": torch.cat([weight.detach().flatten() for weight in model.parameters()]).tolist()}
+
+
+def out_of_step(logdir, case, on_nan):
+    """Ranks that do not all come to each vote."""
+    rank = dist.get_rank()
+    torch.manual_seed(0)
+    model = WRAPPERS["ddp"](nn.Sequential(nn.Linear(4, 1)))
+    optimizer, data = adam(model), batches(seed=rank)
+
+    def loop():
+        if case == "join":
+            with model.join():
+                train(model, optimizer, data[: 2 + 3 * rank])
+            data[1][0][0] = NAN if rank == CULPRIT else 0
+            train(model, optimizer, data[:3])
+        elif case == "late":
+            time.sleep(2 * votes.ROLL_CALL_SECONDS * rank)
+            data[1][0][0] = NAN if rank == CULPRIT else 0
+            train(model, optimizer, data[:3])
+        elif case == "absent":  # One rank waits in a barrier that the other reaches only after its vote.
+            for step, (x, y) in enumerate(data[:3]):
+                F.mse_loss(model(x), y).backward()
+                if (step, rank) == (1, 0):
+                    dist.barrier()
+                optimizer.step()
+                if (step, rank) == (1, 1):
+                    dist.barrier()
+        else:
+            train(model, optimizer, data[:3])
+
+    with mock.patch.multiple(votes, ROLL_CALL_SECONDS=1.0, PATIENCE_SECONDS=2.0 if case == "absent" else 30.0):
+        return attempt(logdir, model, optimizer, loop, on_nan, watches=case != "alone" or rank == 0)
 
 
 def lightning_fit(logdir):
@@ -133,7 +169,9 @@ def main(directory, names):
     logging.getLogger("tb_nanplugin").addHandler(collector)
     for name in names:
         logdir = directory / name
-        result = lightning_fit(logdir) if name == "lightning" else scenario(logdir, *name.split("-"))
+        kind, *words = name.split("-")
+        special = {"lightning": lightning_fit, "apart": out_of_step}
+        result = special[kind](logdir, *words) if kind in special else scenario(logdir, kind, *words)
         results[name] = result | {"said": collector.said, "leftovers": list(map(str, leftovers()))}
         collector.said = []
     (directory / f"rank{rank}.json").write_text(json.dumps(results))

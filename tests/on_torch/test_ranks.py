@@ -12,12 +12,14 @@ import pytest
 from tests.on_torch.helpers import place, run_in
 
 WRAPPERS = ["ddp", "fsdp2", "fsdp1"]
+CULPRIT = 1
 GUARDS = ["stop", "raise", "skip"]
 SCENARIOS = [
     *(f"{wrapper}-{fault}-continue" for wrapper in WRAPPERS for fault in ("none", "forward", "backward")),
     *(f"{wrapper}-forward-{on_nan}" for wrapper in WRAPPERS for on_nan in GUARDS),
     "ddp-backward-skip",
     "fsdp2-update-raise",
+    *(f"apart-{case}-skip" for case in ("alone", "join", "absent", "late")),
     "lightning",
 ]
 
@@ -92,6 +94,23 @@ def test_a_value_born_in_one_shard_s_update_halts_all(directory, results):
     innocent, culprit = results["fsdp2-update-raise"]
     assert "another worker" in innocent["ended"] and "first.weight" in culprit["ended"]
     assert run_in(directory / "fsdp2-update-raise").origin.rank == 1
+
+
+@pytest.mark.parametrize(("case", "warning"), [("alone", "not every rank watches"), ("absent", "did not come")])
+def test_a_rank_that_does_not_vote_is_not_waited_for(results, case, warning):
+    ranks = results[f"apart-{case}-skip"]
+    assert [(rank["ended"], rank["updates"]) for rank in ranks] == [("normally", 3)] * 2
+    assert ranks[0]["weights"] == ranks[1]["weights"]
+    assert sum(warning in line for line in ranks[0]["said"]) == 1
+
+
+@pytest.mark.parametrize("case", ["join", "late"])
+def test_the_ranks_still_vote_after_uneven_inputs_or_a_late_start(directory, results, case):
+    for rank in results[f"apart-{case}-skip"]:
+        assert (rank["ended"], rank["finite"]) == ("normally", True)
+        assert not [line for line in rank["said"] if "alone" in line]
+    run = run_in(directory / f"apart-{case}-skip")
+    assert (run.status, run.origin.rank, run.origin.phase) == ("recovered", CULPRIT, "input")
 
 
 def test_lightning_with_ddp(directory, results):

@@ -14,6 +14,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode  # Documented, though it lives in a private module.
 
+from tb_nanplugin._watch.patching import patched
+
 __all__ = ["TorchDispatchMode"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -226,3 +228,32 @@ def is_nested_step() -> bool:
         wrappers += frame.f_code.co_name == "wrapper" and "profile_name" in frame.f_code.co_varnames
         frame = frame.f_back
     return wrappers > 1
+
+
+def is_moving_shards(frame: FrameType | None, base: FrameType | None) -> bool:
+    """Whether FSDP runs an op of its own here. It also casts a module's inputs, which is part of the pass."""
+    while frame is not None and frame is not base:
+        if frame.f_globals.get("__name__", "").startswith("torch.distributed.fsdp."):
+            return frame.f_code.co_name != "_cast_fp_tensor"
+        frame = frame.f_back
+    return False
+
+
+def reduces_gradients(module: nn.Module) -> bool:
+    """False after `set_requires_gradient_sync(False)` on a module of `fully_shard`, which has no getter."""
+    if not hasattr(module, "_get_fsdp_state"):
+        return True
+    state = module._get_fsdp_state()  # type: ignore[operator]
+    groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
+    return all(group.reduce_grads and group.all_reduce_grads for group in groups)
+
+
+def around_join_rounds(around: Callable[[Callable[[], int]], int]) -> AbstractContextManager[None]:
+    """Wraps the count of active ranks that a rank takes at each round of waiting in `Join.__exit__`.
+
+    That method itself has been looked up already when the first step inside the `with` block runs.
+    """
+    from torch.distributed.algorithms.join import Join
+
+    count = Join._get_num_nonjoined_procs
+    return patched(Join, "_get_num_nonjoined_procs", lambda join: around(lambda: count(join)))

@@ -65,6 +65,10 @@ class StepReplayer:
         ]
         return StepContents(_batch(_given(calls)), saved)
 
+    @property
+    def _refusal(self) -> str | None:
+        return self._keeper.refusal
+
     def _harmed_part(self, inquiry: Inquiry) -> tuple[int, Objective | None]:
         return self._first_bad([role for role in ("loss", "gradient") if inquiry.traces(role)])
 
@@ -82,7 +86,7 @@ class StepReplayer:
         return next(spoiling, 0), None
 
     def _recipe(self, index: int, objective: Objective | None) -> tuple[list[TapedCall], dict[int, torch.Tensor]]:
-        if reason := self._keeper.refusal or self._rounds[index].tape.flaw:
+        if reason := self._refusal or self._rounds[index].tape.flaw:
             raise CannotReplayError(reason)
         calls, values = _needed_calls(self._rounds[index], objective), self._values(index)
         changed = {weight for each in self._rounds[index:] if each.fate is Fate.APPLIED for weight in each.updated}

@@ -23,12 +23,14 @@ _LOSS_OPS = ("loss", "cross_entropy")
 class BirthSearch:
     """The search for the op behind one incident."""
 
-    def __init__(self, inventory: Inventory, inquiry: Inquiry, playback: Playback) -> None:
+    def __init__(
+        self, inventory: Inventory, inquiry: Inquiry, playback: Playback, tracer: type[OpTracer] = OpTracer
+    ) -> None:
         self.met_unsaved_state = False
         self._inventory, self._inquiry, self._playback = inventory, inquiry, playback
         self._variables: list[tuple[Role, str, torch.Tensor]] = [("weight", *named) for named in inventory.weights()]
         self._variables += [("state", *named) for named in inventory.state()]
-        self._tracer = OpTracer(inquiry, self._owner)
+        self._tracer = tracer(inquiry, self._owner)
 
     def find(self, objective: Objective | None, crash: Crash | None, spoiled_state: Collection[str]) -> Replay | None:
         playback, tracer = self._playback, self._tracer

@@ -129,7 +129,7 @@ class HarmJudge:
         if not harmed:
             return None
         suspects = self._suspects(step, fresh, harmed)
-        draft = draft_spell(step, suspects, find_birthplace(step.layout, suspects, harmed), harmed, self._clean_step)
+        draft = draft_spell(step, suspects, find_birthplace(step, suspects, harmed), harmed, self._clean_step)
         return replace(draft, id=len(self._book.spells), grave=draft.reached != ("loss",))
 
     def leap_to(self, number: int) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import sys
 
 import torch
 from torch import nn
@@ -93,7 +94,7 @@ def assert_same(actual, expected):
 
 def leftovers(model=None, optimizer=None):
     """Whatever is hooked into PyTorch, the model or the optimizer."""
-    registry = vars(torch.nn.modules.module)
+    registry = vars(torch.nn.modules.module) | vars(sys.modules["torch.optim.optimizer"])
     found = [name for name in registry if name.startswith("_global_") and "hooks" in name and registry[name]]
     found += torch.overrides._get_current_function_mode_stack()
     for owner in [*(model.modules() if model else ()), *([optimizer] if optimizer else ())]:

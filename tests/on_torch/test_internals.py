@@ -135,6 +135,37 @@ def test_a_nested_step_is_told_from_the_outer_one():
     assert seen == [False, True]
 
 
+def test_a_transformed_tensor_can_be_read_as_it_was_given():
+    def look(row):
+        with internals.outside_transforms():
+            seen.append((internals.is_transforming(), internals.untransformed(row).sum().item()))
+        return row.sum()
+
+    seen = []
+    torch.func.vmap(torch.func.grad(look))(torch.ones(3, 2))
+    assert (seen, internals.is_transforming()) == ([(True, 6.0)], False)
+
+
+def test_the_ops_and_frames_of_an_update():
+    class Spy(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.add((func.__name__, internals.is_loading_state(sys._getframe(1))))
+            return func(*args, **kwargs or {})
+
+    seen, model, copies = set(), nn.Linear(1, 1), [torch.zeros(1)]
+    optimizer = torch.optim.SGD(model.parameters(), foreach=True)
+    model(torch.ones(1)).backward()
+    with Spy():
+        optimizer.zero_grad(set_to_none=False)
+        model.load_state_dict(model.state_dict())
+    assert seen >= {(internals.ZERO_TOGETHER_OP, False), ("copy_", True)}
+    assert any(name.startswith(internals.PROFILER_OPS) for name, _ in seen)
+    internals.copy_together(copies, [torch.ones(1)])
+    assert copies == [1] and not internals.has_step_hooks(optimizer)
+    optimizer.register_step_post_hook(print)
+    assert internals.has_step_hooks(optimizer)
+
+
 def test_watching_needs_no_other_framework(tmp_path):
     script = """
 import sys

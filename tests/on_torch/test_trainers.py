@@ -183,6 +183,25 @@ def test_on_nan_under_lightning(tmp_path, on_nan):
     assert not leftovers(module)
 
 
+def test_two_optimizers_under_lightning_make_one_exact_step(tmp_path):
+    class Manual(Module):
+        def __init__(self):
+            super().__init__()
+            self.other, self.automatic_optimization = Net(), False
+
+        def training_step(self, batch):
+            for net, optimizer in zip((self.net, self.other), self.optimizers(), strict=True):
+                optimizer.zero_grad()
+                self.manual_backward(F.mse_loss(net(batch[0]), batch[1]))
+                optimizer.step()
+
+        def configure_optimizers(self):
+            return [adam(self.net), adam(self.other)]
+
+    fit(tmp_path, batches(mine_at=3), module=Manual())
+    assert run_in(tmp_path).origin.step_range == [6, 6]
+
+
 def test_an_exception_under_lightning_leaves_nothing_behind(tmp_path):
     with pytest.raises(RuntimeError, match="shapes"):
         fit(tmp_path, [*batches(2), (torch.ones(8, 5), torch.ones(8, 1))])

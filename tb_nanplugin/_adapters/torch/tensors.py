@@ -15,6 +15,7 @@ from tb_nanplugin._adapters.torch import internals
 _ATOMS = frozenset((type(None), bool, int, float, str))
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 _DENSE_ELEMENTS = 1 << 22
+_WIDENED_ELEMENTS = 1 << 22
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 REDUCIBLE = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -131,15 +132,17 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def reducible(local: torch.Tensor) -> torch.Tensor:
-    """Its elements in any order, in a form that `aminmax` reads without a copy where there is one."""
+    """A tensor with the same extremes, that `aminmax` reads without a copy. float8 is widened piece by piece."""
     if local.layout is not torch.strided:
         local = internals.stored_values(local)
     if local.dtype not in REDUCIBLE:
         local = torch.view_as_real(local.resolve_conj()) if local.is_complex() else local
-        local = local if local.dtype in REDUCIBLE else local.float()
     if not local.is_contiguous():
         local = local.permute(sorted(range(local.ndim), key=local.stride, reverse=True))
-    return local
+    if local.dtype in REDUCIBLE:
+        return local
+    pieces = local.reshape(-1).split(_WIDENED_ELEMENTS) if local.numel() else ()
+    return torch.cat([torch.stack(torch.aminmax(piece.float())) for piece in pieces]) if pieces else local.float()
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:

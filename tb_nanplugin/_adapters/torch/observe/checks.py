@@ -81,6 +81,7 @@ class RoundChecker:
 
     def expect_unseen_update(self, round_: Round) -> None:
         """With no optimizer to hook, the weights may change at any moment after the backward pass."""
+        round_.add_to_last_micro_batch(self._variables.read_state())  # It may turn out to be a step of its own.
         if self._keeper.is_armed or self._guards:
             self._look([round_])
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from tb_nanplugin._adapters.torch.names import LOSS
+from tb_nanplugin._adapters.torch.names import LOSS, place
 from tb_nanplugin._adapters.torch.observe.cadence import Outlook
 from tb_nanplugin._adapters.torch.observe.crash import note_crash
 from tb_nanplugin._adapters.torch.observe.round import Fate, Round, Stage
@@ -20,6 +20,7 @@ from tb_nanplugin._adapters.torch.steps import StepReporter
 from tb_nanplugin._watch.protocol import Core, NonFiniteError
 
 _MAX_PASSES_ASIDE = 8
+_FED_BACK = place("fed back", "output", "forward")
 
 
 class Loop:
@@ -63,7 +64,12 @@ class Loop:
                 self._trained.add(module)
             round_ = self._join_training(self.aside is not None and (source is self.aside or self.aside.may_train))
         else:
+            is_sampling = source is not None and source is self.aside and _is_sound_sampling(source, module, inputs)
+            if is_sampling:
+                self.end_validation()
             round_ = self._beside_training(module, source)
+            if is_sampling:
+                round_.rule_out_training()
         if round_.kept.state is None and (round_ is self.train or module.training):
             self._keeper.keep_state(round_)
         round_.begin_pass(module, trains)
@@ -188,3 +194,17 @@ class Loop:
     def _is_optimized(self, module: nn.Module) -> bool:
         claimed = self._inventory.claimed_weights()
         return any(weight.requires_grad and (id(weight) in claimed or not claimed) for weight in module.parameters())
+
+
+def _is_sound_sampling(round_: Round, module: nn.Module, inputs: Sequence[torch.Tensor]) -> bool:
+    """A loop that feeds a module its own results is cut into batches of one pass, for as long as all is finite."""
+    passes = round_.passes
+    if module not in passes or any(tensor.requires_grad for tensor in inputs):
+        return False
+    if round_.may_train and len(passes) < _MAX_PASSES_ASIDE:
+        return False
+    if len(passes) > 2 * _MAX_PASSES_ASIDE:  # It has been found bad, or it would have been cut.
+        return False
+    readings = [round_.screen.read(_FED_BACK, tensor) for tensor in inputs]
+    round_.screen.fetch()
+    return not (round_.ledger.bad() or any(reading.kinds for reading in readings if reading))

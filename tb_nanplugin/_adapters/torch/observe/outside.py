@@ -15,7 +15,7 @@ from tb_nanplugin._adapters.torch.observe.device_asserts import raise_before_op
 from tb_nanplugin._adapters.torch.observe.gradients import DIFFERENTIATIONS, GradientHooks
 from tb_nanplugin._adapters.torch.observe.hand_writes import WeightFinder, is_in_place, is_same_memory
 from tb_nanplugin._adapters.torch.observe.loop import Loop
-from tb_nanplugin._adapters.torch.observe.round import Objective, Round, Stage
+from tb_nanplugin._adapters.torch.observe.round import Objective, Round
 from tb_nanplugin._adapters.torch.observe.skips import SkipFinder
 from tb_nanplugin._adapters.torch.observe.updates import Updates
 from tb_nanplugin._adapters.torch.replay.tape import CallKind, TapedCall, ancestors, in_torch
@@ -30,6 +30,8 @@ _CONVERSIONS = frozenset(("item", "__float__", "tolist"))
 _SIGNS = _TESTS | _CONVERSIONS | {"zero_", internals.ZERO_TOGETHER_OP, internals.UNSCALE_OP, internals.UPDATE_SCALE_OP}
 _RANDOM = re.compile("rand|dropout|^normal_?$|bernoulli|uniform|gumbel|poisson|exponential|rrelu|gamma|dirichlet")
 _ARITHMETIC = re.compile(r"_*r?(add|sub|mul|div|truediv|pow|sqrt|log\w*|exp|std|var|mean|sum|norm|reciprocal)(__)?")
+_MAX_DATA_CALLS = 64
+"""After one pass. More of them are a loader's, at work on the next batch."""
 _MAX_DATA_ELEMENTS = 1 << 20
 """A larger operand is no part of one batch."""
 
@@ -94,9 +96,10 @@ class OutsideReader:
             on_weights = any(map(self._inventory.is_watched, tensors))
             round_ = self._loop.begin_op_on_weights() if on_weights else self._loop.train
         elif round_ is None:
-            round_, kind = self._loop.train, "data"
-            self._note_use_of_gradients(round_, tensors, caller)
-            if round_.stage is not Stage.FORWARD or not _prepares_loss(round_, name, tensors):
+            self._note_use_of_gradients(self._loop.train, tensors, caller)
+            round_, kind = self._loop.aside or self._loop.train, "data"
+            awaits_loss = not round_.scalars if self._loop.aside else round_.awaits_backward
+            if not (awaits_loss and _prepares_loss(round_, name, tensors)):
                 return None
         elif round_.gradients and round_.gradients.witness is None:  # They are results of `autograd.grad`.
             round_.note_gradients(used=True)
@@ -199,6 +202,8 @@ class OutsideReader:
 
 def _prepares_loss(round_: Round, name: str, tensors: list[torch.Tensor]) -> bool:
     """Arithmetic after the pass, as on PPO's advantages, is the loss's own: what it makes did not come from outside."""
+    if round_.tape.data_calls >= _MAX_DATA_CALLS:
+        return False
     if any(map(round_.tape.result_of, tensors)):
         return True
     is_small = all(not tensor.requires_grad and not tensor.is_nested for tensor in tensors)

@@ -24,6 +24,8 @@ from tb_nanplugin._adapters.torch.tensors import REDUCIBLE, tensors_in
 from tb_nanplugin._watch.protocol import Core
 
 _UNSAVED = "what `forward` changes in the model could not be saved for a replay"
+_MAX_PASSES_READ = 16
+"""Of one validation batch. A sampling loop that has gone bad would add tensors without end."""
 _MAX_OUTPUTS = 16
 """Of one call: a model may return every layer's cache."""
 _CLAMPS = frozenset((nn.ReLU, nn.ReLU6, nn.Hardtanh, nn.Flatten))
@@ -40,6 +42,7 @@ class PassReader:
         self._call: TapedCall | None = None
         self._strangers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._compiled_unheard = False
+        self._enters_readings = True
         self._clamped: tuple[nn.Module, Screening] | None = None
         self._latest: list[Screening] = []
         self._last: tuple[weakref.ref[torch.Tensor], int, Screening] | None = None
@@ -76,6 +79,7 @@ class PassReader:
                 where = place(name, "output", "forward") if given.hides_graph else place(name, "input", "input")
                 round_.ledger.add(round_.screen.read(where, given.tensor, stays=given.is_copy))
                 part.add_input(() if tensor.is_nested else tensor.shape)
+        self._enters_readings = round_ is self._loop.train or len(part.modules) <= _MAX_PASSES_READ
         self._save_attributes(self._call, module)
 
     def _save_attributes(self, call: TapedCall, module: nn.Module, learns: bool = True) -> None:
@@ -194,7 +198,8 @@ class PassReader:
             reading: Screening | None = round_.screen.repeat(output_place, known)
         elif reading := round_.screen.read(output_place, tensor):
             self._last = (weakref.ref(tensor), internals.version(tensor), reading)
-        round_.ledger.add(reading)
+        if self._enters_readings:
+            round_.ledger.add(reading)
         return reading
 
     def _infer(
@@ -203,7 +208,8 @@ class PassReader:
         low = 0.0 if isinstance(module, nn.ReLU) else getattr(module, "min_val", -math.inf)
         reading = round_.screen.repeat(where, given, Clamp(low, getattr(module, "max_val", math.inf), output.shape))
         self._last = (weakref.ref(output), internals.version(output), reading)
-        round_.ledger.add(reading)
+        if self._enters_readings:
+            round_.ledger.add(reading)
         return reading
 
     def _last_reading_of(self, tensor: Any) -> Screening | None:

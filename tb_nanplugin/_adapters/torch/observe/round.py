@@ -193,6 +193,9 @@ class Round:
         self.read_scalars()
         self._end_micro_batch()
 
+    def add_to_last_micro_batch(self, readings: Iterable[Screening]) -> None:
+        self.ledger.stretches[-2] += readings
+
     def note_gradients(self, **what_the_loop_did: bool) -> None:
         if self.gradients:
             self.gradients = replace(self.gradients, **what_the_loop_did)
@@ -314,6 +317,7 @@ class Round:
             if index < len(self.micro_batches) - 1:
                 round_.kept = self.kept
                 round_.end_backward(None)
+                round_.check()
         return rounds
 
     def _end_micro_batch(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
 from collections.abc import Sequence
 
@@ -11,12 +12,13 @@ from tb_nanplugin._adapters.torch import internals
 from tb_nanplugin._adapters.torch.observe.attention import Attention
 from tb_nanplugin._adapters.torch.observe.round import Fate, Objective, Round
 from tb_nanplugin._adapters.torch.observe.variables import Variables
+from tb_nanplugin._adapters.torch.replay import sandbox
 from tb_nanplugin._adapters.torch.replay.keeper import ReplayKeeper
 from tb_nanplugin._adapters.torch.replay.playback import Playback
 from tb_nanplugin._adapters.torch.replay.search import BirthSearch
 from tb_nanplugin._adapters.torch.replay.tape import Given, Result, TapedCall, ancestors
 from tb_nanplugin._adapters.torch.tensors import is_packed, is_too_sparse, to_numpy
-from tb_nanplugin._records.model import Role, Spell
+from tb_nanplugin._records.model import Replay, Role, Spell
 from tb_nanplugin._watch.protocol import Array, CannotReplayError, Inquiry, Rerun, SavedVariable, StepContents
 
 
@@ -42,11 +44,20 @@ class StepReplayer:
         if streams and (not self._keeper.is_last_step(self._rounds) or any(each.takes_from_queue for each in streams)):
             raise CannotReplayError("`forward` takes from an iterator or a queue, which cannot be put back")
         spoiled_state = {where.name for where in self._spoiled if where.role == "state"}
-        search = BirthSearch(
-            self._inventory, inquiry, Playback(self._inventory, calls, values, self._keeper.accelerators)
-        )
-        with self._attention.deafened():
-            birth = search.find(objective, round_.crash, spoiled_state)
+
+        def play(keeps_graph: bool) -> tuple[BirthSearch, Replay | None]:
+            playback = Playback(self._inventory, calls, values, self._keeper.accelerators)
+            search = BirthSearch(self._inventory, inquiry, playback)
+            with self._attention.deafened(), contextlib.nullcontext() if keeps_graph else sandbox.without_graph():
+                return search, search.find(objective, round_.crash, spoiled_state)
+
+        needs_graph = bool(round_.crash or streams) or bool(objective and not any(r.kinds for _, r in objective.losses))
+        try:
+            search, birth = play(needs_graph)
+        except RuntimeError:
+            if needs_graph:
+                raise
+            search, birth = play(keeps_graph=True)  # The pass itself takes a derivative.
         compiled = any(part.is_compiled for part in round_.micro_batches)
         if streams or search.met_unsaved_state:
             return Rerun(birth, "`forward` changes state that was not saved", compiled)

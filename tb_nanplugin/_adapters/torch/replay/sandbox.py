@@ -57,6 +57,15 @@ def undisturbed(modules: Iterable[nn.Module], accelerators: Sequence[torch.devic
         random_state.restore()
 
 
+def without_graph() -> contextlib.AbstractContextManager[None]:
+    """No activation is saved inside, and a derivative raises. `no_grad` would send some modules down other paths."""
+
+    def miss(dropped: None) -> torch.Tensor:
+        raise RuntimeError("the graph was not kept")
+
+    return torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, miss)
+
+
 @contextlib.contextmanager
 def stand_ins(modules: Iterable[nn.Module], values: Mapping[int, torch.Tensor]) -> Iterator[dict[int, torch.Tensor]]:
     """Swaps each weight and buffer for a new tensor, and yields these by the ids of the real ones.

@@ -11,7 +11,7 @@ from torch import nn
 from tb_nanplugin._adapters.torch.names import Inventory, unwrap
 from tb_nanplugin._adapters.torch.observe.round import Crash, Objective
 from tb_nanplugin._adapters.torch.replay.playback import UNSEEN, Playback
-from tb_nanplugin._adapters.torch.replay.tape import ancestors
+from tb_nanplugin._adapters.torch.replay.tape import Result, TapedCall, ancestors
 from tb_nanplugin._adapters.torch.replay.tracer import HarmFoundError, OpTracer
 from tb_nanplugin._records.model import Phase, Replay, Role
 from tb_nanplugin._watch.protocol import CannotReplayError, Inquiry
@@ -40,7 +40,7 @@ class BirthSearch:
                 if not torch.nn.parameter.is_lazy(variable):
                     tracer.give(playback.value_of(variable), name, role)
             try:
-                self._run_forward()
+                self._run_forward(objective)
             except Exception as error:
                 if not crash or isinstance(error, CannotReplayError | ReplayTimeoutError):
                     raise
@@ -55,12 +55,21 @@ class BirthSearch:
             self.met_unsaved_state = replay is None and playback.has_changed_unsaved_state()
         return None if replay is None or replay.name == UNSEEN else replay
 
-    def _run_forward(self) -> None:
+    def _run_forward(self, objective: Objective | None) -> None:
+        """A result is held until its last use."""
         calls = self._playback.calls
+        uses = [(source, call) for call in calls for source in call.sources]
+        last_uses: dict[TapedCall, TapedCall | None] = {s.call: call for s, call in uses if isinstance(s, Result)}
+        ends = [source for source, _ in objective.losses] if objective else []
+        ends += objective.backward.sources if objective and objective.backward else []
+        last_uses |= {source.call: None for source in ends if isinstance(source, Result)}
         before_passes = set(ancestors(call for call in calls if call.is_pass))
         for call in calls:
             self._tracer.outer = Site("loss", "forward" if call in before_passes else "loss", frames=call.frames)
             self._playback.run(call)
+            for source in call.sources:
+                if isinstance(source, Result) and last_uses[source.call] is call:
+                    self._playback.results[source.call] = []
 
     def _blame(self, objective: Objective) -> Replay | None:
         playback, tracer = self._playback, self._tracer

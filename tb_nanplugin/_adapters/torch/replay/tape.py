@@ -105,6 +105,8 @@ class Tape:
         self.has_gap = False
         """A custom `autograd.Function` ran outside the modules: its forward is on the tape, its backward is not."""
         self.copies = copies
+        self.data_calls = 0
+        """Since the last pass."""
         self._accelerators, self._is_weight, self._budget_bytes = accelerators, is_weight, budget_bytes
         self._results: dict[int, tuple[weakref.ref[torch.Tensor], Result]] = {}
         self._given: dict[tuple[int, int], tuple[weakref.ref[torch.Tensor], Given]] = {}
@@ -145,6 +147,7 @@ class Tape:
         if len(self.calls) >= MAX_CALLS or self._held_bytes > self._budget_bytes:
             self._give_up()
         self.calls.append(call)
+        self.data_calls = 0 if call.is_pass else self.data_calls + (call.kind == "data")
         for index, tensor in enumerate(tensors_in(result)):
             if is_inexact(tensor) and not self._is_weight(tensor):  # Masks and indices are simply given.
                 self._results[id(tensor)] = (weakref.ref(tensor), Result(call, index))

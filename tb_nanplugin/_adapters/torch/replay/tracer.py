@@ -22,14 +22,14 @@ from tb_nanplugin._adapters.torch import internals
 from tb_nanplugin._adapters.torch.observe.device_asserts import raise_before_op
 from tb_nanplugin._adapters.torch.replay.sandbox import Fence
 from tb_nanplugin._adapters.torch.replay.second_opinion import is_finite_on_cpu
-from tb_nanplugin._adapters.torch.screen.counting import measure_tensor
+from tb_nanplugin._adapters.torch.screen.counting import elements_of, is_finite, measure_tensor
 from tb_nanplugin._adapters.torch.tensors import (
     dtype_name,
     is_inexact,
     is_packed,
     is_too_sparse,
     local_part,
-    reducible,
+    stored_bytes,
     tensors_in,
     to_numpy,
 )
@@ -55,6 +55,8 @@ _OVERWRITES = ("copy", "fill", "zero")
 _COPIES = ("_to_copy", "clone", "copy", "detach", "alias")
 _UNINITIALIZED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 _MAX_ALIASES = 4
+_COPIED_BYTES = 4 << 20
+"""Of what an op overwrites. A larger operand cannot be described if that op is to blame."""
 
 Owner = Callable[[Sequence[nn.Module], str], tuple[str, Phase | None] | None]
 """The name and phase for an op inside these modules, or None if none of them is watched."""
@@ -93,7 +95,10 @@ class OpTracer(internals.TorchDispatchMode):
         self._storages: weakref.WeakKeyDictionary[Any, _Storage] = weakref.WeakKeyDictionary()
         self._node_numbers: list[int] = []
         self._node_sites: list[Site] = []
-        self._node_results: dict[int, tuple[Site, torch.Tensor]] = {}
+        self._failing_node: tuple[int, Site, torch.Tensor] | None = None
+        """The running node, if it has made a bad value from finite ones, and its latest bad result."""
+        self._node_results: dict[tuple[str | None, str | None], tuple[str, Measurement]] = {}
+        self._keeps_latest = spell.raised is not None
         self._fence = Fence()
         self._sparse_measurements: dict[Measurement | None, Measurement] = {}
         """Of large sparse tensors, by that of their stored values, which are all that the lineage is shown."""
@@ -160,10 +165,9 @@ class OpTracer(internals.TorchDispatchMode):
                 measurement = self._sparse_measurements.get(replay.measurement, replay.measurement)
                 return replace(replay, measurement=measurement, watched_measurement=self._watched_measurement)
             # A derivative is named by its node, so it is the node's result that is described.
-            for site, result in self._node_results.values():
-                if (site.op, site.name) == (replay.op, replay.name):
-                    return replace(replay, dtype=dtype_name(result.dtype), measurement=measure_tensor(result))
-            return replay
+            self._measure_node()
+            dtype, measurement = self._node_results.get((replay.op, replay.name), (replay.dtype, replay.measurement))
+            return replace(replay, dtype=dtype, measurement=measurement)
 
     def stop_if_bad(self, tensor: torch.Tensor | None) -> None:
         if tensor is not None and (replay := self.blame([tensor])):
@@ -178,6 +182,8 @@ class OpTracer(internals.TorchDispatchMode):
         name = op.overloadpacket.__name__.removesuffix("_")
         raise_before_op(name, args)
         node = None if internals.is_recomputing(sys._getframe()) else internals.running_node()
+        if self._failing_node and not (node and internals.node_number(node) == self._failing_node[0]):
+            self._measure_node()
         site = self._backward_site(node, name, op) if node else self._forward_site(name, op)
         written = [tensor for tensor in tensors_in(internals.written_arguments(op, args, kwargs)) if is_inexact(tensor)]
         statistics = internals.training_statistics(op, args, kwargs)
@@ -197,10 +203,16 @@ class OpTracer(internals.TorchDispatchMode):
         for tensor, value in outputs:
             if value.bad:
                 self._remember(tensor, value)
-                self.latest_bad = [tensor]
-                if node:
-                    self._node_results[internals.node_number(node)] = (site, tensor)
+                self.latest_bad = [tensor] if self._keeps_latest else []
+                if node and (self._failing_node or not any(given.bad for given in inputs)):
+                    self._failing_node = (internals.node_number(node), site, tensor)
         return result
+
+    def _measure_node(self) -> None:
+        if self._failing_node:
+            (_, site, result), self._failing_node = self._failing_node, None
+            if (site.op, site.name) not in self._node_results:
+                self._node_results[site.op, site.name] = dtype_name(result.dtype), measure_tensor(result)
 
     def _measure_if_watched(self, module: nn.Module, output: Any) -> None:
         """An accelerator keeps no copy of a bad output, and only that shows the batch's rows in some layers."""
@@ -236,7 +248,9 @@ class OpTracer(internals.TorchDispatchMode):
                 numeric = is_inexact(tensor) or (site.kind == "pointwise" and tensor.dtype is not torch.bool)
                 if numeric and (value := self._input(tensor)):
                     if any(tensor is target for target in written):
-                        value = replace(value, fetch=_constant(None, to_numpy(tensor).copy()).fetch)
+                        is_small = stored_bytes(tensor) <= _COPIED_BYTES
+                        old = to_numpy(tensor).copy() if is_small else np.zeros(0)
+                        value = replace(value, fetch=_constant(None, old).fetch)
                     values.append(value)
         return values
 
@@ -252,15 +266,14 @@ class OpTracer(internals.TorchDispatchMode):
     def _value(self, tensor: torch.Tensor) -> Value | None:
         if (local := local_part(tensor)) is None:
             return None
-        bad, storage = False, self._storage(local)
-        if is_inexact(local) and not (storage and storage.is_packed) and (elements := reducible(local)).numel():
-            bad = not torch.stack(torch.aminmax(elements)).isfinite().all()
+        storage = self._storage(local)
+        bad = not (storage and storage.is_packed) and not is_finite(local)
         if bad and is_too_sparse(local):
-            self._sparse_measurements[measure(to_numpy(local))] = measure_tensor(local)
+            self._sparse_measurements[measure(elements_of(local))] = measure_tensor(local)
         key: Any = (local.layout, local.shape, local.dtype)
         if storage:
             key = (storage, storage.writes, local.storage_offset(), local.stride(), *key)
-        return Value(key, dtype_name(local.dtype), bad, lambda: to_numpy(local))
+        return Value(key, dtype_name(local.dtype), bad, lambda: elements_of(local))
 
     def _storage(self, tensor: torch.Tensor) -> _Storage | None:
         if tensor.layout is not torch.strided or tensor.is_nested:

@@ -101,10 +101,10 @@ def _harm_first(stretches: list[list[Screening]]) -> list[tuple[list[Screening],
 
 
 def _measure(reading: Screening | None) -> Measurement | None:
-    if reading is None or reading.tensor is None:
+    if reading is None:
         return None
-    measurement = measure_tensor(reading.tensor)
-    return measurement if measurement.counts.total else None  # A variable may have been mended since.
+    measurement = reading.measurement if reading.tensor is None else measure_tensor(reading.tensor)
+    return measurement if measurement and measurement.counts.total else None  # A variable may have been mended since.
 
 
 @dataclass(frozen=True)

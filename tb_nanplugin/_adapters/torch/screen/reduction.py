@@ -5,6 +5,7 @@ The two extremes show NaN, +Inf and -Inf for certain and cannot overflow, so the
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -14,6 +15,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from tb_nanplugin._adapters.torch import internals
+from tb_nanplugin._adapters.torch.screen.counting import measure_tensor
 from tb_nanplugin._adapters.torch.tensors import (
     REDUCIBLE,
     is_inexact,
@@ -24,13 +26,16 @@ from tb_nanplugin._adapters.torch.tensors import (
     stored_bytes,
 )
 from tb_nanplugin._records.kinds import NAN, NEGINF, POSINF
-from tb_nanplugin._records.model import Phase, Role
+from tb_nanplugin._records.model import Measurement, Phase, Role
 
 PROBE = "probe"
 """The layer type of a probe."""
-KEPT_BYTES = 256 << 20
-"""Copies of bad tensors that are held for their counts and masks, between two transfers."""
 
+_SMALL_BYTES = 1 << 20
+_KEPT_BYTES = 16 << 20
+"""Copies of bad tensors that are held for their counts and masks, between two transfers."""
+_MAX_COUNTS = 4
+"""Large tensors that are counted between two transfers. The first to go bad is the one that matters."""
 _BLOCK_ROWS = 256
 _INTEGERS: dict[int, Literal["h", "i", "q"]] = {2: "h", 4: "i", 8: "q"}
 
@@ -49,7 +54,7 @@ class Place:
 class Screening:
     """A screening is one reading of one tensor. Its `magnitude` and `kinds` are known after the next `Screen.fetch`."""
 
-    __slots__ = ("device", "dtype", "extremes", "kinds", "magnitude", "place", "tensor")
+    __slots__ = ("device", "dtype", "extremes", "kinds", "magnitude", "measurement", "place", "tensor")
 
     def __init__(self, place: Place, dtype: torch.dtype, device: torch.device) -> None:
         self.place, self.dtype, self.device = place, dtype, device
@@ -57,6 +62,8 @@ class Screening:
         self.kinds = 0
         self.extremes: Sequence[float] = (math.nan, math.nan)
         self.tensor: torch.Tensor | None = None
+        self.measurement: Measurement | None = None
+        """Of a bad tensor that was too large to keep."""
 
     def complete(self, extremes: Sequence[float]) -> None:
         low, high = self.extremes = extremes
@@ -133,7 +140,8 @@ class Screen:
         self._batches: list[tuple[list[Screening], torch.Tensor]] = []
         self._repeats: list[tuple[Screening, Screening, Clamp | None]] = []
         self._bad_before: set[Place] = set()
-        self._kept_bytes = 0
+        self._counted: set[Place] = set()
+        self._kept_bytes = self._counts = 0
         self._may_hold_bad = False
 
     def read(self, place: Place, tensor: torch.Tensor, stays: bool = False) -> Screening | None:
@@ -157,7 +165,7 @@ class Screen:
             reading.tensor = local
         elif bad or (bad is None and place in self._bad_before):
             # Asking an accelerator would stall it, so there a place is kept from its second bad step on.
-            reading.tensor = self._copy(local)
+            self._preserve(reading, local)
         return reading
 
     @property
@@ -169,7 +177,7 @@ class Screen:
         """For bad variables that are about to be put back, so that they can still be counted."""
         for reading in readings:
             if reading.tensor is not None:
-                reading.tensor = self._copy(reading.tensor.detach())
+                self._preserve(reading, reading.tensor.detach())
 
     def read_variables(self, variables: Iterable[tuple[Place, torch.Tensor]]) -> list[Screening]:
         """For tensors that stay. An accelerator reads them together, since a launch costs more than most of them."""
@@ -214,20 +222,31 @@ class Screen:
         self._transfer()
         for repeat, original, clamp in self._repeats:
             extremes, repeat.tensor = original.extremes, original.tensor
+            repeat.measurement = None if clamp else original.measurement
             if clamp:
                 extremes = [min(max(extreme, clamp.low), clamp.high) for extreme in extremes]  # A NaN stays.
-                if repeat.tensor is not None:
+                if repeat.tensor is not None and stored_bytes(repeat.tensor) > _SMALL_BYTES:
+                    repeat.tensor = None
+                elif repeat.tensor is not None:
                     repeat.tensor = _clamped(repeat.tensor, clamp)
             repeat.complete(extremes)
-        self._repeats, self._kept_bytes, self._may_hold_bad = [], 0, False
+        self._repeats, self._kept_bytes, self._counts, self._may_hold_bad = [], 0, 0, False
+        self._counted &= self._bad_before
 
-    def _copy(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        """Without it the counts are missing, and nothing else."""
-        self._kept_bytes += stored_bytes(tensor)
-        try:
-            return tensor.clone() if self._kept_bytes <= KEPT_BYTES else None
-        except (RuntimeError, MemoryError):
-            return None
+    def _preserve(self, reading: Screening, local: torch.Tensor) -> None:
+        """A small tensor is copied. A large one is counted now, once for as long as its place stays bad.
+
+        If that fails the counts are missing, and nothing else.
+        """
+        reading.tensor, size = None, stored_bytes(local)
+        with contextlib.suppress(Exception):
+            if size <= _SMALL_BYTES and self._kept_bytes + size <= _KEPT_BYTES:
+                self._kept_bytes += size
+                reading.tensor = local.clone()
+            elif reading.place not in self._counted:
+                self._counted.add(reading.place)
+                if (counts := self._counts + 1) <= _MAX_COUNTS:
+                    self._counts, reading.measurement = counts, measure_tensor(local)
 
     def _sheet_for(self, values: torch.Tensor) -> _Rows:
         if (key := (values.dtype, values.device)) not in self._sheets:

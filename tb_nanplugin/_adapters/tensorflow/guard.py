@@ -84,7 +84,8 @@ class Undo:
         if with_workers and self._variables.has_other_workers:
             roles = {step.layout.tensors[position].role for position in step.bad_positions()} if step else set()
             has_cause = bool(harmed) and not roles.isdisjoint(("loss", "gradient"))
-            is_dropped, any_has_cause = self._sum_over_workers(np.float32([is_dropped, has_cause])).numpy() > 0
+            flags = np.array([is_dropped, has_cause], np.float32)
+            is_dropped, any_has_cause = self._sum_over_workers(flags).numpy() > 0
             if step and is_dropped:
                 step.received = bool(not harmed or (any_has_cause and not has_cause))
         if is_dropped:
@@ -134,7 +135,7 @@ class Undo:
             step.left_kinds = step.kinds.copy()
             for position, tensor in enumerate(step.layout.tensors):
                 if tensor.role in (*VARIABLE_ROLES, "metric"):
-                    kinds = left.get((tensor.name, tensor.role, tensor.device))
+                    kinds = left.get((tensor.name, tensor.role, tensor.device), 0)
                     step.left_kinds[position] = kinds or (step.kinds[position] and self._kinds_of_result(tensor))
         step.update = "dropped"
 

@@ -140,11 +140,11 @@ class StepReporter:
                 self._fit.stop()
 
     def _report_raised(self, error: BaseException, call: StepCall) -> None:
-        variables, fetched, step = self._variables, {}, None
+        variables, step = self._variables, None
         with self._core.reading("a step that raised an exception could not be read"):
             done = int(variables.tick_variables()[0]) - variables.tick if self._rows > 1 else 0
             for tick in range(variables.tick, variables.tick + done):
-                self._hand_over(replace(self.watched.board.read(tick, fetched), split=self._split), tick, None)
+                self._hand_over(replace(self.watched.board.read(tick, {}), split=self._usual_split()), tick, None)
             variables.tick += done
             step = self._raised.read(error, None if done else call, variables.tick)
             step.raised, step.split = describe_error(error), self._usual_split(step.split == "train")
@@ -176,7 +176,7 @@ class StepReporter:
         if step.kinds is None:
             return self._core.observe(step)
         self._add_details(step, call)
-        return self._core.observe(step, call and StepReplayer(self.watched, call, tick))
+        return self._core.observe(step, StepReplayer(self.watched, call, tick) if call else None)
 
     def _add_details(self, step: Step, call: StepCall | None) -> None:
         tensors, of_device = step.layout.tensors, step.part

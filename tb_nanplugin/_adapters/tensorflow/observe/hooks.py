@@ -144,7 +144,8 @@ def _optimizer_classes(keras: Any) -> list[type]:
 
 
 def _with_subclasses(root: type) -> list[type]:
-    return [root, *(kind for subclass in root.__subclasses__() for kind in _with_subclasses(subclass))]
+    subclasses: list[type] = root.__subclasses__()
+    return [root, *(kind for subclass in subclasses for kind in _with_subclasses(subclass))]
 
 
 @functools.cache

@@ -22,6 +22,7 @@ from tb_nanplugin._adapters.tensorflow.observe.scopes import Scopes
 from tb_nanplugin._adapters.tensorflow.observe.updates import OptimizerCall, UpdateListener
 from tb_nanplugin._adapters.tensorflow.observe.watched import Watched
 from tb_nanplugin._adapters.tensorflow.screen.reduction import holds_nonfinite
+from tb_nanplugin._records.model import Phase
 from tb_nanplugin._watch.protocol import role_of_argument
 
 # Fewer activations than this may as well wait for the gradients, and save a branch.
@@ -106,7 +107,7 @@ class StepObserver(hooks.Listener):
         if self.scopes.can_record():
             with self._our_ops_here():
                 value = tf.convert_to_tensor(value) if hasattr(value, "assign") else value
-                phase = "backward" if self._has_gradients else None
+                phase: Phase = "backward" if self._has_gradients else "forward"
                 self.scopes.add(name, "output", value, phase, again=True, expected=expected)
 
     def on_next_batch(self, proceed: Proceed, iterator: Any, /, *args: Any, **kwargs: Any) -> Any:

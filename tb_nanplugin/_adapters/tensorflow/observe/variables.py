@@ -119,7 +119,7 @@ class Variables:
 
     def slots(self, optimizers: Iterable[Optimizer]) -> list[NamedVariable]:
         """Each once, though a wrapper lists its inner optimizer's."""
-        slots = {}
+        slots: dict[int, NamedVariable] = {}
         for optimizer in optimizers:
             count = len(variables_of_optimizer(optimizer))
             if self._slots.get(optimizer, (None,))[0] != count:

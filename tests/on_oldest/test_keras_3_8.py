@@ -42,4 +42,4 @@ def test_the_loss_tracker_that_overflows_by_itself(tmp_path):
         model.compile("sgd", "mae")
     run = watched_fit(tmp_path, model, np.ones((400, 1), "float32"), np.full((400, 1), 0.5, "float32"))
     assert (run.origin.step, run.origin.phase, run.origin.tensor) == (42, "metric", "loss/total")
-    assert "the model is healthy" in run.verdict
+    assert "only a metric is broken" in run.verdict

@@ -80,8 +80,8 @@ def test_a_fault_of_the_compiler_is_called_that(failed):
     assert failed(faults.fails_only_under_xla).origin.replay == "differs"
 
 
-def test_a_broken_metric_leaves_the_model_healthy(failed):
-    assert "the model is healthy" in failed(faults.metric_zero_by_zero).verdict
+def test_a_broken_metric_is_called_only_that(failed):
+    assert "only a metric is broken" in failed(faults.metric_zero_by_zero).verdict
 
 
 def test_an_overflow_is_seen_coming(failed):

@@ -51,7 +51,7 @@ def test_tensors():
     tensor = torch.zeros(2)
     assert internals.version(tensor) + 1 == internals.version(tensor.add_(1))
     with torch.inference_mode():
-        assert internals.version(torch.zeros(2)) == -1
+        assert internals.versions([tensor, torch.zeros(2)]) == [1, -1]
     uncoalesced = torch.sparse_coo_tensor([[0, 0]], [1.0, 2.0], (2,), check_invariants=True)
     assert internals.stored_values(uncoalesced).tolist() == [1.0, 2.0]
     assert torch.func.vmap(lambda row: row * internals.is_transformed(row))(tensor).all()

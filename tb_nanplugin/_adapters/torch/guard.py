@@ -52,7 +52,7 @@ class UpdateGuard:
         round_, forbidden = rounds[-1], self._core.guard.forbidden
         harmed = self.is_harmed([round_])
         is_own = harmed or any(reading.place.role == "gradient" for each in rounds for reading in each.ledger.bad())
-        spoiled = [reading for reading in gradients if reading.kinds & forbidden(reading.place.name, "weight")]
+        spoiled = [each for each in gradients if each.kinds and each.kinds & forbidden(each.place.name, "weight")]
         drops, born_somewhere, may_fail = self._ranks.any(harmed or bool(spoiled), is_own, may_fail)
         if drops:
             round_.drop(is_received=not is_own and (born_somewhere or not spoiled))

@@ -80,6 +80,14 @@ def version(tensor: torch.Tensor) -> int:
         return -1
 
 
+def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Without a Python call for each."""
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:
+        return list(map(version, tensors))
+
+
 def stored_values(sparse: torch.Tensor) -> torch.Tensor:
     """`values` insists on coalescing a sparse gradient first, which sorts it."""
     return sparse._values() if sparse.is_sparse else sparse.values()

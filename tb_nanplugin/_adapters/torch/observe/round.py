@@ -230,7 +230,7 @@ class Round:
 
     def take_turn(self, seats: Iterable[Seat], weights: Iterable[torch.Tensor] = ()) -> None:
         self.seats |= frozenset(seats)
-        self.updated.update(id(weight) for weight in weights if weight.requires_grad)
+        self.updated.update(map(id, [weight for weight in weights if weight.requires_grad]))
 
     def meet(self, fate: Fate) -> None:
         """An update that has once been applied stays so until it is undone."""

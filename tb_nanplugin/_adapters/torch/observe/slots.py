@@ -78,12 +78,13 @@ class SlotSchedule:
         return False
 
     def _stamps(self, optimizer: Optimizer) -> _Stamps:
-        slots = [slots.get(key) for slots in optimizer.state.values() for key in self._keys]
-        return [(id(slot), internals.version(slot)) for slot in slots if slot is not None]
+        slots = [own[key] for own in optimizer.state.values() for key in self._keys if key in own]
+        slots = [slot for slot in slots if slot is not None]
+        return list(zip(map(id, slots), internals.versions(slots), strict=True))
 
 
 def are_tame(gradients: Iterable[Screening]) -> bool:
-    return all(reading.magnitude < _TAME and reading.dtype in _WIDE for reading in gradients)
+    return not [reading for reading in gradients if not (reading.magnitude < _TAME and reading.dtype in _WIDE)]
 
 
 def _is_ordinary_group(group: dict[str, Any]) -> bool:

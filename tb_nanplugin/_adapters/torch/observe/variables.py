@@ -76,7 +76,7 @@ class Variables:
 
     def accept(self, readings: Sequence[Screening]) -> None:
         """They are what a step has left."""
-        if self._accepted or any(reading.kinds for reading in readings):
+        if self._accepted or [reading for reading in readings if reading.kinds]:
             self._accepted |= {r.place: r.kinds for r in readings if r.place.role in VARIABLE_ROLES}
             self._accepted = {where: kinds for where, kinds in self._accepted.items() if kinds}
         self._weight_readings = [r for r in readings if r.place.role == "weight"] or self._weight_readings

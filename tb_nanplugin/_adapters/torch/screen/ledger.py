@@ -52,7 +52,7 @@ class Ledger:
         **fields: Any,
     ) -> Step:
         """After the readings have been fetched. `left` are the variables as they were read again after an undo."""
-        is_bad = any(reading.kinds for stretch in self.stretches for reading in stretch)
+        is_bad = bool(self.bad())
         stretches = _harm_first(self.stretches) if is_bad else [(stretch, False) for stretch in self.stretches]
         plan = _plan(tuple((tuple([(r.place, r.dtype, r.device) for r in each]), apart) for each, apart in stretches))
         readings = [reading for stretch, _ in stretches for reading in stretch]

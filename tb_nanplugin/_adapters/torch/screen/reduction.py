@@ -159,18 +159,19 @@ class Screen:
             return None
         reading = Screening(place, dtype, device)
         sheet.add(values, reading)
-        bad = sheet.last_is_bad()
-        self._may_hold_bad |= bad is not False
         if stays:
             reading.tensor = local
-        elif bad or (bad is None and place in self._bad_before):
+            return reading
+        bad = sheet.last_is_bad()
+        self._may_hold_bad |= bad is not False
+        if bad or (bad is None and place in self._bad_before):
             # Asking an accelerator would stall it, so there a place is kept from its second bad step on.
             self._preserve(reading, local)
         return reading
 
     @property
     def may_hold_bad(self) -> bool:
-        """Whether a reading that has not been fetched is bad, or lies where only a wait could tell."""
+        """Whether an output that has not been fetched is bad, or lies where only a wait could tell."""
         return self._may_hold_bad
 
     def keep(self, readings: Iterable[Screening]) -> None:
@@ -184,7 +185,7 @@ class Screen:
         readings: list[Screening | None] = []
         groups: dict[tuple[torch.dtype, torch.device], list[Screening]] = defaultdict(list)
         for place, tensor in variables:
-            if is_packed(tensor):
+            if place.role == "weight" and not tensor.requires_grad and is_packed(tensor):
                 continue
             together = not in_host_memory(tensor) and tensor.dtype in REDUCIBLE and place not in self._bad_before
             if together and is_ordinary(tensor) and tensor.numel() and not tensor.is_meta:

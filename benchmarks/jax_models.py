@@ -55,6 +55,8 @@ MODELS = {
     "CNN 32-64-128, 32 images": (Cnn(), (32, 32, 32, 3)),
     "transformer 3×256, 16×64 tokens": (Transformer(), (16, 64)),
 }
+WIDE_MODELS = {"MLP 3×2048, batch 2048": (Mlp(2048), (2048, 2048))}
+"""On a CPU, their arrays outweigh the rest of the process."""
 LARGE_MODELS = {
     "MLP 3×8192, batch 4096": (Mlp(8192), (4096, 8192)),
     "CNN 64-128-256-512, 128 images of 224²": (Cnn((64, 128, 256, 512)), (128, 224, 224, 3)),
@@ -64,7 +66,7 @@ LARGE_MODELS = {
 
 def build(name):
     """A jitted step, its first state, and a batch."""
-    model, shape = (MODELS | LARGE_MODELS)[name]
+    model, shape = (MODELS | WIDE_MODELS | LARGE_MODELS)[name]
     is_text = isinstance(model, Transformer)
     x = _RANDOM.integers(1000, size=shape, dtype=np.int32) if is_text else _RANDOM.standard_normal(shape, np.float32)
     variables = jax.jit(model.init)(jax.random.key(0), x)

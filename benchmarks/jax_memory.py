@@ -1,4 +1,4 @@
-"""Peak memory of a watched JAX run on the CPU, beside the unwatched one: python benchmarks/jax_memory.py (Linux only)"""
+"""Peak memory of a watched and an unwatched JAX run, on the CPU and under Linux: python benchmarks/jax_memory.py"""
 
 from __future__ import annotations
 

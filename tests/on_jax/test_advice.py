@@ -37,6 +37,11 @@ def test_a_fault_in_the_model(train, cause):
     assert train(step_with(remedied), weights(), batches(4, at=2, value=value))[0].status == "finite"
 
 
+def test_a_where_that_the_bad_gradient_only_passes_is_no_trap(train):
+    step = step_with(lambda hidden: jnp.sqrt(jnp.where(hidden < 9, hidden, 9)))
+    assert causes(train(step, weights(), batches(1, at=0))[0]) == ["infinite_derivative"]
+
+
 def test_a_diverging_learning_rate(train):
     assert causes(train(step_with(lambda h: h, rate=0.5), weights(), batches(20))[0]) == ["diverging_learning_rate"]
     assert train(step_with(lambda h: h, rate=0.01), weights(), batches(20))[0].status == "finite"

@@ -35,7 +35,7 @@ class AxisFlow:
 
     def __init__(self, graph: Graph, followed: Iterable[ArgumentAxis]) -> None:
         self._graph = graph
-        self._shapes = [getattr(aval, "shape", ()) for aval in graph.avals]
+        self._shapes: list[tuple[int, ...]] = [getattr(aval, "shape", ()) for aval in graph.avals]
         self.axes: list[Axes] = [(_NONE,) * len(shape) for shape in self._shapes]
         self.divided: dict[Node, dict[Strand, object]] = defaultdict(dict)
         """What a `scan` takes turn by turn, and what a `shard_map` deals out, there with the mesh's axes."""
@@ -68,7 +68,7 @@ class AxisFlow:
             numbers = params["dimension_numbers"]
             return self._moved(parents[0], {numbers.lhs_spec[0]: numbers.out_spec[0]}, shape)
         if node.op == "gather":
-            return self._gathered(node, *parents, shape)
+            return self._gathered(node, parents[0], parents[1], shape)
         if node.op == "squeeze" or (node.op.startswith(("reduce_", "arg")) and "axes" in params):
             kept = [axis for axis in order if axis not in params["dimensions" if node.op == "squeeze" else "axes"]]
             return self._moved(parents[0], {axis: place for place, axis in enumerate(kept)}, shape)

@@ -21,7 +21,8 @@ class BatchAxes:
     def __init__(self, plan: Plan, placement: Placement) -> None:
         self._plan, self._graph, self._placement = plan, plan.graph, placement
         ports, first = plan.ports, int(plan.ports.has_device_axis)
-        self._shapes = [getattr(self._graph.avals[value], "shape", ()) for value in self._graph.inputs[: ports.arity]]
+        avals = [self._graph.avals[value] for value in self._graph.inputs[: ports.arity]]
+        self._shapes: list[tuple[int, ...]] = [getattr(aval, "shape", ()) for aval in avals]
         self._vmaps = max((node.vmaps for node in self._graph.nodes.values()), default=0)
         # The arrays inside a sparse one have an entry for each element, and no rows.
         given = {

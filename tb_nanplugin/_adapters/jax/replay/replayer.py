@@ -150,7 +150,7 @@ class _Search:
         ]
         kinds = self._program.read_more(taps, self._leaves) if taps else ()
         first = next((graph.makers[tap.value] for tap, bad in zip(taps, kinds, strict=True) if bad), None)
-        return first and sites.of(first)
+        return sites.of(first) if first else None
 
     def _step_through(self, selects: bool = False, device: jax.Device | None = None) -> tuple[OpTracer, Replay | None]:
         lineage = self._inquiry.lineage(PLUMBING)

@@ -80,7 +80,10 @@ class Sites:
             if phase in ("update", "state", "metric") and own == self._graph.jaxpr.jaxpr.debug_info.func_name:
                 name = ""  # The variable's path says more than the step's own name.
         forward_op = self._forward_ops.get(node) if phase == "backward" else None
-        return Site(name, phase, node.op, frames, forward_op, _kind(node.op), _kind(forward_op) if forward_op else None)
+        forward_kind = _kind(forward_op) if forward_op else None
+        if forward_kind == "select" and node.op != "select_n":  # It only makes the zeros that the select chooses from.
+            forward_kind = "other"
+        return Site(name, phase, node.op, frames, forward_op, _kind(node.op), forward_kind)
 
     def _phase(self, node: Node) -> Phase:
         derivatives = self._plan.derivatives

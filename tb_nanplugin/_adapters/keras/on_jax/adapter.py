@@ -61,7 +61,8 @@ class KerasJaxAdapter:
                         self._reporter.setting = describe_keras(self._models, self.fit_hooks.optimizers)
                     with self._core.reading("this model cannot be watched"):
                         over_iterator = internals.step_over_iterator(model, self._batch_step(model, split, make_plain))
-                    over_iterator = over_iterator or make_plain()
+                    if over_iterator is None:
+                        over_iterator = make_plain()
             return over_iterator(state, iterator)
 
         return function

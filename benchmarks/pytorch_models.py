@@ -32,6 +32,15 @@ def tiny() -> Workload:
     return model, torch.randn(32, 8), torch.randint(10, (32,))
 
 
+def launch_bound() -> Workload:
+    """ResNet-50's modules with tiny tensors: like a fast accelerator, it spends its time in calls."""
+    import transformers
+
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8, 8, 16, 16], num_labels=10)
+    model = Logits(transformers.ResNetForImageClassification(config))
+    return model, torch.randn(4, 3, 8, 8), torch.randint(10, (4,))
+
+
 def resnet50() -> Workload:
     import transformers
 

@@ -54,7 +54,7 @@ def test_the_output_of_a_clamp_is_inferred_from_its_input(tmp_path, monkeypatch,
 @pytest.mark.parametrize("count", [1, 3])
 def test_tensors_that_are_cloned_together_share_nothing_with_the_originals(count):
     tensors = [torch.full((2,) * rank, float(rank + 1)) for rank in range(count)]
-    copies, expected = internals.clone_together(tensors), [tensor.clone() for tensor in tensors]
+    copies, expected = internals.clone_together(tensors), torch.cat([tensor.flatten() for tensor in tensors])
     for tensor in tensors:
         tensor.zero_()
-    helpers.assert_same(list(copies), expected)
+    helpers.assert_same(copies, expected)

@@ -16,6 +16,7 @@ from tb_nanplugin._adapters.torch.observe.loop import Loop
 from tb_nanplugin._adapters.torch.observe.outside import OutsideReader
 from tb_nanplugin._adapters.torch.observe.passes import PassReader
 from tb_nanplugin._adapters.torch.observe.skips import SkipFinder
+from tb_nanplugin._adapters.torch.observe.tripwire import Tripwire
 from tb_nanplugin._adapters.torch.observe.turns import Turns
 from tb_nanplugin._adapters.torch.observe.updates import OptimizerHooks, Updates
 from tb_nanplugin._adapters.torch.observe.variables import Variables
@@ -41,11 +42,12 @@ class TorchAdapter:
         inventory = Inventory(models, [inner for given in optimizers for inner in optimizers_in(given)])
         attention, variables, ranks = Attention(core), Variables(inventory, Screen()), Ranks(core)
         guard, keeper = UpdateGuard(core, variables, ranks), ReplayKeeper(core, variables)
-        checker = RoundChecker(core, variables, guard, keeper, ranks)
-        reporter = StepReporter(core, variables, guard, keeper, ranks, attention, trainer)
+        tripwire = Tripwire(core, variables, keeper, ranks, attention)
+        reporter = StepReporter(core, variables, guard, keeper, ranks, attention, tripwire, trainer)
+        checker = RoundChecker(core, variables, guard, keeper, ranks, tripwire, reporter)
         turns = Turns(core, variables, checker, keeper, reporter, infers_steps=trainer is None)
         skips = SkipFinder(core, inventory, turns, checker, guard, ranks)
-        self._ranks, self._loop = ranks, Loop(core, variables, turns, skips, keeper, reporter)
+        self._ranks, self._loop = ranks, Loop(core, variables, turns, skips, keeper, reporter, tripwire)
         updates = Updates(core, variables, self._loop, turns, checker, reporter)
         self._outside = OutsideReader(self._loop, updates, skips, attention)
         passes = PassReader(core, inventory, self._loop, self._outside.gradients)

@@ -92,7 +92,7 @@ class UpdateGuard:
         variables.screen.keep(bad)
         with self._core.contained("a dropped step could not be undone"):
             for round_ in reversed(rounds):
-                variables.restore_state(round_.kept.state or {})
+                variables.state_copier.restore(round_.kept.state or {})
                 _restore_attributes(round_)
                 if round_.protection.copy:
                     round_.protection.copy.put_back()

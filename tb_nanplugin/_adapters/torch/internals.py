@@ -6,6 +6,7 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from operator import attrgetter
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -45,6 +46,10 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
     return _as_dict(module._buffers)
 
 
+def own_modules(module: nn.Module) -> dict[str, Any]:
+    return _as_dict(module._modules)
+
+
 def _as_dict(registry: Any) -> dict[str, Any]:
     """TorchScript keeps its own in C++, so for it this is only a copy."""
     return registry if isinstance(registry, dict) else dict(registry.items())
@@ -81,11 +86,10 @@ def version(tensor: torch.Tensor) -> int:
 
 
 def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """Without a Python call for each."""
     try:
-        return [tensor._version for tensor in tensors]
-    except RuntimeError:
-        return list(map(version, tensors))
+        return list(map(attrgetter("_version"), tensors))
+    except (RuntimeError, ValueError):
+        return [-1 if torch.nn.parameter.is_lazy(tensor) else version(tensor) for tensor in tensors]
 
 
 def stored_values(sparse: torch.Tensor) -> torch.Tensor:
@@ -99,12 +103,15 @@ def largest_magnitudes(tensors: list[Any]) -> torch.Tensor:
         return torch.stack(torch._foreach_norm(tensors, math.inf))
 
 
-def clone_together(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+def flatten_together(tensors: list[torch.Tensor]) -> torch.Tensor:
     """Of tensors with one dtype and device, in one launch. DDP fills its buckets this way."""
-    if len(tensors) == 1:  # Flattening would give a view of it.
-        return [tensors[0].detach().clone()]
+    return torch._utils._flatten_dense_tensors(tensors)
+
+
+def clone_together(tensors: list[torch.Tensor]) -> torch.Tensor:
     with torch.no_grad():
-        return torch._utils._unflatten_dense_tensors(torch._utils._flatten_dense_tensors(tensors), tensors)
+        flat = flatten_together(tensors)
+        return flat.clone() if len(tensors) == 1 else flat  # One alone is only viewed.
 
 
 def copy_together(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:

@@ -8,7 +8,8 @@ import operator
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, compress, repeat
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from tb_nanplugin._records.model import Phase, Role
 Named = tuple[str, torch.Tensor]
 _Entry = tuple[str, dict[str, Any], str]
 """A variable's name, the module's dict that holds it, and its key there."""
+_NAME, _HOLDER, _KEY = map(operator.itemgetter, range(3))
 
 
 @functools.lru_cache(maxsize=1 << 16)
@@ -30,7 +32,14 @@ def place(name: str, role: Role, phase: Phase | None, layer_type: str | None = N
     return Place(name, role, phase, layer_type, expected)
 
 
+@functools.lru_cache(maxsize=256)
+def places(names: tuple[str, ...], role: Role, phase: Phase | None) -> tuple[Place, ...]:
+    return tuple(place(name, role, phase) for name in names)
+
+
 LOSS = place("loss", "loss", "loss")
+MAX_OUTPUTS = 16
+"""Of one call: a model may return every layer's cache."""
 
 
 class Inventory:
@@ -51,6 +60,7 @@ class Inventory:
         self._held: list[Any] = []
         self._by_name: dict[str, torch.Tensor] = {}
         self._ids: set[int] = set()
+        self._within = weakref.WeakKeyDictionary[nn.Module, frozenset[str]]()
         self._ever_seated = weakref.WeakSet[Optimizer]()
         self.refresh()
 
@@ -68,8 +78,21 @@ class Inventory:
         self._state = self._entries(internals.own_buffers)
         self._state += [entry for entry in parameters if entry[0] in self.written_by_forward]
         self.sharded = any(_is_sharded(module) for _, module in self._prefixes)
+        registries = (internals.own_modules, internals.own_parameters, internals.own_buffers)
+        self._registries = [[registry(module) for _, module in self._prefixes] for registry in registries]
+        self._build = self._current_build()
         self._held = []
         self.weights()
+
+    def refresh_if_rebuilt(self) -> bool:
+        """Whether a module or a variable has been added, or a module replaced."""
+        if is_rebuilt := self._current_build() != self._build:
+            self.refresh()
+        return is_rebuilt
+
+    def _current_build(self) -> tuple[list[Any], int]:
+        children, parameters, buffers = self._registries
+        return list(chain.from_iterable(map(dict.values, children))), sum(map(len, parameters + buffers))
 
     def take_as_state(self, name: str) -> None:
         self.written_by_forward.add(name)
@@ -77,16 +100,24 @@ class Inventory:
 
     def weights(self) -> list[Named]:
         """A tied weight comes once, under its first name."""
-        held = [holder.get(key) for _, holder, key in self._parameters]
+        held = _looked_up(self._parameters)
         for optimizer in self.optimizers:
             held += updated_by(optimizer)
         if len(held) != len(self._held) or not all(map(operator.is_, held, self._held)):
             self._held, self.known_weights = held, self._name_weights()
+            self._within.clear()
             self._by_name, self._ids = dict(self.known_weights), {id(weight) for _, weight in self.known_weights}
         return self.known_weights
 
     def weight_named(self, name: str) -> torch.Tensor | None:
         return self._by_name.get(name)
+
+    def names_within(self, module: Any) -> frozenset[str]:
+        """Of the weights of a module."""
+        if module not in self._within:
+            own = set(map(id, module.parameters()))
+            self._within[module] = frozenset(name for name, weight in self.known_weights if id(weight) in own)
+        return self._within[module]
 
     def is_watched(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._ids
@@ -112,7 +143,8 @@ class Inventory:
         return list(found.values())
 
     def state(self) -> list[Named]:
-        return [(name, holder[key]) for name, holder, key in self._state if holder.get(key) is not None]
+        held = _looked_up(self._state)
+        return list(compress(zip(map(_NAME, self._state), held, strict=True), are_given(held)))
 
     def is_statistic(self, name: str) -> bool:
         """Whether it belongs to a norm layer, which writes its buffers without counting the write."""
@@ -131,7 +163,7 @@ class Inventory:
 
     def claimed_weights(self) -> set[int]:
         """The ids of those that a known optimizer has."""
-        return {id(weight) for optimizer in self.optimizers for weight in updated_by(optimizer)}
+        return set(map(id, chain.from_iterable(map(updated_by, self.optimizers))))
 
     def has_unclaimed_weights(self) -> bool:
         claimed = self.claimed_weights()
@@ -186,6 +218,15 @@ class Inventory:
         for index, (model, kind) in enumerate(zip(self.models, kinds, strict=True)):
             label = kind if counts[kind] == 1 else f"{kind}[{index}]"
             yield from _descend(model, f"{label}." if len(self.models) > 1 else "", seen)
+
+
+def _looked_up(entries: list[_Entry]) -> list[Any]:
+    """With `map`, here and wherever an ordinary step goes through all variables: a loop would cost a call for each."""
+    return list(map(dict.get, map(_HOLDER, entries), map(_KEY, entries)))
+
+
+def are_given(values: Iterable[Any]) -> Iterator[bool]:
+    return map(operator.is_not, values, repeat(None))
 
 
 def _descend(module: nn.Module, prefix: str, seen: set[nn.Module]) -> Iterator[tuple[str, nn.Module]]:

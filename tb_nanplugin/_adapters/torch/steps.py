@@ -12,6 +12,7 @@ from tb_nanplugin._adapters.torch.names import place
 from tb_nanplugin._adapters.torch.observe.attention import UNREAD, Attention
 from tb_nanplugin._adapters.torch.observe.micro_batches import part_of
 from tb_nanplugin._adapters.torch.observe.round import Round
+from tb_nanplugin._adapters.torch.observe.tripwire import Tripwire
 from tb_nanplugin._adapters.torch.observe.variables import Variables
 from tb_nanplugin._adapters.torch.optimizers import updates_so_far
 from tb_nanplugin._adapters.torch.ranks import Ranks
@@ -52,12 +53,14 @@ class StepReporter:
         keeper: ReplayKeeper,
         ranks: Ranks,
         attention: Attention,
+        tripwire: Tripwire,
         trainer: Trainer | None,
     ) -> None:
         self.has_started = False
         self._core, self._variables, self._guard, self._keeper = core, variables, guard, keeper
         self._ranks, self._attention, self._trainer = ranks, attention, trainer
         self._stop = trainer.stop if trainer else core.leave_loop
+        self._tripwire = tripwire
         self._is_described = False
 
     def start(self, called: nn.Module | None = None) -> None:
@@ -89,6 +92,7 @@ class StepReporter:
             "train", (sum(each.ended_micro_batches for each in rounds) or None) if is_late else None
         )
         self._guard.release(rounds)
+        self._tripwire.learn_from(rounds)
         with core.reading(UNREAD, number):
             self._variables.screen.fetch()
             received = [each.protection.is_received for each in rounds if each.protection.is_dropped]
@@ -110,6 +114,14 @@ class StepReporter:
             if self._ranks.observe(step, replayer, together):
                 self._stop()
 
+    def replay_ahead(self, rounds: Sequence[Round]) -> None:
+        """Before an update changes the weights."""
+        with self._core.contained("the step could not be run again before its update"):
+            step = self._step(self._core.steps.current, rounds, update=update_of(rounds, self._variables))
+            if inquiry := self._core.foresee(step):
+                rounds[-1].note_replayed()
+                self._core.replay_ahead(inquiry, self._replayer(rounds))
+
     def report_validation(self, round_: Round) -> None:
         screen, has_state = self._variables.screen, any(module.training for module in round_.passes)
         if not round_.scalars and not round_.crash:
@@ -118,6 +130,8 @@ class StepReporter:
         if has_state:  # In train mode even a pass without gradients writes it.
             round_.ledger.extend(self._variables.read_state())
         screen.fetch()
+        self._tripwire.follow_up([round_])
+        self._tripwire.learn_from([round_])
         spoiled = [r for r in round_.ledger.bad() if r.place.role == "state" and self._variables.is_new(r)]
         if spoiled and self._core.guard.is_on:
             self._guard.undo([round_])
@@ -138,6 +152,7 @@ class StepReporter:
             is_constant=self._variables.constants.is_constant,
             epoch=self._trainer.epoch if self._trainer else None,
             batch_size=rounds[0].micro_batches[0].rows,
+            in_full=any(each.was_reread for each in rounds) or all(each.in_full is not False for each in rounds),
             raised=rounds[-1].crash.error if rounds[-1].crash else None,
             **fields,
         )

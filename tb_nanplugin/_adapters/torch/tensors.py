@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -105,6 +106,14 @@ def are_alike(one: torch.Tensor, other: torch.Tensor) -> bool:
     if (one.shape, one.dtype, one.device) != (other.shape, other.dtype, other.device):
         return False
     return bool(((one == other) | ((one != one) & (other != other))).all())
+
+
+def form_of(tensors: Sequence[torch.Tensor]) -> object:
+    """It changes when they are converted, moved or resized. None where that cannot be told in a few calls."""
+    try:
+        return list(map(attrgetter("nbytes"), tensors)), tensors[0].dtype, tensors[0].device, type(tensors[0])
+    except (RuntimeError, ValueError):  # A sparse or a lazy tensor has no size in bytes.
+        return None
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:

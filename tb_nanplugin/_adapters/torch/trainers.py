@@ -12,7 +12,7 @@ from typing import Any
 from tb_nanplugin._adapters.torch import internals
 from tb_nanplugin._adapters.torch.adapter import TorchAdapter
 from tb_nanplugin._adapters.torch.names import unwrap
-from tb_nanplugin._adapters.torch.observe.hooks import is_running
+from tb_nanplugin._adapters.torch.observe.suspension import is_running
 from tb_nanplugin._watch.attach import open_core
 from tb_nanplugin._watch.options import Options
 from tb_nanplugin._watch.protocol import NonFiniteError, describe_error

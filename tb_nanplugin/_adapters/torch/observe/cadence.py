@@ -61,11 +61,6 @@ class Cadence:
                 outlook = max(outlook, Outlook.POSSIBLE if last > self._steps - _RECENT_STEPS else Outlook.REMOTE)
         return outlook
 
-    def expects_more_passes(self, rounds: Sequence[Round], seat: Seat) -> bool:
-        """Whether an optimizer is likely to come after this one, with a backward pass of its own."""
-        absent = self._absent(_seats(rounds) | {seat})
-        return any(self._last_turns.get(other) == self._steps - 1 and self._passes.get(other) for other in absent)
-
     def steps_ended_by(self, waiting: Sequence[Round], seats: frozenset[Seat]) -> list[Sequence[Round]]:
         """The steps that the waiting rounds turn out to be, now that these optimizers come, or else a hand update."""
         if not waiting:

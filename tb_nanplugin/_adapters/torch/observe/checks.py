@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from operator import itemgetter
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from tb_nanplugin._adapters.torch.guard import UpdateGuard, is_dropped
 from tb_nanplugin._adapters.torch.names import place
 from tb_nanplugin._adapters.torch.observe.compiled import UNSEEN_IN_COMPILED
-from tb_nanplugin._adapters.torch.observe.round import Fate, Round, Stage
+from tb_nanplugin._adapters.torch.observe.round import Fate, Glance, Round, Stage
 from tb_nanplugin._adapters.torch.observe.slots import SlotSchedule, are_tame
+from tb_nanplugin._adapters.torch.observe.tripwire import Tripwire
 from tb_nanplugin._adapters.torch.observe.variables import Variables
 from tb_nanplugin._adapters.torch.optimizers import Optimizer, is_stock, updated_by
 from tb_nanplugin._adapters.torch.ranks import Ranks
 from tb_nanplugin._adapters.torch.replay.keeper import ReplayKeeper
 from tb_nanplugin._adapters.torch.screen.reduction import Screening
+from tb_nanplugin._adapters.torch.steps import StepReporter
 from tb_nanplugin._watch.protocol import Core
 
 _FOUND_INF = place("found_inf", "state", "update")
@@ -24,16 +29,49 @@ _FOUND_INF = place("found_inf", "state", "update")
 class RoundChecker:
     """The checker's methods take the step's rounds so far, of which the last is the one under way.
 
-    A healthy step costs two transfers: one before its update and one after.
+    A healthy step that is read in full costs two transfers, one before its update and one after. A tripwire costs one
+    after each backward pass, and no other if its update cannot fail.
     """
 
     def __init__(
-        self, core: Core, variables: Variables, guard: UpdateGuard, keeper: ReplayKeeper, ranks: Ranks
+        self,
+        core: Core,
+        variables: Variables,
+        guard: UpdateGuard,
+        keeper: ReplayKeeper,
+        ranks: Ranks,
+        tripwire: Tripwire,
+        reporter: StepReporter,
     ) -> None:
         self._core, self._variables, self._guard, self._keeper, self._ranks = core, variables, guard, keeper, ranks
+        self._tripwire, self._reporter = tripwire, reporter
         self._screen, self._guards = variables.screen, core.guard.is_on
-        self._slots = SlotSchedule(self._guards)
+        self._slots = SlotSchedule()
         self._unread_slots: list[Optimizer] = []
+
+    def look_after_backward(self, rounds: Sequence[Round], accumulates: bool) -> None:
+        round_, variables = rounds[-1], self._variables
+        if round_.in_full and not accumulates:
+            return
+        state = variables.read_state()
+        if round_.glance:
+            round_.note_glance(round_.glance._replace(state=state))
+        elif round_.in_full:
+            round_.note_glance(Glance(state, [], frozenset(), []))
+        else:
+            trained = variables.trained()
+            slots = variables.read_slots(filter(self._slots.is_due, variables.inventory.optimizers))
+            ids = frozenset(map(id, map(itemgetter(1), trained)))
+            round_.note_glance(Glance(state, variables.sweep(trained, "weight", "update"), ids, slots))
+        self._screen.fetch()
+        self._tripwire.follow_up(rounds, state)
+        if not (self._is_suspect([round_]) or any(map(variables.is_new, state))):
+            round_.note_sound()
+
+    def look_back(self, rounds: Sequence[Round]) -> None:
+        """At passes that no backward pass has followed."""
+        self._screen.fetch()
+        self._tripwire.follow_up(rounds)
 
     def begin_update(self, round_: Round, optimizer: Optimizer) -> None:
         """As `step` is entered: with a closure, before the gradients are there."""
@@ -41,54 +79,63 @@ class RoundChecker:
         if self._guards and not is_stock(optimizer):
             self._guard.hold(round_, lambda copy: copy.hold_optimizer(optimizer))
 
-    def allows_update(self, rounds: Sequence[Round], optimizer: Optimizer, is_last: bool, passes_follow: bool) -> bool:
-        """When the gradients are there. `passes_follow`: the step will be looked at again in any case."""
+    def allows_update(self, rounds: Sequence[Round], optimizer: Optimizer, is_last: bool) -> bool:
+        """When the gradients are there."""
         round_, weights = rounds[-1], updated_by(optimizer)
+        round_.note_sure(self._is_sure(round_, optimizer))
         # A fused optimizer is called even when the loss scaler wants the step skipped, and is told so.
-        found_inf = getattr(optimizer, "found_inf", None)
+        found_inf = None if round_.is_sure else getattr(optimizer, "found_inf", None)
         overflow = self._screen.read(_FOUND_INF, found_inf) if isinstance(found_inf, torch.Tensor) else None
         has_news = self._read_news(rounds, weights)
-        gradients = self._variables.read_gradients(weights) if self._guards else []
-        if self._guards or overflow or (has_news and self._keeper.is_armed and not passes_follow):
+        gradients = self._variables.read_gradients(weights) if self._guards and not round_.is_sure else []
+        if self._guards or overflow or (has_news and self._keeper.is_armed):
             self._look(rounds)
-        elif has_news and passes_follow:
-            self._keeper.keep_weights(round_, optimizer)  # It saves a GAN a third transfer.
         if overflow and overflow.magnitude != 0:
             round_.meet(Fate.SCALER_SKIPPED)
             gradients = []
         if self._guards:
-            is_safe = is_last and self._slots.cannot_fail(optimizer, gradients, self._variables.largest_weight)
+            largest = self._variables.largest_weight
+            is_safe = is_last and (round_.is_sure or self._slots.cannot_fail(optimizer, gradients, largest))
             may_fail = self._guard.judge_before(rounds, gradients, not is_safe or bool(round_.protection.copy))
             if may_fail and not is_dropped(rounds):
                 self._guard.hold(round_, lambda copy: copy.hold_optimizer(optimizer))
+        self._replay_ahead(rounds)
         return not is_dropped(rounds)
 
-    def allows_write(self, round_: Round, weights: list[torch.Tensor]) -> bool:
+    def allows_write(self, rounds: Sequence[Round], weights: list[torch.Tensor]) -> bool:
         """Before the loop's own code changes these weights, for its update or after it."""
+        round_ = rounds[-1]
         if round_.stage is not Stage.WRITING and round_.has_computed:
             everything = [weight for _, weight in self._variables.inventory.weights()]
             self._read_news([round_], everything)
             gradients = self._variables.read_gradients(everything) if self._guards else []
             if self._guards or self._keeper.is_armed:
-                self._look([round_])
+                self._look(rounds)
             if self._guards:
                 self._guard.judge_before([round_], gradients, may_fail=True)
+            self._replay_ahead(rounds)
         round_.write_by_hand(weights)
         round_.meet(Fate.WITHHELD if round_.protection.is_dropped else Fate.APPLIED)
         if self._guards and not round_.protection.is_dropped:
             self._guard.hold(round_, lambda copy: copy.hold(weights))
         return not round_.protection.is_dropped
 
-    def expect_unseen_update(self, round_: Round) -> None:
+    def expect_unseen_update(self, rounds: Sequence[Round]) -> None:
         """With no optimizer to hook, the weights may change at any moment after the backward pass."""
         round_.add_to_last_micro_batch(self._variables.read_state())  # It may turn out to be a step of its own.
         if self._keeper.is_armed or self._guards:
-            self._look([round_])
+            self._look(rounds)
+            self._replay_ahead(rounds)
 
     def end_update(self, rounds: Sequence[Round], optimizer: Optimizer) -> None:
         round_ = rounds[-1]
         if round_.fate is not Fate.SCALER_SKIPPED:
             round_.meet(Fate.WITHHELD if is_dropped(rounds) and is_stock(optimizer) else Fate.APPLIED)
+        self._variables.is_behind = round_.is_sure
+        if round_.is_sure and round_.glance:
+            round_.ledger.extend([*round_.glance.weights, *round_.glance.slots])
+            self._slots.pass_over(optimizer, self._core.steps.current)
+            return
         round_.ledger.extend(self._variables.read_weights(round_.updated))
         raw = [reading for each in rounds for objective in each.objectives for reading in objective.gradients]
         is_altered = any(each.gradients and each.gradients.altered for each in rounds)
@@ -109,18 +156,24 @@ class RoundChecker:
         if round_.stage is Stage.WRITING:
             round_.ledger.extend(variables.read_weights(round_.updated))
         if is_last:
-            updated = {weight for each in rounds for weight in each.updated}
+            updated = set[int]().union(*(each.updated for each in rounds))
+            updated.update(round_.glance.weight_ids if round_.is_sure and round_.glance else ())
             round_.ledger.extend(variables.read_others(updated, not updated or self._is_suspect(rounds)))
-        if not (is_last or (self._guards and (is_unchecked or round_.protection.copy or is_dropped(rounds)))):
+        is_open = is_unchecked and round_.has_computed
+        if not (
+            is_last or is_open or (self._guards and (is_unchecked or round_.protection.copy or is_dropped(rounds)))
+        ):
             return
         self._screen.fetch()
+        if is_open:
+            self._tripwire.follow_up(rounds)
         spoiled = [reading for reading in _bad(rounds) if reading.place.role == "weight"]
         unread, self._unread_slots = self._unread_slots, []
         if spoiled and unread:
             round_.ledger.extend(variables.read_slots(unread))
             self._screen.fetch()
-        if is_unchecked and round_.has_computed and self._is_suspect(rounds):
-            self._keeper.keep_weights(round_, but_for={r.place.name for r in spoiled if variables.is_new(r)})
+        if is_open and not is_last:  # Another optimizer's turn is to come.
+            self._replay_ahead(rounds)
         if self._guards:
             self._guard.judge_after(rounds, together)
         if self._ranks.several and not (is_dropped(rounds) or variables.dead) and self._came_from_others(rounds):
@@ -140,15 +193,33 @@ class RoundChecker:
                 UNSEEN_IN_COMPILED,
             )
         if has_news:
-            round_.ledger.extend(self._variables.read_state())
+            round_.ledger.extend(glance.state if (glance := _current_glance(round_)) else self._variables.read_state())
         round_.check()
         return has_news
 
     def _look(self, rounds: Sequence[Round]) -> None:
-        """Only a step that looks bad pays for a copy of the weights."""
-        self._screen.fetch()
-        if self._core.replays.saves_capsules or (self._is_suspect(rounds) and not self._variables.dead):
-            self._keeper.keep_weights(rounds[-1])
+        self.look_back(rounds)
+        self._keeper.keep_weights(rounds[-1])
+
+    def _replay_ahead(self, rounds: Sequence[Round]) -> None:
+        """When the readings have been fetched, and the weights are about to change or to be put back."""
+        stay = is_dropped(rounds) and not any(each.fate is Fate.APPLIED for each in rounds)
+        is_done = any(each.kept.is_replayed for each in rounds)
+        if self._keeper.is_armed and not (stay or is_done or self._variables.dead) and self._is_suspect(rounds):
+            self._reporter.replay_ahead(rounds)
+
+    def _is_sure(self, round_: Round, optimizer: Optimizer) -> bool:
+        """Whether the glance proves that this update leaves the weights and the slots finite."""
+        glance = _current_glance(round_)
+        if glance is None or round_.in_full or round_.has_tripped or round_.updated or self._variables.written:
+            return False
+        if self._core.schedule.is_harm_open or any(reading.kinds for reading in (*glance.weights, *glance.slots)):
+            return False
+        if self._ranks.several and not any(isinstance(module, DistributedDataParallel) for module in round_.passes):
+            return False  # The loop reduces the gradients by itself, after we have read them.
+        gradients = [reading for objective in round_.objectives for reading in objective.gradients]
+        largest = max((reading.magnitude for reading in glance.weights), default=math.inf)
+        return bool(gradients) and self._slots.cannot_fail(optimizer, gradients, largest)
 
     def _is_suspect(self, rounds: Sequence[Round]) -> bool:
         return any(
@@ -167,6 +238,13 @@ class RoundChecker:
         reduced = variables.read_gradients(weight for _, weight in variables.inventory.weights())
         self._screen.fetch()
         return any(reading.kinds for reading in reduced)
+
+
+def _current_glance(round_: Round) -> Glance | None:
+    """If neither a module nor the loop's own code has touched a tensor since."""
+    gradients = round_.gradients
+    is_untouched = gradients and gradients.witness is not None and not gradients.altered
+    return round_.glance if is_untouched and not round_.micro_batches[-1].modules else None
 
 
 def _bad(rounds: Sequence[Round]) -> list[Screening]:

@@ -33,7 +33,6 @@ def note_crash(round_: Round, error: BaseException, inventory: Inventory) -> Non
                         round_.ledger.add(reading)
                         round_.end_in(Crash(describe_error(error), result))
                         return
-    round_.end_in(Crash(describe_error(error), None))
 
 
 def _tensors_of(frame: FrameType) -> list[torch.Tensor]:

@@ -32,6 +32,11 @@ def raise_before_op(name: str, args: Sequence[Any]) -> None:
         )
 
 
+def asserts_inside(module: nn.Module, args: Sequence[Any]) -> bool:
+    """Then the model around it needs its inner hooks at every step."""
+    return type(module) is nn.BCELoss and any(isinstance(x, torch.Tensor) and asserts_on_device(x) for x in args[:1])
+
+
 def raise_before_module(module: nn.Module, args: Sequence[Any]) -> None:
     if type(module) is nn.BCELoss and not internals.has_pre_hooks(module):  # A subclass or a hook may mend the input.
         raise_before_op("binary_cross_entropy", args)

@@ -12,7 +12,7 @@ from torch import nn
 
 from tb_nanplugin._adapters.torch import internals
 from tb_nanplugin._adapters.torch.names import Inventory
-from tb_nanplugin._adapters.torch.observe.variables import ALWAYS_COPIED_ELEMENTS
+from tb_nanplugin._adapters.torch.observe.state_copies import ALWAYS_COPIED_ELEMENTS
 from tb_nanplugin._adapters.torch.tensors import REDUCIBLE, are_alike, is_ordinary, is_packed, stored_bytes
 
 _COMPARED_BYTES = 64 << 20

@@ -5,15 +5,48 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Iterable
+from itertools import compress
+from operator import attrgetter, itemgetter, ne
+from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from tb_nanplugin._adapters.torch import internals
-from tb_nanplugin._adapters.torch.names import Named, place
+from tb_nanplugin._adapters.torch.names import Named, are_given, place
 from tb_nanplugin._adapters.torch.screen.reduction import Place
 
 DIFFERENTIATIONS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+
+
+_GRAD, _NAME, _WEIGHT = attrgetter("grad"), itemgetter(0), itemgetter(1)
+
+
+class GradientStamps:
+    """The stamps tell afterwards, with no hook, which gradients a backward pass has written."""
+
+    def __init__(self, weights: list[Named]) -> None:
+        self._weights = weights[::-1]  # Roughly the order in which it reaches them.
+        self._before = _present(self._gradients())
+        self._versions = _versions(self._before)
+
+    def written(self) -> list[Named]:
+        gradients = self._gradients()
+        ids, versions = list(map(id, gradients)), _versions(_present(gradients))
+        is_new = map(ne, map(versions.get, ids), map(self._versions.get, ids))
+        return list(compress(zip(map(_NAME, self._weights), gradients, strict=True), is_new))
+
+    def _gradients(self) -> list[Any]:
+        return list(map(_GRAD, map(_WEIGHT, self._weights)))
+
+
+def _present(gradients: list[Any]) -> list[torch.Tensor]:
+    return list(compress(gradients, are_given(gradients)))
+
+
+def _versions(tensors: list[torch.Tensor]) -> dict[int, int]:
+    """By id. Hold the tensors, or their ids may be used again."""
+    return dict(zip(map(id, tensors), internals.versions(tensors), strict=True))
 
 
 class GradientHooks:

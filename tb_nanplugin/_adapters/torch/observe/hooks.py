@@ -13,7 +13,7 @@ import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, Protocol
 
@@ -24,9 +24,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
 from tb_nanplugin._adapters.torch import internals
+from tb_nanplugin._adapters.torch.observe import chores
 from tb_nanplugin._adapters.torch.observe.attention import Attention
 from tb_nanplugin._adapters.torch.observe.compiled import UNSEEN_IN_COMPILED, Traced, is_exporting
-from tb_nanplugin._adapters.torch.observe.device_asserts import raise_before_module
+from tb_nanplugin._adapters.torch.observe.device_asserts import asserts_inside, raise_before_module
+from tb_nanplugin._adapters.torch.observe.gradients import DIFFERENTIATIONS
+from tb_nanplugin._adapters.torch.observe.suspension import Suspension, can_suspend, is_running
 from tb_nanplugin._watch import probes
 from tb_nanplugin._watch.protocol import Core
 
@@ -39,8 +42,8 @@ _FREQUENT = frozenset((_GRAD.__get__, _GRAD.__set__))
 class Listener(Protocol):
     """A listener is told what the hooks see."""
 
-    def begin_call(self, module: nn.Module, args: Any, kwargs: Any, caller: FrameType) -> None:
-        """The loop calls a module."""
+    def begin_call(self, module: nn.Module, args: Any, kwargs: Any, caller: FrameType) -> bool | None:
+        """The loop calls a module. True: the modules inside it need not be heard."""
 
     def enter(self, module: nn.Module, args: Any) -> None:
         """That module begins, or one inside it."""
@@ -85,10 +88,13 @@ class Hooks:
         self._mode = _OutsideMode(self, run_op) if run_op else None
         self._lifted_from_below: list[TorchFunctionMode] | None = []
         """None while the mode is on."""
-        self._handles = [
-            register_module_forward_pre_hook(self._enter),
-            register_module_forward_hook(self._leave, always_call=True),
-        ]
+        self._is_installed = True
+        self._handles: list[RemovableHandle] = []
+        self._suspension: Suspension | None = None
+        self._register()
+        self._spares_chores = bool(run_op) and not core.schedule.is_always
+        if self._spares_chores:
+            chores.spare(self)
         warnings.filterwarnings("ignore", _GLOBAL_HOOK_WARNING)
         self._filter = warnings.filters[0]
         probes.receivers.append(self.probe)
@@ -100,7 +106,7 @@ class Hooks:
             self._lifted_from_below = internals.lift_mode(self._mode)
 
     def resume(self) -> None:
-        if self._mode and self._lifted_from_below is not None and self._handles and not self._stack:
+        if self._mode and self._lifted_from_below is not None and self._is_installed and not self._stack:
             internals.insert_mode(self._mode, self._lifted_from_below)
             self._lifted_from_below = None
 
@@ -116,12 +122,42 @@ class Hooks:
     def remove(self) -> None:
         self.pause()
         self._unwind()
-        if self._handles:
-            while self._handles:
-                self._handles.pop().remove()
+        if self._is_installed:
+            self._is_installed = False
+            self._unregister()
+            if self._spares_chores:
+                chores.stop_sparing(self)
             probes.receivers.remove(self.probe)
             with contextlib.suppress(ValueError):
                 warnings.filters.remove(self._filter)  # type: ignore[attr-defined]
+
+    def unheard(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if not self.listens or self._lifted_from_below is not None:
+            return function(*args, **kwargs)
+        self.pause()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self.resume()
+
+    @contextlib.contextmanager
+    def unregistered(self) -> Iterator[None]:
+        """For a backward pass, in which a checkpoint calls its modules again. Compiled code would be compiled anew."""
+        if not self._core.schedule.is_always:
+            self._unregister()
+        try:
+            yield
+        finally:
+            self._register()
+
+    def _register(self) -> None:
+        if self._is_installed and not self._handles:
+            self._handles.append(register_module_forward_pre_hook(self._enter))
+            self._handles.append(register_module_forward_hook(self._leave, always_call=True))
+
+    def _unregister(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
 
     @property
     def inside_module(self) -> bool:
@@ -129,7 +165,7 @@ class Hooks:
 
     @property
     def listens(self) -> bool:
-        return not self.attention.is_deaf and threading.get_ident() == self._thread and bool(self._handles)
+        return not self.attention.is_deaf and threading.get_ident() == self._thread and self._is_installed
 
     def is_capturing(self) -> bool:
         """While a CUDA graph is captured nothing may be brought to the host, and its replays call no hook."""
@@ -144,33 +180,43 @@ class Hooks:
             if not is_exporting():
                 self._compiled.enter(module, args, self._outside)
             return
-        if not self.listens:
-            return
+        if self.listens:
+            self._entered(module, args, sys._getframe(1))
+
+    def _entered(self, module: nn.Module, args: tuple[Any, ...], caller: FrameType) -> None:
         if self._stack and module is self._stack[0][0] and not is_running(self._outermost):
             self._unwind()  # Ctrl-C ended its last call, and that runs no hooks.
-        if not self._stack and not self._begin(module, args, sys._getframe(1)):
+        if self._stack:
+            if asserts_inside(module, args):
+                self._core.schedule.read_everything()
+        elif _is_tracing() or self.is_capturing() or not self._admits(module):
             return
+        elif self._begin(module, args, caller) and can_suspend(module):
+            self._suspension = Suspension(module, caller, self._left, self._entered_after_interrupt)
+            self._unregister()
         late = None
-        if internals.has_forward_hooks(module):
+        if internals.has_forward_hooks(module) and not self._suspension:
             late = module.register_forward_hook(self._leave_late, always_call=True)
         self._stack.append((module, late))
         self.drain()
         self.safely(self._listener.enter, module, args)
         raise_before_module(module, args)
 
-    def _begin(self, module: nn.Module, args: tuple[Any, ...], caller: FrameType) -> bool:
-        if _is_tracing() or self.is_capturing() or not self._admits(module):
-            return False
+    def _entered_after_interrupt(self, module: nn.Module, args: tuple[Any, ...], caller: FrameType) -> None:
+        if self.listens:
+            self._entered(module, args, caller)
+
+    def _begin(self, module: nn.Module, args: tuple[Any, ...], caller: FrameType) -> bool | None:
         self.pause()
         try:
             self.drain()
             kwargs = self.safely(internals.call_keywords, caller) or {}
-            self.safely(self._listener.begin_call, module, args, kwargs, caller)
+            spares_inner = self.safely(self._listener.begin_call, module, args, kwargs, caller)
         except BaseException:
             self.resume()
             raise
         self._outside, self._outermost = False, caller
-        return True
+        return spares_inner
 
     @internals.never_compile_alone
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
@@ -191,6 +237,7 @@ class Hooks:
     def _left(self, module: nn.Module, output: Any) -> None:
         if late := self._stack.pop()[1]:
             late.remove()
+        self._end_suspension()
         self.drain()
         self.safely(self._listener.leave, module, output)
         if not self._stack:
@@ -202,7 +249,14 @@ class Hooks:
         while self._stack:
             if late := self._stack.pop()[1]:
                 late.remove()
+        self._end_suspension()
         self._outside, self._outermost = True, None
+
+    def _end_suspension(self) -> None:
+        if self._suspension:
+            self._suspension.remove()
+            self._suspension = None
+            self._register()
 
     @internals.never_compile_alone
     def probe(self, name: str, value: Any, expected: int) -> Any:
@@ -251,16 +305,12 @@ class _OutsideMode(TorchFunctionMode):
         if internals.is_transforming() or self._hooks.is_capturing():
             return func(*args, **(kwargs or {}))
         self._hooks.drain()
+        if func in DIFFERENTIATIONS:
+            with self._hooks.unregistered():
+                return self._run_op(func, args, kwargs or {}, sys._getframe(1))
         return self._run_op(func, args, kwargs or {}, sys._getframe(1))
 
 
 def _is_tracing() -> bool:
     """Whatever we did with a tensor would end up in the traced or exported model."""
     return torch.jit.is_tracing() or torch.compiler.is_compiling()
-
-
-def is_running(wanted: FrameType | None) -> bool:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame is not wanted:
-        frame = frame.f_back
-    return frame is not None

@@ -11,13 +11,14 @@ from torch import nn
 from tb_nanplugin._adapters.torch.names import LOSS, place
 from tb_nanplugin._adapters.torch.observe.cadence import Outlook
 from tb_nanplugin._adapters.torch.observe.crash import note_crash
-from tb_nanplugin._adapters.torch.observe.round import Fate, Round, Stage
+from tb_nanplugin._adapters.torch.observe.round import Crash, Fate, Round, Stage
 from tb_nanplugin._adapters.torch.observe.skips import SkipFinder
+from tb_nanplugin._adapters.torch.observe.tripwire import Tripwire
 from tb_nanplugin._adapters.torch.observe.turns import Turns
 from tb_nanplugin._adapters.torch.observe.variables import Variables
 from tb_nanplugin._adapters.torch.replay.keeper import ReplayKeeper
 from tb_nanplugin._adapters.torch.steps import StepReporter
-from tb_nanplugin._watch.protocol import Core, NonFiniteError
+from tb_nanplugin._watch.protocol import Core, NonFiniteError, describe_error
 
 _MAX_PASSES_ASIDE = 8
 _FED_BACK = place("fed back", "output", "forward")
@@ -37,10 +38,12 @@ class Loop:
         skips: SkipFinder,
         keeper: ReplayKeeper,
         reporter: StepReporter,
+        tripwire: Tripwire,
     ) -> None:
         self.aside: Round | None = None
         self._core, self._variables, self._inventory = core, variables, variables.inventory
         self._turns, self._skips, self._keeper, self._reporter = turns, skips, keeper, reporter
+        self._tripwire = tripwire
         self._trained: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._announced: Round | None = None
 
@@ -70,6 +73,9 @@ class Loop:
             round_ = self._beside_training(module, source)
             if is_sampling:
                 round_.rule_out_training()
+        self._tripwire.set_for(round_, "validation" if round_.is_validation else "train")
+        if source is None and round_.begins_again_with(module):
+            self._keeper.let_go_of_sound_micro_batches(round_)
         if round_.kept.state is None and (round_ is self.train or module.training):
             self._keeper.keep_state(round_)
         round_.begin_pass(module, trains)
@@ -98,12 +104,15 @@ class Loop:
             self._trained -= set(self.aside.passes)
             self._join_training(with_aside=True)
         self._skips.end_discarded_before_backward()
+        self._tripwire.set_for(self.train, "train")
         return self.train
 
     def after_backward(self, witness: torch.Tensor | None) -> None:
         if self.train.stage is not Stage.TESTED:
             self._core.steps.end_micro_batch()
         self.train.end_backward(witness)
+
+    def after_look(self) -> None:
         self._skips.after_backward()
 
     def note_test(self, scalar: torch.Tensor | None) -> None:
@@ -145,7 +154,11 @@ class Loop:
         """A round that the loop left unfinished counts only if it has something to show."""
         if isinstance(error, Exception) and not isinstance(error, NonFiniteError):
             with self._core.contained("the value that made the program raise could not be looked for"):
-                note_crash(self.aside or self.train, error, self._inventory)
+                round_ = self.aside or self.train
+                round_.end_in(Crash(describe_error(error), None))
+                round_.screen.fetch()
+                self._tripwire.follow_up([round_] if self.aside else self._turns.rounds)
+                note_crash(round_, error, self._inventory)
         self.end_validation()
         self._skips.end_last()
         train = self.train
@@ -154,9 +167,8 @@ class Loop:
         if train.ledger.bad():
             self._turns.end_step(is_late=False, together=False)
         self._turns.end_waiting()
-        if (
-            self._variables.written and self._reporter.has_started
-        ):  # Nothing else would see a write after the last step.
+        # Nothing else would see a write after the last step.
+        if (self._variables.written or self._variables.is_behind) and self._reporter.has_started:
             readings = self._variables.read_all()
             if any(reading.place.role != "slot" and self._variables.is_new(reading) for reading in readings):
                 self._turns.end_step(is_late=False, together=False)

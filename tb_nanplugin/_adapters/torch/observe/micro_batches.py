@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+import torch
 from torch import nn
 
 from tb_nanplugin._adapters.torch.replay.tape import TapedCall
+from tb_nanplugin._adapters.torch.screen.reduction import Screening
 from tb_nanplugin._records.model import BatchPart
 
 
@@ -18,6 +21,9 @@ class MicroBatch:
     modules: list[nn.Module] = field(default_factory=list)
     """Those that the loop called."""
     calls: list[TapedCall] = field(default_factory=list)
+    glimpses: dict[TapedCall, list[Screening]] = field(default_factory=dict)
+    """For each of them whose inner modules were not read, the readings of its probes and its result."""
+    is_let_go: bool = False
     inputs: int = 0
     size: int | None = None
     has_rows: bool = True
@@ -33,8 +39,11 @@ class MicroBatch:
         if self.size is None and shape:
             self.size = shape[0]
 
-    def meet_time_major(self, shape: Sequence[int]) -> None:
+    def meet_time_major(self, args: Sequence[Any]) -> None:
         """A module gets (time, batch, feature). Unless the model has transposed its input, so does the model."""
+        if not (args and isinstance(args[0], torch.Tensor)):
+            return
+        shape: Sequence[int] = () if args[0].is_nested else args[0].shape
         if len(shape) < 3:
             self.has_rows = False
         elif shape[1] != self.size or shape[0] == shape[1]:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 import re
+from operator import itemgetter
 from types import FrameType
 from typing import Any
 
 import torch
 
 from tb_nanplugin._adapters.torch import internals
+from tb_nanplugin._adapters.torch.names import Named
 from tb_nanplugin._adapters.torch.observe.attention import Attention
 from tb_nanplugin._adapters.torch.observe.device_asserts import raise_before_op
-from tb_nanplugin._adapters.torch.observe.gradients import DIFFERENTIATIONS, GradientHooks
+from tb_nanplugin._adapters.torch.observe.gradients import DIFFERENTIATIONS, GradientHooks, GradientStamps
 from tb_nanplugin._adapters.torch.observe.hand_writes import WeightFinder, is_in_place, is_same_memory
 from tb_nanplugin._adapters.torch.observe.loop import Loop
 from tb_nanplugin._adapters.torch.observe.round import Objective, Round
@@ -44,7 +46,9 @@ class OutsideReader:
         self._inventory, self._loop, self._updates, self._skips = updates.inventory, loop, updates, skips
         self._attention, self._safely = attention, attention.safely
         self._finder = WeightFinder(self._inventory)
+        self._variables = updates.variables
         self._objective: Objective | None = None
+        self._stamps: GradientStamps | None = None
 
     def run_op(self, func: Any, args: Any, kwargs: Any, caller: FrameType) -> Any:
         name = getattr(func, "__name__", "")
@@ -147,7 +151,7 @@ class OutsideReader:
         """`autograd.grad` by the inputs, as for a gradient penalty, is one more op on the way to the loss."""
         is_grad = func is torch.autograd.grad
         if not is_grad or any(map(self._inventory.is_weight, tensors_in((args[1:], kwargs)))):
-            self._objective = self._safely(self._begin_backward, args, kwargs, caller)
+            self._objective = self._safely(self._begin_backward, args, kwargs, caller, is_grad)
         begun = self._safely(self._begin, func, "grad", args, kwargs, caller) if is_grad else None
         try:
             with self._attention.deafened():
@@ -160,10 +164,9 @@ class OutsideReader:
             self._safely(self._end, *begun, "grad", result)
         return result
 
-    def _begin_backward(self, args: Any, kwargs: Any, caller: FrameType) -> Objective | None:
+    def _begin_backward(self, args: Any, kwargs: Any, caller: FrameType, is_grad: bool) -> Objective | None:
         roots = tensors_in(args[0])
-        if not self._inventory.sharded:
-            self.gradients.cover(self._inventory.weights())
+        self._inventory.weights()
         if not self._trains_watched_model(roots):
             self._loop.train.withdraw_scaled_loss()
             return None
@@ -171,13 +174,19 @@ class OutsideReader:
             (kwargs[key] for key in ("gradient", "grad_tensors", "grad_outputs") if kwargs.get(key) is not None), None
         )
         round_ = self._loop.before_backward(roots)
+        if not (round_.in_full or is_grad):
+            self.gradients.remove()
+            self._stamps = GradientStamps(self._variables.trained())
+        elif not self._inventory.sharded:
+            self.gradients.cover(self._inventory.weights())
         call = round_.tape.begin(torch.autograd.backward, (roots, seeds), {}, caller, random=False)
         return round_.begin_backward(roots, call)
 
     def _end_backward(self, accumulated: Objective | None) -> None:
-        witness = None
+        witness, stamps, self._stamps = None, self._stamps, None
         if accumulated:  # The last gradient is of the first layer, which in a GAN is that of the model being trained.
             names = [reading.place.name for reading in accumulated.gradients[-1:]]
+            names = self._sweep_gradients(accumulated, stamps.written()) if stamps else names
             witness = next(map(self._inventory.weight_named, names), None)
             if witness is None or witness.grad is None:
                 witness = next((w for _, w in self._inventory.known_weights if w.is_leaf and w.grad is not None), None)
@@ -185,13 +194,25 @@ class OutsideReader:
         self._loop.after_backward(witness)
         self._updates.after_backward()
 
+    def _sweep_gradients(self, objective: Objective, written: list[Named]) -> list[str]:
+        """Returns the names of the weights, with those of the loss's first pass in front."""
+        objective.gradients += self._variables.sweep(written, "gradient", "backward")
+        self._loop.train.ledger.extend(objective.gradients)
+        names = list(map(itemgetter(0), reversed(written)))
+        if len(self._inventory.optimizers) < 2 or objective.backward is None:
+            return names
+        behind = set(ancestors([objective.backward]))
+        passes = (call.target for call in self._loop.train.tape.calls if call.is_pass and call in behind)
+        owned = (self._inventory.names_within(module).__contains__ for module in passes)
+        return next(filter(None, (list(filter(is_owned, names)) for is_owned in owned)), names)
+
     def _trains_watched_model(self, roots: list[torch.Tensor]) -> bool:
         """The loop may train another model beside it."""
         if round_ := self._loop.round_of(roots):
             results = filter(None, map(round_.tape.result_of, roots))
             if any(call.is_pass for call in ancestors(result.call for result in results)):
                 return True
-        return any(map(self.gradients.covers, leaves_behind(roots)))
+        return any(self._inventory.is_watched(leaf) or self.gradients.covers(leaf) for leaf in leaves_behind(roots))
 
     def _take_gradient(self, place: Place, gradient: torch.Tensor) -> None:
         train = self._loop.train

@@ -11,11 +11,12 @@ import torch
 from torch import nn
 
 from tb_nanplugin._adapters.torch import internals
-from tb_nanplugin._adapters.torch.names import Inventory, place, unwrap
+from tb_nanplugin._adapters.torch.names import MAX_OUTPUTS, Inventory, place, unwrap
 from tb_nanplugin._adapters.torch.observe.compiled import UNSEEN_IN_COMPILED, Traced
 from tb_nanplugin._adapters.torch.observe.forward_writes import ForwardWrites
 from tb_nanplugin._adapters.torch.observe.gradients import GradientHooks
 from tb_nanplugin._adapters.torch.observe.loop import Loop
+from tb_nanplugin._adapters.torch.observe.micro_batches import MicroBatch
 from tb_nanplugin._adapters.torch.observe.round import Round
 from tb_nanplugin._adapters.torch.replay.attributes import AttributeKeeper
 from tb_nanplugin._adapters.torch.replay.tape import Given, TapedCall
@@ -26,8 +27,6 @@ from tb_nanplugin._watch.protocol import Core
 _UNSAVED = "what `forward` changes in the model could not be saved for a replay"
 _MAX_PASSES_READ = 16
 """Of one validation batch. A sampling loop that has gone bad would add tensors without end."""
-_MAX_OUTPUTS = 16
-"""Of one call: a model may return every layer's cache."""
 _CLAMPS = frozenset((nn.ReLU, nn.ReLU6, nn.Hardtanh, nn.Flatten))
 """Their output need not be read if their input just was."""
 
@@ -40,15 +39,19 @@ class PassReader:
         self._attributes, self._forward_writes = AttributeKeeper(), ForwardWrites(inventory)
         self._round: Round | None = None
         self._call: TapedCall | None = None
+        self._glimpse: tuple[MicroBatch, list[Screening], int] | None = None
+        """Where the readings of a pass begin that is only a tripwire."""
         self._strangers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._holders: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
+        """For each module around or beside the watched ones, such as DDP, whether it holds any."""
         self._compiled_unheard = False
         self._enters_readings = True
         self._clamped: tuple[nn.Module, Screening] | None = None
         self._latest: list[Screening] = []
         self._last: tuple[weakref.ref[torch.Tensor], int, Screening] | None = None
 
-    def begin_call(self, module: nn.Module, args: Any, kwargs: Any, caller: FrameType) -> None:
-        self._round = self._call = self._last = None
+    def begin_call(self, module: nn.Module, args: Any, kwargs: Any, caller: FrameType) -> bool:
+        self._round = self._call = self._last = self._glimpse = None
         tensors = tensors_in((args, kwargs))
         if internals.is_transforming():
             self._read_transformed(module, args, kwargs)
@@ -57,12 +60,15 @@ class PassReader:
         elif round_ := self._loop.round_of(tensors) or self._round_of_weights(tensors):
             # A criterion, say. It is taped like an op.
             self._round, self._call = round_, round_.tape.begin(module, args, kwargs, caller, random=True)
-            self._save_attributes(self._call, module)
+            self._save_attributes(self._call, module, learns=round_.in_full is not False)
         elif not (module.training and torch.is_grad_enabled()) and next(module.parameters(), None) is not None:
             self._core.narrow(
                 f"the loop evaluates a {type(unwrap(module)).__name__} that was not given to watch, so no NaN in it is "
                 "seen. To watch it, list it among the models: watch(logdir, [model, other], optimizer)"
             )
+        if self._round and self._round.in_full is not None:
+            return not self._round.in_full
+        return not self._core.schedule.is_due("train", self._core.steps.current)
 
     def _begin_pass(
         self, module: nn.Module, args: Any, kwargs: Any, caller: FrameType, tensors: list[torch.Tensor]
@@ -80,9 +86,11 @@ class PassReader:
                 round_.ledger.add(round_.screen.read(where, given.tensor, stays=given.is_copy))
                 part.add_input(() if tensor.is_nested else tensor.shape)
         self._enters_readings = round_ is self._loop.train or len(part.modules) <= _MAX_PASSES_READ
-        self._save_attributes(self._call, module)
+        if not round_.in_full:
+            self._glimpse = (part, round_.ledger.stretches[-1], len(round_.ledger.stretches[-1]))
+        self._save_attributes(self._call, module, learns=bool(round_.in_full))
 
-    def _save_attributes(self, call: TapedCall, module: nn.Module, learns: bool = True) -> None:
+    def _save_attributes(self, call: TapedCall, module: nn.Module, learns: bool) -> None:
         with self._core.contained(_UNSAVED):
             call.attributes = self._attributes.before_pass(module, learns)
             if call.is_pass and self._attributes.is_learning:
@@ -119,8 +127,8 @@ class PassReader:
         if type(module) in _CLAMPS and args and not internals.has_hooks(module):
             known = self._last_reading_of(args[0])
             self._clamped = (module, known) if known and known.dtype in REDUCIBLE else None
-        if module in self._inventory.time_major and args and isinstance(args[0], torch.Tensor):
-            self._round.micro_batches[-1].meet_time_major(() if args[0].is_nested else args[0].shape)
+        if module in self._inventory.time_major:
+            self._round.micro_batches[-1].meet_time_major(args)
         if self._call.is_pass and internals.is_compiled(module):
             self._round.micro_batches[-1].is_compiled = True
             self._compiled_unheard |= any(True for _ in unwrap(module).children())
@@ -143,7 +151,7 @@ class PassReader:
             if self._clamped and self._clamped[0] is module and isinstance(output, torch.Tensor):
                 self._latest = [self._infer(self._round, output_place, *self._clamped, output)]
             else:
-                readings = [self._read(self._round, output_place, t) for t in tensors_in(output)[:_MAX_OUTPUTS]]
+                readings = [self._read(self._round, output_place, t) for t in tensors_in(output)[:MAX_OUTPUTS]]
                 self._latest = [reading for reading in readings if reading]
             self._clamped = None
 
@@ -159,6 +167,9 @@ class PassReader:
         if round_ is not None and call is not None:
             round_.tape.end(call, output)
             self._learn_from_pass(round_, call)
+            if self._glimpse:
+                part, stretch, start = self._glimpse
+                part.glimpses[call], self._glimpse = stretch[start:], None
             if call.is_pass:
                 round_.end_pass(self._latest)
                 self._loop.note_result(round_)
@@ -180,9 +191,9 @@ class PassReader:
             elif entry.opens_pass and self._holds_watched(entry.place):
                 round_ = self._loop.begin_compiled_pass(entry.place, entry.grad_enabled)
                 places = [place(name, "input", "input") for name in self._inventory.argument_names(entry.place)]
-                places += [place("input", "input", "input")] * _MAX_OUTPUTS
+                places += [place("input", "input", "input")] * MAX_OUTPUTS
             elif not entry.opens_pass and entry.place in self._inventory.outputs:
-                places = [self._inventory.outputs[entry.place]] * _MAX_OUTPUTS
+                places = [self._inventory.outputs[entry.place]] * MAX_OUTPUTS
             else:
                 continue
             round_ = round_ or self._loop.train
@@ -218,7 +229,9 @@ class PassReader:
 
     def _holds_watched(self, module: nn.Module) -> bool:
         watched = self._inventory.outputs
-        return module in watched or any(inner in watched for inner in module.modules())
+        if module not in watched and (module not in self._holders or self._loop.train.in_full):
+            self._holders[module] = any(inner in watched for inner in module.modules())
+        return module in watched or self._holders[module]
 
     def _meet(self, module: nn.Module) -> None:
         """A module that was added after watching began has weights that nobody knows of yet."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from tb_nanplugin._adapters.torch.names import LOSS, place
 from tb_nanplugin._adapters.torch.observe.micro_batches import MicroBatch
 from tb_nanplugin._adapters.torch.replay.tape import Given, Result, Tape, TapedCall, ancestors
 from tb_nanplugin._adapters.torch.screen.ledger import Ledger
-from tb_nanplugin._adapters.torch.screen.reduction import Screen, Screening
+from tb_nanplugin._adapters.torch.screen.reduction import Screen, Screening, Sweep
 from tb_nanplugin._adapters.torch.snapshot import UpdateCopy
 
 TARGET = place("target", "target", "input")
@@ -60,6 +61,22 @@ class Objective:
     losses: list[tuple[Given | Result, Screening]]
     backward: TapedCall | None = None
     gradients: list[Screening] = field(default_factory=list)
+    hides_graph: bool = False
+    """Part of it was computed where the tape could not see."""
+
+    @property
+    def is_bad(self) -> bool:
+        return any(reading.kinds for _, reading in self.losses) or any(reading.kinds for reading in self.gradients)
+
+
+class Glance(NamedTuple):
+    """A glance is what was read of the variables after a backward pass, so that the update needs no wait of its own."""
+
+    state: list[Screening]
+    weights: list[Screening]
+    weight_ids: frozenset[int]
+    slots: list[Screening]
+    """Those that are due."""
 
 
 @dataclass(frozen=True)
@@ -107,10 +124,14 @@ class Protection:
 class Kept:
     """These copies are kept for a replay, and the state also for an undo."""
 
-    state: dict[str, torch.Tensor] | None = None
+    state: Mapping[str, torch.Tensor] | None = None
     """By name, from before the first pass."""
+    recent_state: Mapping[str, torch.Tensor] | None = None
+    """From before the first pass that has not been let go."""
     weights: dict[int, torch.Tensor] = field(default_factory=dict)
     """By the weight's id, from before the update."""
+    is_replayed: bool = False
+    """The replay has run already, before the update."""
 
 
 class Crash(NamedTuple):
@@ -143,6 +164,14 @@ class Round:
         """The ids of the weights that its update has changed."""
         self.slots_clean_at: int | None = None
         self.crash: Crash | None = None
+        self.in_full: bool | None = None
+        """False while it is only a tripwire. None until something is read."""
+        self.is_validation = self.has_tripped = self.was_reread = False
+        self.glance: Glance | None = None
+        self.sound_micro_batches = 0
+        """So many, from the first on, are known to have done no harm."""
+        self.is_sure = False
+        """Its update cannot fail, so the glance stands for what the update leaves."""
 
     @property
     def passes(self) -> list[nn.Module]:
@@ -160,6 +189,11 @@ class Round:
     def awaits_backward(self) -> bool:
         return self.stage in (Stage.FORWARD, Stage.TESTED)
 
+    def begins_again_with(self, module: nn.Module) -> bool:
+        """Whether a pass of this module opens another micro-batch like the first, and all so far are sound."""
+        *ended, current = self.micro_batches
+        return 0 < len(ended) == self.sound_micro_batches and not current.modules and ended[0].modules[:1] == [module]
+
     def begin_pass(self, module: nn.Module, trains: bool) -> None:
         self.micro_batches[-1].modules.append(module)
         if trains:
@@ -175,7 +209,48 @@ class Round:
         self.predictions = predictions
 
     def rule_out_training(self) -> None:
-        self.may_train = False
+        self.may_train, self.is_validation = False, True
+
+    def read_in_full(self, in_full: bool) -> None:
+        self.in_full = in_full
+
+    def note_glance(self, glance: Glance) -> None:
+        self.glance = glance
+
+    def note_sound(self) -> None:
+        self.sound_micro_batches = len(self.micro_batches) - 1
+
+    def note_sure(self, is_sure: bool) -> None:
+        self.is_sure = is_sure
+
+    def trip(self) -> None:
+        self.has_tripped = True
+
+    def replace_glimpses(self, outputs: Mapping[TapedCall, list[Screening]]) -> None:
+        for part, stretch in zip(self.micro_batches, self.ledger.stretches, strict=True):
+            for call in part.glimpses.keys() & outputs.keys():
+                _replace(stretch, part.glimpses.pop(call), outputs[call])
+
+    def note_reread(self, objective: Objective | None, gradients: list[Screening] | None) -> None:
+        """From here on it is read in full. Sound micro-batches are dropped, since they would not look alike."""
+        self.in_full = self.was_reread = True
+        for part, stretch in zip(self.micro_batches, self.ledger.stretches, strict=True):
+            if part.is_let_go:
+                stretch.clear()
+        if objective and objective.gradients and gradients is not None:
+            swept = [each for r in objective.gradients for each in (r.opened if isinstance(r, Sweep) else [r])]
+            for stretch in self.ledger.stretches:
+                _replace(stretch, swept, gradients)
+            objective.gradients = gradients
+
+    def let_go(self, state: Mapping[str, torch.Tensor]) -> None:
+        """Of the micro-batches that have ended."""
+        calls = [call for part in self.micro_batches[:-1] if not part.is_let_go for call in part.calls]
+        ends = [objective.backward for objective in self.objectives[-len(calls) :] if objective.backward]
+        self.tape.let_go([*calls, *ends])
+        for part in self.micro_batches[:-1]:
+            part.is_let_go = True
+        self.kept = replace(self.kept, recent_state=state)
 
     def note_test(self, scalar: torch.Tensor | None) -> None:
         """The loop has tested a value for NaN, or seen one. `scalar`: that value, if it may be the loss."""
@@ -230,7 +305,7 @@ class Round:
 
     def take_turn(self, seats: Iterable[Seat], weights: Iterable[torch.Tensor] = ()) -> None:
         self.seats |= frozenset(seats)
-        self.updated.update(map(id, [weight for weight in weights if weight.requires_grad]))
+        self.updated.update(map(id, filter(attrgetter("requires_grad"), weights)))
 
     def meet(self, fate: Fate) -> None:
         """An update that has once been applied stays so until it is undone."""
@@ -243,8 +318,12 @@ class Round:
     def end_in(self, crash: Crash) -> None:
         self.crash = crash
 
-    def keep_state(self, copies: dict[str, torch.Tensor]) -> None:
-        self.kept = replace(self.kept, state=copies | (self.kept.state or {}))
+    def keep_state(self, copies: Mapping[str, torch.Tensor]) -> None:
+        earlier = self.kept.state
+        self.kept = replace(self.kept, state=copies if earlier is None else {**copies, **earlier})
+
+    def note_replayed(self) -> None:
+        self.kept = replace(self.kept, is_replayed=True)
 
     def keep_weights(self, copies: dict[int, torch.Tensor]) -> None:
         self.kept = replace(self.kept, weights=copies | self.kept.weights)
@@ -278,11 +357,14 @@ class Round:
     def read_losses(self, losses: dict[Given | Result, torch.Tensor]) -> Objective:
         """Enters them in the ledger, after whatever else went into them from outside the model."""
         calls = ancestors(source.call for source in losses if isinstance(source, Result))
-        given = (source for call in calls for source in call.sources if isinstance(source, Given))
+        given = [source for call in calls for source in call.sources if isinstance(source, Given)]
         for target in list(dict.fromkeys(source for source in given if source.name is None))[:_MAX_TARGETS]:
-            if not target.hides_graph:  # Else it was computed from weights, and did not come from outside.
+            if (
+                target.is_held and not target.hides_graph
+            ):  # Else it was computed from weights, and did not come from outside.
                 self.ledger.add(self.screen.read(TARGET, target.tensor, stays=True))
-        objective = Objective([])
+        sources = [*given, *(source for source in losses if isinstance(source, Given))]
+        objective = Objective([], hides_graph=any(source.hides_graph for source in sources))
         for source, loss in losses.items():
             if reading := self.screen.read(LOSS, loss):
                 self.ledger.add(reading)
@@ -299,7 +381,7 @@ class Round:
     def split_off_last_pass(self) -> Round:
         """It has turned out to belong to the next round."""
         later = Round(self.screen, self.tape)
-        later.stage, later.kept = self.stage, Kept(self.kept.state)
+        later.stage, later.kept, later.in_full = self.stage, Kept(self.kept.state), self.in_full
         later.micro_batches, self.micro_batches[-1] = self.micro_batches[-1:], MicroBatch()
         later.ledger.stretches, self.ledger.stretches[-1] = self.ledger.stretches[-1:], []
         if self.scaling.loss:
@@ -313,6 +395,7 @@ class Round:
         for index, (part, stretch) in enumerate(zip(self.micro_batches, self.ledger.stretches, strict=True)):
             rounds.append(round_ := Round(self.screen, self.tape))
             round_.micro_batches, round_.ledger.stretches = [part], [stretch]
+            round_.in_full = self.in_full
             round_.objectives = self.objectives[index : index + 1]
             if index < len(self.micro_batches) - 1:
                 round_.kept = self.kept
@@ -324,3 +407,12 @@ class Round:
         self.stage = Stage.BACKWARD
         self.ledger.cut()
         self.micro_batches.append(MicroBatch())
+
+
+def _replace(stretch: list[Screening], old: list[Screening], new: list[Screening]) -> None:
+    """`old` lie side by side, if they are there at all."""
+    if old and old[0] in stretch:
+        start = stretch.index(old[0])
+        stretch[start : start + len(old)] = new
+    elif not old:  # A pass that has raised returned nothing, and was the last.
+        stretch += new

@@ -46,6 +46,7 @@ class SkipFinder:
         elif is_fresh and round_.stage is Stage.TESTED and _has_bad_result(round_):
             is_whole = not round_.gradients and len(round_.passes) >= turns.cadence.accumulated_passes
             round_.give_up_micro_batch()
+            self._checker.look_back(turns.rounds)
             if is_whole:
                 turns.give_up_round()
         elif is_fresh and self._discarded_bad_gradients(round_):
@@ -65,7 +66,7 @@ class SkipFinder:
 
     def after_backward(self) -> None:
         if self._is_unled:
-            self._checker.expect_unseen_update(self._turns.current)
+            self._checker.expect_unseen_update(self._turns.rounds)
 
     def after_unscale(self, gradients: list[torch.Tensor], found_inf: torch.Tensor) -> None:
         turns, optimizers = self._turns, self._inventory.optimizers

@@ -5,11 +5,13 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain, compress, repeat
 from typing import Any
 
 import torch
 
 from tb_nanplugin._adapters.torch import internals
+from tb_nanplugin._adapters.torch.names import are_given
 from tb_nanplugin._adapters.torch.optimizers import Optimizer
 from tb_nanplugin._adapters.torch.screen.reduction import Screening
 
@@ -17,13 +19,15 @@ READ_EVERY = 16
 """Updates between two readings that only serve the magnitudes."""
 
 _AVERAGING = (torch.optim.Adam, torch.optim.AdamW)
-_PLAIN = (*_AVERAGING, torch.optim.SGD)
+_SLOTS = dict.fromkeys(_AVERAGING, ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")) | {
+    torch.optim.SGD: ("momentum_buffer",)
+}
 _WIDE = (torch.float32, torch.bfloat16, torch.float64)
 _TAME = 1e12
 """The square of such a gradient is far from 3e38, even after a thousand micro-batches."""
 _RANGES = {"lr": (0, 1e3), "weight_decay": (0, 1e3), "eps": (1e-16, 1e3), "momentum": (0, 1), "dampening": (0, 1)}
 
-_Stamps = list[tuple[int, int]]
+_Stamps = tuple[list[int], list[int]]
 
 
 @dataclass
@@ -44,15 +48,13 @@ class SlotSchedule:
     update, and each of these leads to a reading.
     """
 
-    def __init__(self, guards: bool) -> None:
+    def __init__(self) -> None:
         self.clean_at: int | None = None
         """After a reading that was only due: the step of the one before it."""
-        # The averages of squares alone can overflow and leave the weights finite.
-        self._keys = ("exp_avg_sq", "max_exp_avg_sq", "exp_avg", "momentum_buffer") if guards else ("exp_avg_sq",)
         self._histories: weakref.WeakKeyDictionary[Optimizer, _History] = weakref.WeakKeyDictionary()
 
     def before_update(self, optimizer: Optimizer) -> None:
-        if type(optimizer) in _PLAIN:
+        if type(optimizer) in _SLOTS:
             stamps = self._stamps(optimizer)
             history = self._histories.setdefault(optimizer, _History(stamps))
             history.is_untouched = stamps == history.stamps
@@ -77,10 +79,23 @@ class SlotSchedule:
         self.clean_at, history.read_at = history.read_at if safe else None, step
         return False
 
+    def is_due(self, optimizer: Optimizer) -> bool:
+        """Before an update that may turn out to be sure."""
+        history = self._histories.get(optimizer)
+        return history is not None and (history.updates + 1) % READ_EVERY == 0
+
+    def pass_over(self, optimizer: Optimizer, step: int) -> None:
+        """After an update that could not fail. Slots that were due have been read before it."""
+        history = self._histories[optimizer]
+        history.read_at = step if self.is_due(optimizer) else history.read_at
+        history.stamps = self._stamps(optimizer)
+        history.updates += 1
+
     def _stamps(self, optimizer: Optimizer) -> _Stamps:
-        slots = [own[key] for own in optimizer.state.values() for key in self._keys if key in own]
-        slots = [slot for slot in slots if slot is not None]
-        return list(zip(map(id, slots), internals.versions(slots), strict=True))
+        tables = list(optimizer.state.values())
+        found = list(chain.from_iterable(map(dict.get, tables, repeat(key)) for key in _SLOTS[type(optimizer)]))
+        slots = list(compress(found, are_given(found)))
+        return list(map(id, slots)), internals.versions(slots)
 
 
 def are_tame(gradients: Iterable[Screening]) -> bool:

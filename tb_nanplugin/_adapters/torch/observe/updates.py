@@ -32,7 +32,7 @@ class Updates:
     def __init__(
         self, core: Core, variables: Variables, loop: Loop, turns: Turns, checker: RoundChecker, reporter: StepReporter
     ) -> None:
-        self.inventory = variables.inventory
+        self.variables, self.inventory = variables, variables.inventory
         self._core, self._variables, self._loop, self._turns = core, variables, loop, turns
         self._checker, self._reporter = checker, reporter
         self._stepped_in_backward = False
@@ -56,7 +56,7 @@ class Updates:
         if is_inside_module:
             rounds[-1].tape.spoil("the optimizer steps inside a module, so running that again would train it")
         is_last = cadence.outlook(rounds, [seat]) is Outlook.COMPLETE and not cadence.writes_follow
-        return self._checker.allows_update(rounds, optimizer, is_last, cadence.expects_more_passes(rounds, seat))
+        return self._checker.allows_update(rounds, optimizer, is_last)
 
     def end(self, optimizer: Optimizer, seat: Seat) -> None:
         self._turns.current.take_turn([seat], updated_by(optimizer))
@@ -71,7 +71,7 @@ class Updates:
         is_update = gradients and gradients.used and any(weight.requires_grad for weight in weights)
         if round_.stage is Stage.WRITING or is_update or (turns.waiting and round_.stage is Stage.EMPTY):
             turns.cadence.note_update()
-            return self._checker.allows_write(round_, weights)
+            return self._checker.allows_write(turns.rounds, weights)
         if self._reporter.has_started:
             self._variables.written.update(map(id, weights))
             if round_.stage is Stage.EMPTY:
@@ -88,6 +88,7 @@ class Updates:
         """Optimizers that have stepped from the hooks of a backward pass make one update together."""
         stepped, self._stepped_in_backward = self._stepped_in_backward, False
         if stepped:
+            self._core.schedule.read_everything()
             round_ = self._turns.current
             round_.ledger.extend(self._variables.read_state())
             round_.write_by_hand(weight for _, weight in self.inventory.weights() if weight.requires_grad)
@@ -97,6 +98,11 @@ class Updates:
                 "an optimizer steps during the backward pass, so its slots are not watched, on_nan cannot keep its "
                 "update out, and there will be no replay"
             )
+        else:
+            round_ = self._turns.current
+            expects_more = round_.ended_micro_batches > 1 or len(round_.passes) < self._turns.cadence.accumulated_passes
+            self._checker.look_after_backward(self._turns.rounds, expects_more)
+            self._loop.after_look()
 
 
 class OptimizerHooks:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
 from tb_nanplugin._adapters.torch.observe.compiled import UNSEEN_IN_COMPILED
 from tb_nanplugin._adapters.torch.observe.round import Round
 from tb_nanplugin._adapters.torch.observe.variables import Variables
-from tb_nanplugin._adapters.torch.optimizers import Optimizer
 from tb_nanplugin._adapters.torch.replay.tape import Tape
 from tb_nanplugin._adapters.torch.setting import accelerators_among
 from tb_nanplugin._watch.protocol import Core, describe_error
@@ -28,14 +27,13 @@ class ReplayKeeper:
         """One list for good, since the first tape is made before `start`."""
         self._core, self._variables = core, variables
         self._is_compiled_whole = False
-        self._state_after_step: dict[str, torch.Tensor] | None = None
+        self._state_after_step: Mapping[str, torch.Tensor] | None = None
 
     def start(self) -> None:
         inventory = self._variables.inventory
         self.accelerators += accelerators_among(weight for _, weight in inventory.weights())
-        self.refusal = self._core.replays.refusal(
-            self._variables.weight_bytes(), _SHARDED if inventory.sharded else None
-        )
+        held_bytes = self._variables.weight_bytes() if self._core.replays.saves_capsules else 0
+        self.refusal = self._core.replays.refusal(held_bytes, _SHARDED if inventory.sharded else None)
         self.is_armed = self.refusal is None
 
     def new_tape(self) -> Tape:
@@ -48,7 +46,7 @@ class ReplayKeeper:
             round_.keep_state(self._state_after_step)
         elif self.is_armed or self._core.guard.is_on:
             with self._copying(round_, "the buffers"):
-                round_.keep_state(self._variables.copy_state())
+                round_.keep_state(self._variables.state_copier.copy())
 
     def is_last_step(self, rounds: Sequence[Round]) -> bool:
         """Then a replay cannot change what comes after it."""
@@ -65,13 +63,19 @@ class ReplayKeeper:
     def end_step(self) -> None:
         """A step that is compiled whole is heard of only when it has changed the state, so that is copied now."""
         if self._is_compiled_whole and self._core.guard.is_on:
-            self._state_after_step = self._variables.copy_state()
+            self._state_after_step = self._variables.state_copier.copy()
 
-    def keep_weights(self, round_: Round, optimizer: Optimizer | None = None, but_for: Collection[str] = ()) -> None:
-        if self.is_armed and not round_.kept.weights:
+    def keep_weights(self, round_: Round) -> None:
+        """For a capsule, which is wanted also when the update itself goes wrong. A replay runs before the update."""
+        if self.is_armed and self._core.replays.saves_capsules and not round_.kept.weights:
             with self._copying(round_, "the weights"):
-                whole = self._core.replays.saves_capsules
-                round_.keep_weights(self._variables.copy_weights(None if whole else optimizer, but_for))
+                round_.keep_weights(self._variables.copy_weights())
+
+    def let_go_of_sound_micro_batches(self, round_: Round) -> None:
+        """As the next one begins. A replay will start from the state as it is now."""
+        if self.is_armed and not self._core.replays.saves_capsules:
+            with self._copying(round_, "the buffers"):
+                round_.let_go(self._variables.state_copier.copy())
 
     @contextlib.contextmanager
     def _copying(self, round_: Round, what: str) -> Iterator[None]:

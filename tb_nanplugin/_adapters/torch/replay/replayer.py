@@ -21,6 +21,8 @@ from tb_nanplugin._adapters.torch.tensors import is_packed, is_too_sparse, to_nu
 from tb_nanplugin._records.model import Replay, Role, Spell
 from tb_nanplugin._watch.protocol import Array, CannotReplayError, Inquiry, Rerun, SavedVariable, StepContents
 
+_TAKES_FROM_STREAM = "`forward` takes from an iterator or a queue, which cannot be put back"
+
 
 class StepReplayer:
     """The replayer of one step. Make it before the step's readings are accepted, which tells what is newly bad."""
@@ -42,7 +44,7 @@ class StepReplayer:
         calls, values = self._recipe(index, objective)
         streams = [call.attributes for call in calls if call.attributes and call.attributes.streams]
         if streams and (not self._keeper.is_last_step(self._rounds) or any(each.takes_from_queue for each in streams)):
-            raise CannotReplayError("`forward` takes from an iterator or a queue, which cannot be put back")
+            raise CannotReplayError(_TAKES_FROM_STREAM)
         spoiled_state = {where.name for where in self._spoiled if where.role == "state"}
 
         def play(keeps_graph: bool) -> tuple[BirthSearch, Replay | None]:
@@ -80,6 +82,15 @@ class StepReplayer:
     def _refusal(self) -> str | None:
         return self._keeper.refusal
 
+    def playback(self, objective: Objective | None) -> Playback:
+        """Of the last round: what leads to this loss, and the passes whose inner modules were not read."""
+        round_ = self._rounds[-1]
+        unread = [call for part in round_.micro_batches if not part.is_let_go for call in part.glimpses]
+        calls, values = self._recipe(len(self._rounds) - 1, objective, unread)
+        if any(call.attributes and call.attributes.streams for call in calls):
+            raise CannotReplayError(_TAKES_FROM_STREAM)
+        return Playback(self._inventory, calls, values, self._keeper.accelerators)
+
     def _harmed_part(self, inquiry: Inquiry) -> tuple[int, Objective | None]:
         return self._first_bad([role for role in ("loss", "gradient") if inquiry.traces(role)])
 
@@ -96,10 +107,12 @@ class StepReplayer:
         spoiling = (i for i, each in enumerate(self._rounds) for r in each.ledger.bad() if r.place in self._spoiled)
         return next(spoiling, 0), None
 
-    def _recipe(self, index: int, objective: Objective | None) -> tuple[list[TapedCall], dict[int, torch.Tensor]]:
+    def _recipe(
+        self, index: int, objective: Objective | None, also: Sequence[TapedCall] = ()
+    ) -> tuple[list[TapedCall], dict[int, torch.Tensor]]:
         if reason := self._refusal or self._rounds[index].tape.flaw:
             raise CannotReplayError(reason)
-        calls, values = _needed_calls(self._rounds[index], objective), self._values(index)
+        calls, values = _needed_calls(self._rounds[index], objective, also), self._values(index)
         changed = {weight for each in self._rounds[index:] if each.fate is Fate.APPLIED for weight in each.updated}
         is_undone = any(each.protection.left is not None for each in self._rounds)
         for name, weight in self._inventory.weights():
@@ -107,6 +120,8 @@ class StepReplayer:
             has_changed = (id(weight) in changed and weight.requires_grad) or is_spoiled
             if has_changed and id(weight) not in values and id(weight) not in self._variables.written:
                 raise CannotReplayError(f"{name} has changed during the step, and no copy was kept from before it")
+        if not all(source.is_held for source in _given(calls)):
+            raise CannotReplayError("it goes on from an earlier micro-batch, whose inputs were not held")
         if any(internals.version(source.tensor) != source.version for source in _given(calls)):
             raise CannotReplayError("an input that could not be copied has been overwritten since")
         return calls, values
@@ -115,7 +130,7 @@ class StepReplayer:
         """By id, the variables that have changed since a round began."""
         values: dict[int, torch.Tensor] = {}
         for round_ in reversed(self._rounds[index:]):
-            state = round_.kept.state or {}
+            state = round_.kept.recent_state or round_.kept.state or {}
             values |= round_.kept.weights
             values |= {id(tensor): state[name] for name, tensor in self._inventory.state() if name in state}
         return values
@@ -128,7 +143,7 @@ class StepReplayer:
             return "part of it ran where it cannot be seen, as in a compiled or custom function outside the model"
         if any(call.has_objects for call in calls):
             return "the model was given an object, whose state may not be the same"
-        passes = [call for part in round_.micro_batches for call in part.calls]
+        passes = _held_passes(round_)
         if passes and passes[0] not in calls and self._inventory.state():
             return "earlier passes of the step may have changed the buffers"
         if self._variables.written:
@@ -136,7 +151,7 @@ class StepReplayer:
         return None
 
 
-def _needed_calls(round_: Round, objective: Objective | None) -> list[TapedCall]:
+def _needed_calls(round_: Round, objective: Objective | None, also: Sequence[TapedCall]) -> list[TapedCall]:
     """Only what leads to the harm: a metric object that the loop also called must not count the batch twice."""
     taped = round_.tape.calls
     sources = [source for source, _ in objective.losses] if objective else []
@@ -144,13 +159,18 @@ def _needed_calls(round_: Round, objective: Objective | None) -> list[TapedCall]
     sources += [round_.crash.culprit] if round_.crash and round_.crash.culprit else []
     needed = set(ancestors(source.call for source in sources if isinstance(source, Result)))
     if not any(call.is_pass for call in needed):
-        needed.update(ancestors(call for part in round_.micro_batches for call in part.calls))
+        needed.update(ancestors(_held_passes(round_)))
+    needed.update(ancestors(also))
     last = max((index for index, call in enumerate(taped) if call in needed), default=-1)
     for call in taped[:last]:  # A write through a view changes a result without being among its ancestors.
         target = call.sources[0] if call.in_place else None
         if isinstance(target, Result) and not needed.isdisjoint(ancestors([target.call])):
             needed.update(ancestors([call]))
     return [call for call in taped if call in needed]
+
+
+def _held_passes(round_: Round) -> list[TapedCall]:
+    return [call for part in round_.micro_batches if not part.is_let_go for call in part.calls]
 
 
 def _given(calls: list[TapedCall]) -> list[Given]:

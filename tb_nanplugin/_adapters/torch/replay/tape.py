@@ -29,6 +29,7 @@ CallKind = Literal[
 
 _COPIED_BYTES = 16 << 20
 """A larger input is held as it is, and a replay is refused if it has been written to since."""
+_NOTHING = torch.empty(0, device="cpu")
 _CALLERS = 4
 """Frames outside PyTorch that are kept for a call: enough to leave a helper library, too few to leave a trainer."""
 _TORCH_DIRECTORY = os.path.dirname(torch.__file__) + os.sep
@@ -46,6 +47,7 @@ class Given:
         self.requires_grad = original.requires_grad
         self.hides_graph = original.grad_fn is not None
         """It has a history that the tape did not see."""
+        self.is_held = True
         self.name: str | None = None
         """Of a model's input. Any other is a target."""
 
@@ -165,6 +167,15 @@ class Tape:
         given = Given(tensor, copied=self.copies and size <= _COPIED_BYTES)
         self._given[key] = (weakref.ref(tensor), given)
         return given
+
+    def let_go(self, calls: Iterable[TapedCall]) -> None:
+        """Frees what these calls, and those that led to them, were given. They cannot be made again."""
+        for call in ancestors(calls):
+            for source in call.sources:
+                if isinstance(source, Given) and source.is_held:
+                    self._held_bytes -= stored_bytes(source.tensor)
+                    source.tensor, source.is_held = _NOTHING, False
+        self._given = {key: known for key, known in self._given.items() if known[1].is_held}
 
     def spoil(self, flaw: str) -> None:
         self.flaw = self.flaw or flaw

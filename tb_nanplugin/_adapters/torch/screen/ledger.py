@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from tb_nanplugin._adapters.torch.screen.counting import measure_tensor
-from tb_nanplugin._adapters.torch.screen.reduction import Place, Screening
+from tb_nanplugin._adapters.torch.screen.reduction import Place, Screening, Sweep
 from tb_nanplugin._adapters.torch.tensors import device_name, dtype_name
 from tb_nanplugin._records.model import VARIABLE_ROLES, BatchPart, Measurement, Tensor
 from tb_nanplugin._records.step import Layout, Step
@@ -40,7 +40,13 @@ class Ledger:
         self.stretches.append([])
 
     def bad(self) -> list[Screening]:
-        return [reading for stretch in self.stretches for reading in stretch if reading.kinds]
+        """A sweep that has found something gives way to the readings of its tensors."""
+        bad = [reading for stretch in self.stretches for reading in stretch if reading.kinds]
+        if not any(isinstance(reading, Sweep) for reading in bad):
+            return bad
+        for stretch in self.stretches:
+            stretch[:] = [each for r in stretch for each in (r.opened if isinstance(r, Sweep) and r.kinds else [r])]
+        return self.bad()
 
     def to_step(
         self,
@@ -56,8 +62,11 @@ class Ledger:
         stretches = _harm_first(self.stretches) if is_bad else [(stretch, False) for stretch in self.stretches]
         plan = _plan(tuple((tuple([(r.place, r.dtype, r.device) for r in each]), apart) for each, apart in stretches))
         readings = [reading for stretch, _ in stretches for reading in stretch]
-        magnitudes = each = np.array([reading.magnitude for reading in readings], np.float64)
-        if len(readings) > len(plan.places):
+        values: list[float] = []
+        for reading in readings:
+            values += reading.magnitudes if isinstance(reading, Sweep) else (reading.magnitude,)
+        magnitudes = each = np.array(values, np.float64)
+        if len(values) > len(plan.places):
             magnitudes = np.full(len(plan.places), np.nan)
             np.fmax.at(magnitudes, plan.positions, each)
         step = Step(number, plan.layout, magnitudes, is_constant=lambda at: is_constant(plan.places[at]), **fields)
@@ -65,7 +74,8 @@ class Ledger:
             return step
         step.kinds = np.zeros(len(magnitudes), np.uint8)
         first_bad: dict[int, Screening] = {}
-        for position, reading in zip(plan.positions.tolist(), readings, strict=True):
+        spread = [each for reading in readings for each in [reading] * (len(reading.place.members) or 1)]
+        for position, reading in zip(plan.positions.tolist(), spread, strict=True):
             if reading.kinds:
                 step.kinds[position] |= reading.kinds
                 first_bad.setdefault(position, reading)
@@ -124,7 +134,8 @@ def _plan(stretches: tuple[_Stretch, ...]) -> _Plan:
     starts: dict[_Stretch, int] = {}
     keys: list[_Key] = []
     indices: list[int] = []
-    for stretch in stretches:
+    for read, apart in stretches:
+        stretch = (tuple(member for key in read for member in key[0].members or [key]), apart)
         if stretch not in starts:
             starts[stretch] = len(keys)
             keys += stretch[0]

@@ -6,6 +6,7 @@ The two extremes show NaN, +Inf and -Inf for certain and cannot overflow, so the
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -16,6 +17,7 @@ import torch
 
 from tb_nanplugin._adapters.torch import internals
 from tb_nanplugin._adapters.torch.screen.counting import measure_tensor
+from tb_nanplugin._adapters.torch.screen.sweep import Sweeper
 from tb_nanplugin._adapters.torch.tensors import (
     REDUCIBLE,
     is_inexact,
@@ -37,6 +39,7 @@ _KEPT_BYTES = 16 << 20
 _MAX_COUNTS = 4
 """Large tensors that are counted between two transfers. The first to go bad is the one that matters."""
 _BLOCK_ROWS = 256
+_MAX_COMPANIES = 64
 _INTEGERS: dict[int, Literal["h", "i", "q"]] = {2: "h", 4: "i", 8: "q"}
 
 
@@ -49,6 +52,8 @@ class Place:
     phase: Phase | None
     layer_type: str | None = None
     expected: int = 0
+    members: tuple[tuple[Place, torch.dtype, torch.device], ...] = ()
+    """Of the place of a `Sweep`, which stands for many."""
 
 
 class Screening:
@@ -73,12 +78,52 @@ class Screening:
             self.kinds = POSINF * (high == math.inf) | NEGINF * (low == -math.inf) or NAN
 
 
+class Sweep(Screening):
+    """A sweep is one reading of many tensors of one role. Its `magnitude` and `kinds` are those of them all."""
+
+    __slots__ = ("magnitudes", "opened", "order", "tensors")
+
+    def __init__(self, place: Place, dtype: torch.dtype, tensors: list[torch.Tensor], order: list[int]) -> None:
+        super().__init__(place, dtype, place.members[0][2])
+        self.tensors, self.order = tensors, order
+        self.magnitudes: list[float] = []
+        self.opened: list[Screening] = []
+        """If any of them is bad, a reading of each."""
+
+    def take(self, peaks: list[float]) -> None:
+        self.magnitudes = list(map(peaks.__getitem__, self.order))
+        if math.isfinite(sum(peaks)) or all(map(math.isfinite, peaks)):
+            self.magnitude = max(peaks)
+        else:
+            for member, tensor, peak in zip(self.place.members, self.tensors, self.magnitudes, strict=True):
+                self.opened.append(reading := Screening(*member))
+                reading.tensor = tensor
+                reading.complete((-peak, peak))
+                self.kinds |= reading.kinds
+        self.tensors = []
+
+
+class _Company(NamedTuple):
+    """A company is a list of places whose tensors are swept together."""
+
+    sweeper: Sweeper
+    place: Place
+    narrowest: torch.dtype
+
+
 class Clamp(NamedTuple):
     """A clamp stands for a module that only clips its input, or gives it another shape."""
 
     low: float
     high: float
     shape: Sequence[int]
+
+
+def _company_of(places: Sequence[Place], tensors: Sequence[torch.Tensor]) -> _Company:
+    sweeper = Sweeper(tensors, in_host_memory)
+    members = tuple((places[i], tensors[i].dtype, tensors[i].device) for i in sweeper.indices)
+    narrowest = torch.float16 if any(dtype is torch.float16 for _, dtype, _ in members) else torch.float32
+    return _Company(sweeper, Place("", places[0].role, places[0].phase, members=members), narrowest)
 
 
 class _Rows:
@@ -138,6 +183,8 @@ class Screen:
     def __init__(self) -> None:
         self._sheets: dict[tuple[torch.dtype, torch.device], _Rows] = {}
         self._batches: list[tuple[list[Screening], torch.Tensor]] = []
+        self._sweeps: list[tuple[Sweep, list[torch.Tensor]]] = []
+        self._companies: dict[tuple[Place, ...], _Company] = {}
         self._repeats: list[tuple[Screening, Screening, Clamp | None]] = []
         self._bad_before: set[Place] = set()
         self._counted: set[Place] = set()
@@ -199,6 +246,22 @@ class Screen:
             self._batches.append((group, torch.stack([-peaks, peaks], 1)))
         return [reading for reading in readings if reading]
 
+    def sweep(self, places: tuple[Place, ...], tensors: Sequence[torch.Tensor]) -> list[Screening]:
+        """Like `read_variables`, but for a ledger only: where it can, it gives one `Sweep` for them all."""
+        if not places:
+            return []
+        company = self._companies.get(places)
+        if company is None or not company.sweeper.serves(tensors):
+            if len(self._companies) >= _MAX_COMPANIES:
+                self._companies.clear()
+            company = self._companies[places] = _company_of(places, tensors)
+        sweeper = company.sweeper
+        if not (sweeper.is_able and sweeper.indices and self._bad_before.isdisjoint(places)):
+            return self.read_variables(zip(places, tensors, strict=True))
+        sweep = Sweep(company.place, company.narrowest, list(map(tensors.__getitem__, sweeper.indices)), sweeper.order)
+        self._sweeps.append((sweep, sweeper.peaks(tensors)))
+        return [sweep]
+
     def repeat(self, place: Place, reading: Screening, clamp: Clamp | None = None) -> Screening:
         """For the same tensor at another place, or a clamp of it, whose extremes follow from the tensor's."""
         self._repeats.append((Screening(place, reading.dtype, reading.device), reading, clamp))
@@ -214,13 +277,16 @@ class Screen:
     def fetch(self) -> None:
         """Completes all readings, with one transfer for each device."""
         batched = [reading for readings, _ in self._batches for reading in readings]
+        sweeps = [sweep for sweep, _ in self._sweeps]
         self._transfer()
-        for reading in batched:
+        for reading in itertools.chain(batched, *(sweep.opened for sweep in sweeps)):
             if reading.kinds and reading.tensor is not None:
                 reading.tensor = reading.tensor.detach()
                 if reading.kinds != NAN:  # A largest magnitude has no sign.
                     self._sheet_for(reading.tensor).add(reducible(reading.tensor), reading)
         self._transfer()
+        for sweep in sweeps:
+            self._bad_before.update(reading.place for reading in sweep.opened if reading.kinds)
         for repeat, original, clamp in self._repeats:
             extremes, repeat.tensor = original.extremes, original.tensor
             repeat.measurement = None if clamp else original.measurement
@@ -260,12 +326,25 @@ class Screen:
             if sheet.readings:
                 parts.append((sheet.readings, sheet.rows()))
                 sheet.readings = []
-        for device in {rows.device for _, rows in parts}:
-            here = [part for part in parts if part[1].device == device]
-            rows = torch.cat([rows for _, rows in here]) if len(here) > 1 else here[0][1]
-            readings = [reading for readings, _ in here for reading in readings]
-            for reading, extremes in zip(readings, rows.tolist(), strict=True):
-                reading.complete(extremes)
-            if self._bad_before:
-                self._bad_before -= {reading.place for reading in readings}
-            self._bad_before |= {reading.place for reading in readings if reading.kinds}
+        sweeps, self._sweeps = self._sweeps, []
+        values = iter(_to_host([*(rows for _, rows in parts), *(each for _, peaks in sweeps for each in peaks)]))
+        readings = [reading for readings, _ in parts for reading in readings]
+        for reading in readings:
+            reading.complete((next(values), next(values)))
+        for sweep, _ in sweeps:
+            sweep.take(list(itertools.islice(values, len(sweep.order))))
+        if self._bad_before:
+            self._bad_before -= {reading.place for reading in readings}
+        self._bad_before |= {reading.place for reading in readings if reading.kinds}
+
+
+def _to_host(pieces: list[torch.Tensor]) -> list[float]:
+    """All their elements in order, with one transfer for each device."""
+    by_device: dict[torch.device, list[torch.Tensor]] = defaultdict(list)
+    for piece in pieces:
+        by_device[piece.device].append(piece.reshape(-1))
+    fetched = {device: torch.cat(flats).tolist() for device, flats in by_device.items()}
+    if len(fetched) == 1:
+        return fetched.popitem()[1]
+    streams = {device: iter(values) for device, values in fetched.items()}
+    return [value for piece in pieces for value in itertools.islice(streams[piece.device], piece.numel())]

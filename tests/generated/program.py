@@ -65,6 +65,7 @@ class Program:
     optimizer: str = "adam"
     on_nan: str = "continue"
     replay: bool = True
+    every: int = 1
     faults: tuple[Fault, ...] = ()
     injection: Injection | None = None
     steps: int = STEPS
@@ -73,7 +74,9 @@ class Program:
     def __str__(self) -> str:
         driver = f"{self.driver} ({self.mode})"
         loop = self.loop + f" for {self.restart_steps}" * bool(self.restart_steps)
-        options = f"on_nan={self.on_nan}" + ", replay=False" * (not self.replay)
+        options = (
+            f"on_nan={self.on_nan}" + ", replay=False" * (not self.replay) + f", every={self.every}" * (self.every > 1)
+        )
         faults = "; ".join(map(str, filter(None, [*(self.faults or ["no fault"]), self.injection])))
         return f"{driver} #{self.seed}: {self.model}, {self.optimizer}, {loop}, {options}; {faults}"
 
@@ -122,7 +125,8 @@ def draw(framework: str, seed: int) -> Program:
         restart_steps=rng.choice([1, STEPS]) if loop == "restart" else 0,
     )
     program = replace(program, faults=_draw_faults(rng, program))
-    return replace(program, injection=_draw_injection(rng, program))
+    program = replace(program, injection=_draw_injection(rng, program))
+    return replace(program, every=rng.choice([1, 3, 1000, 1000]) if program.driver == "torch" else 1)
 
 
 def _draw_faults(rng: random.Random, program: Program) -> tuple[Fault, ...]:

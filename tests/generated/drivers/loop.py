@@ -65,7 +65,8 @@ class PlainDriver:
     def run_watched(self, program: Program, logdir: str) -> Ending:
         trainer, steps, error = self.trainer(program, None), 0, None
         try:
-            with trainer.watch(logdir, on_nan=program.on_nan, replay="auto" if program.replay else False):
+            replay = "auto" if program.replay else False
+            with trainer.watch(logdir, on_nan=program.on_nan, replay=replay, every=program.every):
                 for steps in range(1, program.steps + 1):
                     trainer.train(steps - 1, *make_batch(program, steps - 1))
                     if program.validates_after(steps):

@@ -122,7 +122,7 @@ class RoundChecker:
 
     def expect_unseen_update(self, rounds: Sequence[Round]) -> None:
         """With no optimizer to hook, the weights may change at any moment after the backward pass."""
-        round_.add_to_last_micro_batch(self._variables.read_state())  # It may turn out to be a step of its own.
+        rounds[-1].add_to_last_micro_batch(self._variables.read_state())  # It may turn out to be a step of its own.
         if self._keeper.is_armed or self._guards:
             self._look(rounds)
             self._replay_ahead(rounds)

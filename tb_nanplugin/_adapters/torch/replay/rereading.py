@@ -35,6 +35,7 @@ class Rereading:
         self.gradients: list[Screening] | None = None
         """None if no backward pass was run."""
         self._core, self._inventory, self._screen, self._parts = core, inventory, screen, parts
+        self._weights = inventory.weights()  # During the playback the modules hold stand-ins.
         self._call: TapedCall | None = None
 
     def read(self, playback: Playback, objective: Objective | None) -> None:
@@ -53,7 +54,7 @@ class Rereading:
                 self._read_backward(playback, objective.backward)
 
     def _read_backward(self, playback: Playback, backward: TapedCall) -> None:
-        names = {id(playback.value_of(weight)): name for name, weight in self._inventory.weights()}
+        names = {id(playback.value_of(weight)): name for name, weight in self._weights}
         gradients = self.gradients = []
 
         def receive(weight: torch.Tensor, gradient: torch.Tensor) -> None:

@@ -24,6 +24,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # GradScaler has no hooks, and a step that it skips shows only in these two ops.
 UNSCALE_OP = "_amp_foreach_non_finite_check_and_unscale_"
 UPDATE_SCALE_OP = "_amp_update_scale_"
+CAST_OP = "_to_copy"
 
 # The profiler's marks around `zero_grad` and `step` come by as ops.
 PROFILER_OPS = "_record_function"
@@ -258,7 +259,7 @@ def reduces_gradients(module: nn.Module) -> bool:
     """False after `set_requires_gradient_sync(False)` on a module of `fully_shard`, which has no getter."""
     if not hasattr(module, "_get_fsdp_state"):
         return True
-    state = module._get_fsdp_state()  # type: ignore[operator]
+    state = module._get_fsdp_state()
     groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
     return all(group.reduce_grads and group.all_reduce_grads for group in groups)
 

@@ -18,6 +18,7 @@ from tb_nanplugin._adapters.keras.on_torch.calls import StepCode, result_parts
 from tb_nanplugin._adapters.keras.on_torch.guard import VariableCopies
 from tb_nanplugin._adapters.keras.on_torch.interception import LossInterceptor, before_updates
 from tb_nanplugin._adapters.keras.on_torch.variables import StepVariables
+from tb_nanplugin._adapters.torch.internals import CAST_OP
 from tb_nanplugin._adapters.torch.observe.gradients import GradientHooks
 from tb_nanplugin._adapters.torch.replay import sandbox
 from tb_nanplugin._adapters.torch.replay.ambient import Ambient
@@ -153,7 +154,7 @@ class StepReplayer:
 
     def _owner(self, modules: Sequence[nn.Module], op: str) -> tuple[str, Phase] | None:
         # A layer casts its input before it runs as a module.
-        inner = internals.layers_being_called() if op == "_to_copy" else reversed(modules)
+        inner = internals.layers_being_called() if op == CAST_OP else reversed(modules)
         name = next(filter(None, map(self.stage.inventory.name_of, inner)), None)
         return None if name is None else (name, "forward")
 

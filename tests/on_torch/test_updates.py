@@ -239,6 +239,17 @@ def test_an_earlier_optimizer_s_update_is_undone_with_its_step(tmp_path, fault):
     assert_same((state_of(model, first), state_of(model, second)), before)
 
 
+@pytest.mark.parametrize("replay", [True, False])
+def test_a_value_born_in_one_update_is_not_laid_on_the_next_optimizer_s_pass(tmp_path, replay):
+    first, second = halves(model := Net())
+    with tb_nanplugin.watch(tmp_path, model, [first, second], replay=replay):
+        for index, (x, y) in enumerate(batches(4)):
+            first.param_groups[0]["lr"] = math.inf if index == 2 else 0.01
+            stepping(first)(model, x, y, index)
+            stepping(second)(model, x, y, index)
+    assert place(run_in(tmp_path).origin) == (2, "update", "first.weight", None)
+
+
 def test_a_tame_update_of_adam_is_not_copied(tmp_path, monkeypatch):
     copied, clone = [], torch.Tensor.clone
     monkeypatch.setattr(torch.Tensor, "clone", lambda tensor: copied.append(tensor.shape) or clone(tensor))

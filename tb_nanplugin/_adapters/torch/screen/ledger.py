@@ -14,6 +14,7 @@ import torch
 from tb_nanplugin._adapters.torch.screen.counting import measure_tensor
 from tb_nanplugin._adapters.torch.screen.reduction import Place, Screening, Sweep
 from tb_nanplugin._adapters.torch.tensors import device_name, dtype_name
+from tb_nanplugin._records.kinds import NEGINF
 from tb_nanplugin._records.model import VARIABLE_ROLES, BatchPart, Measurement, Tensor
 from tb_nanplugin._records.step import Layout, Step
 
@@ -59,7 +60,9 @@ class Ledger:
     ) -> Step:
         """After the readings have been fetched. `left` are the variables as they were read again after an undo."""
         is_bad = bool(self.bad())
-        stretches = _harm_first(self.stretches) if is_bad else [(stretch, False) for stretch in self.stretches]
+        stretches = (
+            _harm_first(self.stretches, is_constant) if is_bad else [(stretch, False) for stretch in self.stretches]
+        )
         plan = _plan(tuple((tuple([(r.place, r.dtype, r.device) for r in each]), apart) for each, apart in stretches))
         readings = [reading for stretch, _ in stretches for reading in stretch]
         values: list[float] = []
@@ -88,7 +91,9 @@ class Ledger:
         return step
 
 
-def _harm_first(stretches: list[list[Screening]]) -> list[tuple[list[Screening], bool]]:
+def _harm_first(
+    stretches: list[list[Screening]], is_constant: Callable[[Place], bool]
+) -> list[tuple[list[Screening], bool]]:
     """Alike micro-batches share their positions, so a bad value in one could pass for the cause of harm in another.
 
     The first whose loss or gradients are bad therefore leads the others, and one that is bad elsewhere stands apart.
@@ -98,6 +103,11 @@ def _harm_first(stretches: list[list[Screening]]) -> list[tuple[list[Screening],
     harmed = next((i for i, s in enumerate(stretches) if any(r.kinds and r.place.role in ends for r in s)), None)
     if harmed is None:
         return [(stretch, False) for stretch in stretches]
+    earlier = (r for stretch in stretches[:harmed] for r in stretch if r.place.role in VARIABLE_ROLES)
+    if spoiled := {r.place for r in earlier if r.kinds & ~NEGINF and not is_constant(r.place)}:
+        # An earlier update of the step has done the harm, so its variables must come before the pass that shows it.
+        later = ([reading for reading in stretch if reading.place not in spoiled] for stretch in stretches[harmed:])
+        return [*((stretch, False) for stretch in stretches[:harmed]), *((stretch, True) for stretch in later)]
     leader, alike = stretches[harmed], [index for index, each in enumerate(places) if each == places[harmed]]
     order = list(range(len(stretches)))
     order.insert(alike[0], order.pop(harmed))

@@ -150,6 +150,7 @@ def test_a_custom_function_s_backward(tmp_path):
 
     inside = watched(tmp_path / "in", nn.Sequential(Formula(Steep.apply)), batches(), loss_of=lambda out, _: out.sum())
     assert place(inside.origin) == (0, "backward", "0", "SteepBackward")
+    assert inside.origin.source.code == "return gradient / 0"
     outside = watched(tmp_path / "out", Net(), batches(), loss_of=lambda out, _: Steep.apply(out).sum())
     assert (outside.origin.phase, outside.origin.replay) == ("backward", "unavailable")
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import functools
+import itertools
 import sys
 import threading
 import weakref
@@ -237,6 +238,10 @@ class OpTracer(internals.TorchDispatchMode):
         index = bisect.bisect_right(self._node_numbers, internals.node_number(node)) - 1
         forward = self._node_sites[index] if index >= 0 else self.outer
         derivative = node.name().rpartition("::")[2]
+        if isinstance(node, torch.autograd.function.BackwardCFunction):  # Its `backward` is the user's own code.
+            stack = stack_between(sys._getframe(), self.base)
+            own = itertools.takewhile(lambda frame: frame.file != torch.autograd.function.__file__, stack)
+            return Site(forward.name, "backward", derivative, [*own, *forward.frames], kind=_kind(name, op))
         return Site(forward.name, "backward", derivative, forward.frames, forward.op, _kind(name, op), forward.kind)
 
     def _inputs(self, args: Sequence[Any], site: Site, written: list[torch.Tensor]) -> list[Value]:

@@ -341,6 +341,8 @@ class Replay:
     """Of the spell's own tensor, where the spell has none."""
     part: BatchPart | None = None
     """Of the op's result, where that is not the spell's."""
+    spared: int = 0
+    """The kinds in `measurement` that did not reach the harm."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tb_nanplugin._diagnosis.live.masks import standing
+from tb_nanplugin._records import kinds
 from tb_nanplugin._records.kinds import NEGINF
 from tb_nanplugin._watch.replay.lineage import Lineage, Site, Value
 from tb_nanplugin._watch.replay.source import Frame
@@ -65,6 +66,12 @@ def test_an_earlier_value_that_was_absorbed_is_passed_over(tape):
 def test_bad_data_is_blamed_and_not_the_first_op_that_saw_it(tape):
     replay = tape.blame(tape("dense", np.square, tape.given("x", [1, NAN])))
     assert (replay.name, replay.phase, replay.op) == ("x", "input", None)
+
+
+def test_of_a_target_only_the_kind_that_reached_the_harm_is_blamed(tape):
+    labelled = tape("loss", lambda y: y[~np.isnan(y)], tape.given("y", [NAN, 1, INF], "target"), kind="other")
+    replay = tape.blame(tape("loss", np.square, labelled))
+    assert (replay.name, replay.spared, replay.measurement.counts.total) == ("y", kinds.NAN, 2)
 
 
 def test_a_mask_is_not_blamed_but_the_op_that_turns_a_masked_row_into_nan(tape):

@@ -153,6 +153,11 @@ def miss_a_step(training):
     return training
 
 
+def test_a_missed_step_is_not_called_healthy(tmp_path):
+    run = miss_a_step(Training(tmp_path).train(2).train(1, passing("x"))).train(2).finish()
+    assert "; healthy again by step 4" in run.verdict
+
+
 def test_a_missed_step_makes_the_run_unknown(tmp_path):
     run = miss_a_step(Training(tmp_path).train(4)).train(3).finish()
     assert (run.status, run.attempts[0].missed, main(["report", str(tmp_path)])) == ("unknown", [[4, 4]], 2)

@@ -14,7 +14,7 @@ from tb_nanplugin._diagnosis.live.harm import SCALER_SKIP_LIMIT
 from tb_nanplugin._diagnosis.results import Origin, to_json
 from tb_nanplugin._diagnosis.verdict.episodes import Outbreak
 from tb_nanplugin._diagnosis.verdict.origin import blamed_measurement, notes_of
-from tb_nanplugin._diagnosis.verdict.rows import blamed_cells, find_samples, sample_facts
+from tb_nanplugin._diagnosis.verdict.rows import blamed_cells, find_samples, sample_facts, spared_kinds
 from tb_nanplugin._diagnosis.wording import KIND_LABELS, counted, listing, tensor_label
 from tb_nanplugin._records.kinds import kind_names
 from tb_nanplugin._records.model import Scalar, Trend
@@ -70,7 +70,7 @@ def _the_values(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
         return
     yield f"{kinds} among the {size:,} values of {tensor}, the first at {origin.first_index}"
     measurement = blamed_measurement(outbreak.first)
-    if (cells := blamed_cells(measurement)) is None or origin.counts.total == 1:
+    if (cells := blamed_cells(measurement, spared_kinds(outbreak.first))) is None or origin.counts.total == 1:
         return
     named_axes = len(find_samples(outbreak.first).part.leading_axes) + bool(origin.rows)
     for axis, (length, hits) in enumerate(zip(origin.shape, np.nonzero(cells), strict=False)):

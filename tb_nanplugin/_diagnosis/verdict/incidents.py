@@ -23,11 +23,7 @@ def describe_incident(
     if outbreak.reached == ["metric"]:
         verdict += "; only a metric is broken"
     if not outbreak.lasting:
-        last = f"step {outbreak.last_step:,}"
-        is_untested = any(episode.course.untested for episode in outbreak.episodes)
-        verdict += (
-            f"; {last} was dropped, and no step has run since" if is_untested else f"; healthy again after {last}"
-        )
+        verdict += f"; {_recovery(outbreak)}"
     return Incident(
         origin=origin,
         last_step=outbreak.last_step,
@@ -39,3 +35,13 @@ def describe_incident(
         facts=incident_facts(outbreak, origin, setting),
         advice=advise(outbreak, origin, setting),
     )
+
+
+def _recovery(outbreak: Outbreak) -> str:
+    last = outbreak.last_step
+    if any(episode.course.untested for episode in outbreak.episodes):
+        return f"step {last:,} was dropped, and no step has run since"
+    progresses = (episode.stream.progress for episode in outbreak.episodes)
+    if unread := [end for each in progresses if each for first, end in each.missed if first <= last + 1 <= end]:
+        return f"healthy again by step {max(unread) + 1:,}"
+    return f"healthy again after step {last:,}"

@@ -8,7 +8,7 @@ import numpy as np
 
 from tb_nanplugin._diagnosis.results import Origin, to_json
 from tb_nanplugin._diagnosis.verdict.episodes import Episode, Outbreak
-from tb_nanplugin._diagnosis.verdict.rows import find_samples
+from tb_nanplugin._diagnosis.verdict.rows import find_samples, spared_kinds
 from tb_nanplugin._records.codec import DamagedRecordError
 from tb_nanplugin._records.kinds import kind_names
 from tb_nanplugin._records.masks import mask_cells
@@ -20,8 +20,8 @@ def describe_origin(outbreak: Outbreak, attempt: int) -> Origin:
     spell, tensor, start = episode.spell, episode.spell.tensor, episode.stream.start
     replay = episode.replay or Replay("unavailable")
     measurement = blamed_measurement(episode)
-    kinds = replay.measurement.counts.kinds if replay.measurement else spell.kinds
-    first_index = _first_index(measurement, 0 if replay.measurement else tensor.expected)
+    kinds = replay.measurement.counts.kinds & ~replay.spared if replay.measurement else spell.kinds
+    first_index = _first_index(measurement, spared_kinds(episode))
     notes, samples = notes_of(episode), find_samples(episode)
     devices = [episode.stream.device_label(device) for device in replay.devices] or outbreak.devices
     return Origin(
@@ -75,9 +75,9 @@ def notes_of(episode: Episode) -> Notes | None:
     return notes if notes and notes.micro_batch == (spell.part and spell.part.micro_batch) else None
 
 
-def _first_index(measurement: Measurement | None, expected: int) -> tuple[int, ...] | None:
-    """Passes over the kinds that are expected, where the mask is exact."""
-    if measurement and expected and (mask := measurement.mask) and set(mask.pool) == {1}:
+def _first_index(measurement: Measurement | None, spared: int) -> tuple[int, ...] | None:
+    """Passes over the kinds that are spared, where the mask is exact."""
+    if measurement and spared and (mask := measurement.mask) and set(mask.pool) == {1}:
         with contextlib.suppress(DamagedRecordError, IndexError):
-            return tuple(np.argwhere(mask_cells(mask) & np.uint8(~expected & 0xFF))[0].tolist())
+            return tuple(np.argwhere(mask_cells(mask) & np.uint8(~spared & 0xFF))[0].tolist())
     return measurement.first_index if measurement else None

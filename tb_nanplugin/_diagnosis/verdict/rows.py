@@ -11,7 +11,7 @@ from tb_nanplugin._diagnosis.results import Origin
 from tb_nanplugin._diagnosis.verdict.episodes import Episode
 from tb_nanplugin._diagnosis.wording import listing
 from tb_nanplugin._records.codec import DamagedRecordError
-from tb_nanplugin._records.kinds import ANY, NAN, POSINF
+from tb_nanplugin._records.kinds import ANY, NAN, NEGINF
 from tb_nanplugin._records.masks import mask_cells
 from tb_nanplugin._records.model import BatchPart, Measurement, Notes
 
@@ -43,12 +43,12 @@ class Samples:
 def find_samples(episode: Episode) -> Samples:
     spell, replay = episode.spell, episode.replay
     part = spell.part or BatchPart(spell.batch_size)
-    watched = Samples(part, turn=part.turn)
+    watched, spared = Samples(part, turn=part.turn), spared_kinds(episode)
     if spell.tensor.role in _BATCHED_ROLES or part.leading_axes:
-        watched = _locate(spell.measurement or (replay.watched_measurement if replay else None), part)
+        watched = _locate(spell.measurement or (replay.watched_measurement if replay else None), part, spared)
     if replay is None or replay.measurement is None:
         return watched
-    found = _locate(replay.measurement, replay.part or part)
+    found = _locate(replay.measurement, replay.part or part, spared)
     if found.rows is None or replay.phase == "update":
         is_same_place = replay.part is None or (found.member, found.turn, found.part.first_row) == (
             watched.member,
@@ -63,20 +63,27 @@ def find_samples(episode: Episode) -> Samples:
     return found
 
 
-def blamed_cells(measurement: Measurement | None) -> np.ndarray | None:
+def spared_kinds(episode: Episode) -> int:
+    """Those that the blamed tensor holds without doing the harm, such as the NaN of labels that are left out."""
+    spell, replay = episode.spell, episode.replay
+    return replay.spared if replay and replay.measurement else spell.tensor.expected | (NAN & ~spell.kinds)
+
+
+def blamed_cells(measurement: Measurement | None, spared: int) -> np.ndarray | None:
     """Which cells of its mask are at fault."""
     if measurement is None or measurement.mask is None:
         return None
+    kinds = measurement.counts.kinds & ~spared or ANY
     try:
         # Beside a NaN, -Inf is most often a mask that lies in every row.
-        return np.atleast_1d(mask_cells(measurement.mask) & (NAN | POSINF if measurement.counts.nan else ANY)) != 0
+        return np.atleast_1d(mask_cells(measurement.mask) & (kinds & ~NEGINF if kinds & NAN else kinds)) != 0
     except DamagedRecordError:
         return None
 
 
-def _locate(measurement: Measurement | None, part: BatchPart) -> Samples:
+def _locate(measurement: Measurement | None, part: BatchPart, spared: int) -> Samples:
     """The first member and turn that are bad, and the bad rows within them."""
-    cells, member, turn = blamed_cells(measurement), None, part.turn
+    cells, member, turn = blamed_cells(measurement, spared), None, part.turn
     if cells is None or measurement is None or measurement.mask is None or not cells.any():
         return Samples(part, turn=turn)
     axes = part.leading_axes if "row" in part.leading_axes else (*part.leading_axes, "row")
@@ -129,6 +136,8 @@ def sample_facts(samples: Samples, origin: Origin, notes: Notes | None) -> Itera
         yield f"at fault: {where}"
     elif within or origin.batch is not None:
         yield f"in {place}"
+    if origin.step_range[0] < origin.step:  # The harm may have come with an earlier batch.
+        samples = Samples(part)
     if notes and notes.values:
         yield "noted: " + ", ".join(f"{key}={_note(samples, notes, key)}" for key in notes.values)
 

@@ -91,6 +91,8 @@ class _Birth:
     standing: Standing = "mask"
     """Of a deliberate value that the step was given."""
     hidden_by_select: bool = False
+    spared: int = 0
+    """The kinds in its measurement that belong to another birth."""
 
 
 class Lineage:
@@ -110,7 +112,7 @@ class Lineage:
     def give(self, value: Value, name: str, role: Role, part: BatchPart | None = None) -> None:
         """An input or a variable of the step. A value that is never reported counts as a deliberate constant."""
         self.forget(value.key)
-        if birth := self._enter(value, Site(name, PHASE_OF_ROLE[role], part=part)):
+        for birth in self._enter(value, Site(name, PHASE_OF_ROLE[role], part=part)):
             birth.standing = self._standing(name, role, birth.measurement.counts.kinds)
             birth.deliberate = birth.standing != "suspect"
 
@@ -200,20 +202,23 @@ class Lineage:
             devices=birth.devices,
             hidden_by_select=site.op is not None and (selected_out or birth.hidden_by_select),
             part=site.part,
+            spared=birth.spared & birth.measurement.counts.kinds,
         )
 
-    def _enter(self, value: Value, site: Site) -> _Birth | None:
+    def _enter(self, value: Value, site: Site) -> list[_Birth]:
+        """Its infinities have a birth apart from its NaN, which may be missing labels that the loss leaves out."""
         if not value.bad:
-            return None
-        elements = as_elements(value.fetch())
+            return []
+        elements, first = as_elements(value.fetch()), len(self._births)
         taint = Taint(elements.shape)
         for kinds in _kinds_by_slab(elements):
-            taint.append(kinds, len(self._births))
+            taint.append(kinds, first + (kinds != NAN).astype(np.int32))
         if not taint.entries[1:]:
-            return None
+            return []
         self._add_birth(site, True, value, elements, ())
+        self._births.append(replace(self._births[-1], spared=NAN))
         self._remember(value.key, taint)
-        return self._births[-1]
+        return self._births[first:]
 
     def _trace(
         self, site: Site, inputs: Sequence[Value], sources: list[Taint], gates: Sequence[Value], result: Value

@@ -1,6 +1,7 @@
 """What watching costs in PyTorch, beside `detect_anomaly`: python benchmarks/pytorch.py [MODEL...]
 
 Each contender trains in a process of its own, since `watch` hooks into every module of its process. They take turns.
+`ppo` needs stable-baselines3, and its step is one rollout of CartPole with the training on it.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ import statistics
 import tempfile
 import warnings
 
-from paired import print_row, ratio, restart_with_steady_malloc, take_turns
+from paired import print_row, restart_with_steady_malloc, take_turns
 
 restart_with_steady_malloc()
 
@@ -25,8 +26,45 @@ from torch.nn import functional as F  # noqa: E402
 
 import tb_nanplugin  # noqa: E402
 
-STEPS_PER_TURN = {"mlp": 2, "cnn": 3, "transformer": 1, "tiny": 50, "resnet50": 3, "gpt2": 3, "llama": 2}
-CONTENDERS = ("plain", "twin", "watch", "watch, skip", "detect_anomaly")
+STEPS_PER_TURN = {
+    "mlp": 2,
+    "cnn": 3,
+    "transformer": 1,
+    "tiny": 50,
+    "launch_bound": 8,
+    "ppo": 1,
+    "resnet50": 3,
+    "gpt2": 3,
+    "llama": 2,
+}
+CONTENDERS = ("plain", "twin", "watch", "watch, skip", "watch, every=1", "detect_anomaly")
+OPTIONS = {"watch": {}, "watch, skip": {"on_nan": "skip"}, "watch, every=1": {"every": 1}}
+WARM_UP_STEPS = 24
+"""Past the dense reads at the start, which a real run pays once."""
+
+
+def supervised(name, options):
+    with torch.device(options.device):
+        model, x, y = getattr(pytorch_models, name)()
+    on_gpu = options.device != "cpu"
+    # So slow a rate that no gradient sinks into the denormals, which would change the time of a step.
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-6, fused=on_gpu or None)
+
+    def step():
+        optimizer.zero_grad()
+        with torch.autocast(options.device, torch.bfloat16) if on_gpu else contextlib.nullcontext():
+            loss = F.cross_entropy(model(x), y)
+        (loss * torch.nan if options.dead else loss).backward()
+        optimizer.step()
+
+    return model, optimizer, step
+
+
+def reinforcement(options):
+    from stable_baselines3 import PPO
+
+    agent = PPO("MlpPolicy", "CartPole-v1", n_steps=512, seed=0, device=options.device)
+    return agent.policy, agent.policy.optimizer, lambda: agent.learn(512, reset_num_timesteps=False)
 
 
 def serve(name, contender, options, pipe):
@@ -36,25 +74,16 @@ def serve(name, contender, options, pipe):
     warnings.simplefilter("ignore")
     logging.getLogger("tb_nanplugin").setLevel(logging.ERROR)
     torch.manual_seed(0)
-    with torch.device(options.device):
-        model, x, y = getattr(pytorch_models, name)()
-    on_gpu = options.device != "cpu"
-    # So slow a rate that no gradient sinks into the denormals, which would change the time of a step.
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-6, fused=on_gpu or None)
+    model, optimizer, step = reinforcement(options) if name == "ppo" else supervised(name, options)
     with contextlib.ExitStack() as stack:
         if contender.startswith("watch"):
             logdir = stack.enter_context(tempfile.TemporaryDirectory())
-            on_nan = contender.partition(", ")[2] or "continue"
-            stack.enter_context(tb_nanplugin.watch(logdir, model, optimizer, on_nan=on_nan))
+            stack.enter_context(tb_nanplugin.watch(logdir, model, optimizer, **OPTIONS[contender]))
         elif contender == "detect_anomaly":
             stack.enter_context(torch.autograd.detect_anomaly())
         while pipe.recv():
             for _ in range(STEPS_PER_TURN[name]):
-                optimizer.zero_grad()
-                with torch.autocast(options.device, torch.bfloat16) if on_gpu else contextlib.nullcontext():
-                    loss = F.cross_entropy(model(x), y)
-                (loss * torch.nan if options.dead else loss).backward()
-                optimizer.step()
+                step()
             torch.get_device_module(options.device).synchronize()
             pipe.send(None)
 
@@ -74,12 +103,15 @@ def compare(name, contenders, options):
         workers[-1].start()
         theirs.close()
     turns = {contender: functools.partial(take_turn, pipe) for contender, pipe in pipes.items()}
-    seconds = take_turns(turns, options.rounds, warm_up=20 if options.dead else 3)
+    seconds = take_turns(
+        turns, options.rounds, warm_up=3 if name == "ppo" else max(3, WARM_UP_STEPS // STEPS_PER_TURN[name])
+    )
     for pipe, worker in zip(pipes.values(), workers, strict=True):
         pipe.send(False)
         worker.join()
     plain = seconds.pop("plain")
-    return 1000 * statistics.median(plain) / STEPS_PER_TURN[name], [ratio(times, plain) for times in seconds.values()]
+    # Of the sums, since a median would leave out the steps that are read in full.
+    return 1000 * statistics.mean(plain) / STEPS_PER_TURN[name], [sum(times) / sum(plain) for times in seconds.values()]
 
 
 def main():

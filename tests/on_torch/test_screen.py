@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from tb_nanplugin._adapters.torch import internals
 from tb_nanplugin._adapters.torch.names import place
 from tb_nanplugin._adapters.torch.observe import passes
 from tb_nanplugin._adapters.torch.screen import reduction
+from tb_nanplugin._adapters.torch.screen.sweep import Joiner
 from tb_nanplugin._records.kinds import NAN, NEGINF, POSINF
 from tests.on_torch import helpers
 
@@ -51,10 +51,10 @@ def test_the_output_of_a_clamp_is_inferred_from_its_input(tmp_path, monkeypatch,
     assert seen(inferred[0]) == truth(module(torch.tensor([row]).float()))
 
 
-@pytest.mark.parametrize("count", [1, 3])
-def test_tensors_that_are_cloned_together_share_nothing_with_the_originals(count):
+@pytest.mark.parametrize(("count", "expected"), [(1, [1.0]), (3, [2.0, 2, 1, 3, 3, 3, 3])])
+def test_tensors_that_are_cloned_together_share_nothing_with_the_originals(count, expected):
     tensors = [torch.full((2,) * rank, float(rank + 1)) for rank in range(count)]
-    copies, expected = internals.clone_together(tensors), torch.cat([tensor.flatten() for tensor in tensors])
+    copies, expected = Joiner(tensors, [0, 1, 2][:count]).join(tensors), torch.tensor(expected)
     for tensor in tensors:
         tensor.zero_()
     helpers.assert_same(copies, expected)

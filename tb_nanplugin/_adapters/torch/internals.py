@@ -109,12 +109,6 @@ def flatten_together(tensors: list[torch.Tensor]) -> torch.Tensor:
     return torch._utils._flatten_dense_tensors(tensors)
 
 
-def clone_together(tensors: list[torch.Tensor]) -> torch.Tensor:
-    with torch.no_grad():
-        flat = flatten_together(tensors)
-        return flat.clone() if len(tensors) == 1 else flat  # One alone is only viewed.
-
-
 def copy_together(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     """In a few launches, where the tensors allow it."""
     torch._foreach_copy_(targets, sources)

@@ -8,7 +8,7 @@ import operator
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, compress, repeat
 from typing import Any
 
@@ -23,8 +23,6 @@ from tb_nanplugin._records.model import Phase, Role
 
 Named = tuple[str, torch.Tensor]
 _Entry = tuple[str, dict[str, Any], str]
-"""A variable's name, the module's dict that holds it, and its key there."""
-_NAME, _HOLDER, _KEY = map(operator.itemgetter, range(3))
 
 
 @functools.lru_cache(maxsize=1 << 16)
@@ -42,6 +40,38 @@ MAX_OUTPUTS = 16
 """Of one call: a model may return every layer's cache."""
 
 
+class Listing:
+    """A listing has variables by columns, so that an ordinary step goes through them with `map` and no Python call."""
+
+    def __init__(self, names: Iterable[str], tensors: Iterable[torch.Tensor]) -> None:
+        self.names, self.tensors = tuple(names), list(tensors)
+
+    @classmethod
+    def of(cls, variables: Sequence[Named]) -> Listing:
+        return cls(map(operator.itemgetter(0), variables), map(operator.itemgetter(1), variables))
+
+    @functools.cached_property
+    def ids(self) -> frozenset[int]:
+        return frozenset(map(id, self.tensors))
+
+    def where(self, conditions: Iterable[Any]) -> Listing:
+        flags = list(conditions)
+        return self if all(flags) else Listing(compress(self.names, flags), compress(self.tensors, flags))
+
+    def among(self, ids: Collection[int]) -> Iterator[bool]:
+        return map(ids.__contains__, map(id, self.tensors))
+
+
+class _Shelf:
+    """A shelf knows where variables are kept: for each its name, the module's dict, and its key there."""
+
+    def __init__(self, entries: list[_Entry]) -> None:
+        self.names, self._holders, self._keys = zip(*entries, strict=True) if entries else ((), (), ())
+
+    def look_up(self) -> list[Any]:
+        return list(map(dict.get, self._holders, self._keys))
+
+
 class Inventory:
     """The inventory looks the variables up anew each time, since assignment and sharding replace them."""
 
@@ -54,9 +84,10 @@ class Inventory:
         """A Parameter among them is state, and no weight."""
         self.known_weights: list[Named] = []
         """As of the last `weights`. It is the same list while nothing has changed."""
+        self.listed_weights = Listing((), ())
+        """The same, by columns."""
         self._prefixes: list[tuple[str, nn.Module]] = []
-        self._parameters: list[_Entry] = []
-        self._state: list[_Entry] = []
+        self._parameters = self._state = _Shelf([])
         self._held: list[Any] = []
         self._by_name: dict[str, torch.Tensor] = {}
         self._ids: set[int] = set()
@@ -74,12 +105,13 @@ class Inventory:
                 self.outputs[module] = place(prefix[:-1] or kind, "output", phase, kind)
         self.time_major = {module for module in self.outputs if vars(module).get("batch_first") is False}
         parameters = self._entries(internals.own_parameters)
-        self._parameters = [entry for entry in parameters if entry[0] not in self.written_by_forward]
-        self._state = self._entries(internals.own_buffers)
-        self._state += [entry for entry in parameters if entry[0] in self.written_by_forward]
+        self._parameters = _Shelf([entry for entry in parameters if entry[0] not in self.written_by_forward])
+        written = [entry for entry in parameters if entry[0] in self.written_by_forward]
+        self._state = _Shelf(self._entries(internals.own_buffers) + written)
         self.sharded = any(_is_sharded(module) for _, module in self._prefixes)
         registries = (internals.own_modules, internals.own_parameters, internals.own_buffers)
-        self._registries = [[registry(module) for _, module in self._prefixes] for registry in registries]
+        children, parameters_of, buffers_of = ([own(module) for _, module in self._prefixes] for own in registries)
+        self._families, self._registries = list(filter(None, children)), children + parameters_of + buffers_of
         self._build = self._current_build()
         self._held = []
         self.weights()
@@ -91,8 +123,7 @@ class Inventory:
         return is_rebuilt
 
     def _current_build(self) -> tuple[list[Any], int]:
-        children, parameters, buffers = self._registries
-        return list(chain.from_iterable(map(dict.values, children))), sum(map(len, parameters + buffers))
+        return list(chain.from_iterable(map(dict.values, self._families))), sum(map(len, self._registries))
 
     def take_as_state(self, name: str) -> None:
         self.written_by_forward.add(name)
@@ -100,11 +131,12 @@ class Inventory:
 
     def weights(self) -> list[Named]:
         """A tied weight comes once, under its first name."""
-        held = _looked_up(self._parameters)
+        held = self._parameters.look_up()
         for optimizer in self.optimizers:
             held += updated_by(optimizer)
         if len(held) != len(self._held) or not all(map(operator.is_, held, self._held)):
             self._held, self.known_weights = held, self._name_weights()
+            self.listed_weights = Listing.of(self.known_weights)
             self._within.clear()
             self._by_name, self._ids = dict(self.known_weights), {id(weight) for _, weight in self.known_weights}
         return self.known_weights
@@ -128,8 +160,8 @@ class Inventory:
 
     def _name_weights(self) -> list[Named]:
         found: dict[int, Named] = {}
-        for name, holder, key in self._parameters:
-            if (weight := holder.get(key)) is not None:
+        for name, weight in zip(self._parameters.names, self._parameters.look_up(), strict=True):
+            if weight is not None:
                 found.setdefault(id(weight), (name, weight))
         for seat, optimizer in enumerate(self.optimizers):
             owner = f"optimizers[{seat}]." if seat else ""
@@ -143,8 +175,12 @@ class Inventory:
         return list(found.values())
 
     def state(self) -> list[Named]:
-        held = _looked_up(self._state)
-        return list(compress(zip(map(_NAME, self._state), held, strict=True), are_given(held)))
+        listing = self.listed_state()
+        return list(zip(listing.names, listing.tensors, strict=True))
+
+    def listed_state(self) -> Listing:
+        held = self._state.look_up()
+        return Listing(self._state.names, held).where(are_given(held))
 
     def is_statistic(self, name: str) -> bool:
         """Whether it belongs to a norm layer, which writes its buffers without counting the write."""
@@ -218,11 +254,6 @@ class Inventory:
         for index, (model, kind) in enumerate(zip(self.models, kinds, strict=True)):
             label = kind if counts[kind] == 1 else f"{kind}[{index}]"
             yield from _descend(model, f"{label}." if len(self.models) > 1 else "", seen)
-
-
-def _looked_up(entries: list[_Entry]) -> list[Any]:
-    """With `map`, here and wherever an ordinary step goes through all variables: a loop would cost a call for each."""
-    return list(map(dict.get, map(_HOLDER, entries), map(_KEY, entries)))
 
 
 def are_given(values: Iterable[Any]) -> Iterator[bool]:

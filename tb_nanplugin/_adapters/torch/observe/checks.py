@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from operator import itemgetter
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -61,8 +60,7 @@ class RoundChecker:
         else:
             trained = variables.trained()
             slots = variables.read_slots(filter(self._slots.is_due, variables.inventory.optimizers))
-            ids = frozenset(map(id, map(itemgetter(1), trained)))
-            round_.note_glance(Glance(state, variables.sweep(trained, "weight", "update"), ids, slots))
+            round_.note_glance(Glance(state, variables.sweep(trained, "weight", "update"), trained.ids, slots))
         self._screen.fetch()
         self._tripwire.follow_up(rounds, state)
         if not (self._is_suspect([round_]) or any(map(variables.is_new, state))):

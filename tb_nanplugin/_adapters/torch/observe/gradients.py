@@ -6,38 +6,37 @@ import functools
 import weakref
 from collections.abc import Callable, Iterable
 from itertools import compress
-from operator import attrgetter, itemgetter, ne
+from operator import attrgetter, ne
 from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from tb_nanplugin._adapters.torch import internals
-from tb_nanplugin._adapters.torch.names import Named, are_given, place
+from tb_nanplugin._adapters.torch.names import Listing, Named, are_given, place
 from tb_nanplugin._adapters.torch.screen.reduction import Place
 
 DIFFERENTIATIONS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
-
-_GRAD, _NAME, _WEIGHT = attrgetter("grad"), itemgetter(0), itemgetter(1)
+_GRAD = attrgetter("grad")
 
 
 class GradientStamps:
     """The stamps tell afterwards, with no hook, which gradients a backward pass has written."""
 
-    def __init__(self, weights: list[Named]) -> None:
-        self._weights = weights[::-1]  # Roughly the order in which it reaches them.
-        self._before = _present(self._gradients())
+    def __init__(self, weights: Listing) -> None:
+        self._weights = weights
+        self._before = _present(list(map(_GRAD, weights.tensors)))
         self._versions = _versions(self._before)
 
-    def written(self) -> list[Named]:
-        gradients = self._gradients()
-        ids, versions = list(map(id, gradients)), _versions(_present(gradients))
-        is_new = map(ne, map(versions.get, ids), map(self._versions.get, ids))
-        return list(compress(zip(map(_NAME, self._weights), gradients, strict=True), is_new))
-
-    def _gradients(self) -> list[Any]:
-        return list(map(_GRAD, map(_WEIGHT, self._weights)))
+    def written(self) -> Listing:
+        """From the last weight to the first, which is roughly the order in which the pass has reached them."""
+        gradients = Listing(self._weights.names[::-1], map(_GRAD, reversed(self._weights.tensors)))
+        gradients = gradients.where(are_given(gradients.tensors))
+        if not self._before:
+            return gradients
+        before = map(self._versions.get, map(id, gradients.tensors))
+        return gradients.where(map(ne, internals.versions(gradients.tensors), before))
 
 
 def _present(gradients: list[Any]) -> list[torch.Tensor]:

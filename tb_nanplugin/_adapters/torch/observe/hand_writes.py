@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Iterable
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -57,7 +57,7 @@ class WeightFinder:
 
     def are_gradients(self, tensors: Iterable[torch.Tensor]) -> bool:
         if self._gradients is None:
-            self._gradients = set(map(id, map(attrgetter("grad"), map(itemgetter(1), self._inventory.known_weights))))
+            self._gradients = set(map(id, map(attrgetter("grad"), self._inventory.listed_weights.tensors)))
         return not self._gradients.isdisjoint(map(id, tensors))
 
     def forget_gradients(self) -> None:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 import re
-from operator import itemgetter
 from types import FrameType
 from typing import Any
 
 import torch
 
 from tb_nanplugin._adapters.torch import internals
-from tb_nanplugin._adapters.torch.names import Named
+from tb_nanplugin._adapters.torch.names import Listing
 from tb_nanplugin._adapters.torch.observe.attention import Attention
 from tb_nanplugin._adapters.torch.observe.device_asserts import raise_before_op
 from tb_nanplugin._adapters.torch.observe.gradients import DIFFERENTIATIONS, GradientHooks, GradientStamps
@@ -194,11 +193,11 @@ class OutsideReader:
         self._loop.after_backward(witness)
         self._updates.after_backward()
 
-    def _sweep_gradients(self, objective: Objective, written: list[Named]) -> list[str]:
+    def _sweep_gradients(self, objective: Objective, written: Listing) -> list[str]:
         """Returns the names of the weights, with those of the loss's first pass in front."""
         objective.gradients += self._variables.sweep(written, "gradient", "backward")
         self._loop.train.ledger.extend(objective.gradients)
-        names = list(map(itemgetter(0), reversed(written)))
+        names = list(reversed(written.names))
         if len(self._inventory.optimizers) < 2 or objective.backward is None:
             return names
         behind = set(ancestors([objective.backward]))

@@ -6,7 +6,8 @@ import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, compress, repeat
-from typing import Any
+from operator import is_
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,7 +28,15 @@ _TAME = 1e12
 """The square of such a gradient is far from 3e38, even after a thousand micro-batches."""
 _RANGES = {"lr": (0, 1e3), "weight_decay": (0, 1e3), "eps": (1e-16, 1e3), "momentum": (0, 1), "dampening": (0, 1)}
 
-_Stamps = tuple[list[int], list[int]]
+
+class _Stamps(NamedTuple):
+    """Slots, and how often each has been written."""
+
+    slots: list[torch.Tensor]
+    versions: list[int]
+
+    def are_like(self, other: _Stamps) -> bool:
+        return self.versions == other.versions and all(map(is_, self.slots, other.slots))
 
 
 @dataclass
@@ -57,7 +66,7 @@ class SlotSchedule:
         if type(optimizer) in _SLOTS:
             stamps = self._stamps(optimizer)
             history = self._histories.setdefault(optimizer, _History(stamps))
-            history.is_untouched = stamps == history.stamps
+            history.is_untouched = stamps.are_like(history.stamps)
 
     def cannot_fail(self, optimizer: Optimizer, gradients: Sequence[Screening], largest_weight: float) -> bool:
         """Before the update, for the gradients that it will get."""
@@ -88,14 +97,14 @@ class SlotSchedule:
         """After an update that could not fail. Slots that were due have been read before it."""
         history = self._histories[optimizer]
         history.read_at = step if self.is_due(optimizer) else history.read_at
-        history.stamps = self._stamps(optimizer)
+        history.stamps = history.stamps._replace(versions=internals.versions(history.stamps.slots))
         history.updates += 1
 
     def _stamps(self, optimizer: Optimizer) -> _Stamps:
         tables = list(optimizer.state.values())
         found = list(chain.from_iterable(map(dict.get, tables, repeat(key)) for key in _SLOTS[type(optimizer)]))
         slots = list(compress(found, are_given(found)))
-        return list(map(id, slots)), internals.versions(slots)
+        return _Stamps(slots, internals.versions(slots))
 
 
 def are_tame(gradients: Iterable[Screening]) -> bool:

@@ -5,19 +5,25 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
 from tb_nanplugin._adapters.torch import internals
 from tb_nanplugin._adapters.torch.names import Inventory
+from tb_nanplugin._adapters.torch.screen.sweep import Joiner
 from tb_nanplugin._adapters.torch.snapshot import overwrite
 from tb_nanplugin._adapters.torch.tensors import form_of, is_ordinary, is_packed
 
 ALWAYS_COPIED_ELEMENTS = 1 << 16
 """Batch norm writes to its statistics without counting the write. A larger buffer's count is trusted."""
 
-_Group = tuple[list[str], list[int], list[torch.Size]]
-"""Small buffers of one dtype and device: their names, their indices in the state, and their shapes."""
+
+class _Group(NamedTuple):
+    """A group is the small buffers of one dtype and device."""
+
+    shapes: dict[str, torch.Size]
+    joiner: Joiner
 
 
 class StateCopy(Mapping[str, torch.Tensor]):
@@ -29,9 +35,9 @@ class StateCopy(Mapping[str, torch.Tensor]):
     @functools.cached_property
     def _by_name(self) -> dict[str, torch.Tensor]:
         copies = dict(self._others)
-        for (names, _, shapes), flat in self._joined:
-            pieces = flat.split([shape.numel() for shape in shapes])
-            copies |= {name: piece.view(shape) for name, piece, shape in zip(names, pieces, shapes, strict=True)}
+        for (shapes, _), flat in self._joined:
+            pieces = flat.split([shape.numel() for shape in shapes.values()])
+            copies |= {name: piece.view(shapes[name]) for name, piece in zip(shapes, pieces, strict=True)}
         return copies
 
     def __getitem__(self, name: str) -> torch.Tensor:
@@ -41,7 +47,7 @@ class StateCopy(Mapping[str, torch.Tensor]):
         return iter(self._by_name)
 
     def __len__(self) -> int:
-        return len(self._others) + sum(len(names) for (names, _, _), _ in self._joined)
+        return len(self._others) + sum(len(group.shapes) for group, _ in self._joined)
 
 
 class StateCopier:
@@ -55,13 +61,15 @@ class StateCopier:
         self._large: dict[str, tuple[torch.Tensor, int, torch.Tensor]] = {}
 
     def copy(self) -> StateCopy:
-        if not (state := self._inventory.state()):
+        state = self._inventory.listed_state()
+        names, tensors = state.names, state.tensors
+        if not names:
             return StateCopy([], {})
-        names, tensors = zip(*state, strict=True)
         if (form := (names, form_of(tensors))) != self._form or form[1] is None:
             self._form = form
             self._sort(names, tensors)
-        joined = [(group, internals.clone_together(list(map(tensors.__getitem__, group[1])))) for group in self._groups]
+        with torch.no_grad():
+            joined = [(group, group.joiner.join(tensors)) for group in self._groups]
         return StateCopy(joined, {names[i]: self._copy_large(names[i], tensors[i]) for i in self._others})
 
     def restore(self, copies: Mapping[str, torch.Tensor]) -> None:
@@ -78,7 +86,8 @@ class StateCopier:
                 small[tensor.dtype, tensor.device].append(index)
             elif not torch.nn.parameter.is_lazy(tensor) and not is_packed(tensor):
                 self._others.append(index)
-        self._groups = [([names[i] for i in each], each, [tensors[i].shape for i in each]) for each in small.values()]
+        joiners = (Joiner(tensors, indices) for indices in small.values())
+        self._groups = [_Group({names[i]: tensors[i].shape for i in each.indices}, each) for each in joiners]
 
     def _copy_large(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.numel() <= ALWAYS_COPIED_ELEMENTS or name in self._inventory.written_by_forward:

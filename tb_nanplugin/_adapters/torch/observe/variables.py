@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable, Sequence
-from itertools import compress
-from operator import attrgetter, itemgetter, ne, not_
+from operator import attrgetter, ne, not_
 
 import torch
 
 from tb_nanplugin._adapters.torch import internals
-from tb_nanplugin._adapters.torch.names import Inventory, Named, place, places
+from tb_nanplugin._adapters.torch.names import Inventory, Listing, Named, place, places
 from tb_nanplugin._adapters.torch.observe.constants import Constants
 from tb_nanplugin._adapters.torch.observe.state_copies import StateCopier
 from tb_nanplugin._adapters.torch.optimizers import Optimizer
@@ -19,7 +18,6 @@ from tb_nanplugin._adapters.torch.tensors import local_part, stored_bytes
 from tb_nanplugin._records.kinds import NAN
 from tb_nanplugin._records.model import VARIABLE_ROLES, Phase, Role
 
-_NAME, _TENSOR = itemgetter(0), itemgetter(1)
 _IS_TRAINED = attrgetter("requires_grad")
 
 
@@ -34,39 +32,48 @@ class Variables:
         """The weights were last read before an update, which could not fail."""
         self.written: set[int] = set()
         """The ids of the weights that the loop has written to since the last step, other than to update them."""
+        self._trained = Listing((), ())
+        self._trained_for: object = None
         self._versions: dict[int, int] = {}
         self._accepted: dict[Place, int] = {}
         self._weight_readings: list[Screening] = []
 
-    def trained(self) -> list[Named]:
-        weights = self.inventory.weights()
-        return list(compress(weights, map(_IS_TRAINED, map(_TENSOR, weights))))
+    def trained(self) -> Listing:
+        """As of the inventory's last `weights`."""
+        listing = self.inventory.listed_weights
+        key = (listing, list(map(_IS_TRAINED, listing.tensors)))
+        if key != self._trained_for:
+            self._trained_for, self._trained = key, listing.where(key[1])
+        return self._trained
 
     def read_weights(self, ids: Collection[int]) -> list[Screening]:
-        weights = self.inventory.weights()
-        return self.sweep(list(compress(weights, _are_among(weights, ids))), "weight", "update")
+        self.inventory.weights()
+        weights = self.inventory.listed_weights
+        return self.sweep(weights.where(weights.among(ids)), "weight", "update")
 
     def read_slots(self, optimizers: Iterable[Optimizer]) -> list[Screening]:
-        return self.sweep(self._slots(optimizers), "slot", "update")
+        return self.sweep(Listing.of(self._slots(optimizers)), "slot", "update")
 
-    def read_others(self, already_read: Collection[int], even_unchanged: bool) -> list[Screening]:
+    def read_others(self, already_read: set[int], even_unchanged: bool) -> list[Screening]:
         """A frozen weight costs a pass only when something has written to it."""
-        weights = self.inventory.weights()
-        others = list(compress(weights, map(not_, _are_among(weights, already_read))))
-        tensors = list(map(_TENSOR, others))
-        versions = internals.versions(tensors)
-        are_changed = list(map(ne, map(self._versions.get, map(id, tensors)), versions))
-        self._versions.update(zip(map(id, tensors), versions, strict=True))
-        reasons = zip(are_changed, map(_IS_TRAINED, tensors), _are_among(others, self.written), strict=True)
-        return self.sweep(others if even_unchanged else list(compress(others, map(any, reasons))), "weight", "update")
+        self.inventory.weights()
+        weights = self.inventory.listed_weights
+        if weights.ids <= already_read:
+            return []
+        others = weights.where(map(not_, weights.among(already_read)))
+        ids, versions = list(map(id, others.tensors)), internals.versions(others.tensors)
+        are_changed = list(map(ne, map(self._versions.get, ids), versions))
+        self._versions.update(zip(ids, versions, strict=True))
+        reasons = zip(are_changed, map(_IS_TRAINED, others.tensors), others.among(self.written), strict=True)
+        return self.sweep(others if even_unchanged else others.where(map(any, reasons)), "weight", "update")
 
     def read_state(self) -> list[Screening]:
-        return self.sweep(self.inventory.state(), "state", "state")
+        return self.sweep(self.inventory.listed_state(), "state", "state")
 
     def read_all(self) -> list[Screening]:
         """Unlike the other readings, these have been fetched, and each is of one variable."""
         inventory = self.inventory
-        tensors = list(map(_TENSOR, inventory.weights()))
+        tensors = [weight for _, weight in inventory.weights()]
         self._versions = dict(zip(map(id, tensors), internals.versions(tensors), strict=True))
         readings = self._read(inventory.weights(), "weight", "update")
         readings += self._read(self._slots(inventory.optimizers), "slot", "update")
@@ -74,12 +81,12 @@ class Variables:
         self.screen.fetch()
         return readings
 
-    def sweep(self, variables: list[Named], role: Role, phase: Phase | None) -> list[Screening]:
+    def sweep(self, variables: Listing, role: Role, phase: Phase | None) -> list[Screening]:
         """For a ledger."""
-        where = places(tuple(map(_NAME, variables)), role, phase)
-        if self._accepted.keys().isdisjoint(where if self._accepted else ()):
-            return self.screen.sweep(where, list(map(_TENSOR, variables)))
-        return self._read(variables, role, phase)
+        where = places(variables.names, role, phase)
+        if self._accepted and not self._accepted.keys().isdisjoint(where):
+            return self.screen.read_variables(zip(where, variables.tensors, strict=True))
+        return self.screen.sweep(where, variables.tensors)
 
     def read_gradients(self, weights: Iterable[torch.Tensor], phase: Phase | None = "update") -> list[Screening]:
         """As an update gets them: accumulated, reduced across the ranks, and clipped."""
@@ -115,7 +122,7 @@ class Variables:
         return sum(stored_bytes(part) for part in parts if part is not None)
 
     def copy_weights(self) -> dict[int, torch.Tensor]:
-        trained = map(_TENSOR, self.trained())
+        trained = self.trained().tensors
         return {id(weight): weight.detach().clone() for weight in trained if not torch.nn.parameter.is_lazy(weight)}
 
     def _slots(self, optimizers: Iterable[Optimizer]) -> list[Named]:
@@ -123,7 +130,3 @@ class Variables:
 
     def _read(self, variables: list[Named], role: Role, phase: Phase | None) -> list[Screening]:
         return self.screen.read_variables([(place(name, role, phase), variable) for name, variable in variables])
-
-
-def _are_among(variables: list[Named], ids: Collection[int]) -> Iterable[bool]:
-    return map(ids.__contains__, map(id, map(_TENSOR, variables)))

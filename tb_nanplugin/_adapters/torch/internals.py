@@ -34,6 +34,9 @@ ZERO_TOGETHER_OP = "_foreach_zero_"
 # The wrappers that add a segment to a module's path that the user never wrote.
 WRAPPED_ATTRIBUTES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
+# The first FSDP joins a module's weights in this one.
+FLAT_WEIGHT = "_flat_param"
+
 MODULE_REGISTRIES = frozenset(vars(nn.Module()))
 """The attributes that `nn.Module` itself keeps."""
 

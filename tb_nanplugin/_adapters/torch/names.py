@@ -234,7 +234,7 @@ class Inventory:
             (path + key, value)
             for path, owner in owners
             for key, value in (vars(owner) | internals.own_parameters(owner)).items()
-            if isinstance(value, torch.Tensor) and value.requires_grad and not key.startswith("_flat_param")
+            if isinstance(value, torch.Tensor) and value.requires_grad and not key.startswith(internals.FLAT_WEIGHT)
         ]
 
     def inputs(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Named]:

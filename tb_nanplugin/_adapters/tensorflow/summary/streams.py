@@ -21,7 +21,7 @@ WriteDurably = Callable[[bytes, int], object]
 """Writes a serialized `Summary` at a step, and flushes."""
 
 
-class Stream:
+class LoggedStream:
     """Thread-safe, since TensorFlow calls host functions from its own threads."""
 
     def __init__(self) -> None:
@@ -100,16 +100,16 @@ class _PendingEntries:
         """The file is the user's."""
 
 
-_streams: WeakKeyDictionary[Any, Stream] = WeakKeyDictionary()
+_streams: WeakKeyDictionary[Any, LoggedStream] = WeakKeyDictionary()
 _streams_lock = threading.Lock()
 _warned: set[str] = set()
 
 
-def stream_of(writer: Any) -> Stream:
+def stream_of(writer: Any) -> LoggedStream:
     """The writer's stream, which lives as long as it does."""
     with _streams_lock:
         if (stream := _streams.get(writer)) is None:
-            stream = _streams[writer] = Stream()
+            stream = _streams[writer] = LoggedStream()
         return stream
 
 

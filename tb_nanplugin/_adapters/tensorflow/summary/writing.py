@@ -14,7 +14,7 @@ from tensorboard.plugins.histogram.metadata import create_summary_metadata
 
 from tb_nanplugin._adapters.tensorflow.summary import internals
 from tb_nanplugin._adapters.tensorflow.summary.histogram import bucket_rows, finite_values
-from tb_nanplugin._adapters.tensorflow.summary.streams import Stream, report_fault, stream_of
+from tb_nanplugin._adapters.tensorflow.summary.streams import LoggedStream, report_fault, stream_of
 from tb_nanplugin._adapters.tensorflow.summary.values import LoggedPlace, Screened
 from tb_nanplugin._records.model import Measurement
 
@@ -31,7 +31,9 @@ def log_tensor(writer: Any, subject: LoggedPlace, screened: Screened, step: Any)
     return log(resource, stream_of(writer), subject, screened, step)
 
 
-def _log_eagerly(resource: tf.Tensor, stream: Stream, subject: LoggedPlace, screened: Screened, step: Any) -> None:
+def _log_eagerly(
+    resource: tf.Tensor, stream: LoggedStream, subject: LoggedPlace, screened: Screened, step: Any
+) -> None:
     try:
         write_durably = functools.partial(_write_durably, resource)
         summary, event_step = stream.add(subject, int(step), screened.measure_eagerly(), write_durably)
@@ -42,7 +44,7 @@ def _log_eagerly(resource: tf.Tensor, stream: Stream, subject: LoggedPlace, scre
 
 
 def _log_in_function(
-    resource: tf.Tensor, stream: Stream, subject: LoggedPlace, screened: Screened, step: Any
+    resource: tf.Tensor, stream: LoggedStream, subject: LoggedPlace, screened: Screened, step: Any
 ) -> tf.Operation:
     # TensorFlow keeps a host function for good, and it must keep neither the stream nor the file open.
     live_stream, live_resource = weakref.proxy(stream), weakref.ref(resource)
@@ -55,7 +57,7 @@ def _log_in_function(
 
 
 def _log_in_session(
-    resource: tf.Tensor, stream: Stream, subject: LoggedPlace, screened: Screened, step: Any
+    resource: tf.Tensor, stream: LoggedStream, subject: LoggedPlace, screened: Screened, step: Any
 ) -> tf.Operation:
     """A session runs ops in any order, and its writer is out of the host function's reach."""
     add = functools.partial(stream.add_unordered, subject, next(_built))

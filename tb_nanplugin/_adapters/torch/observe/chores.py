@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 from torch import nn
+
+from tb_nanplugin._watch.patching import patched
 
 
 class Pausable(Protocol):
@@ -24,23 +27,19 @@ _CHORES: list[tuple[Any, str, Callable[[Any, Any], bool]]] = [
 ]
 
 _listeners: list[Pausable] = []
-_patches: list[tuple[Any, str, Any, Any]] = []
+_patches = contextlib.ExitStack()
 
 
 def spare(hooks: Pausable) -> None:
+    for owner, name, is_dull in () if _listeners else _CHORES:
+        _patches.enter_context(patched(owner, name, _unheard(getattr(owner, name), is_dull)))
     _listeners.append(hooks)
-    for owner, name, is_dull in () if _patches else _CHORES:
-        original = getattr(owner, name)
-        _patches.append((owner, name, original, _unheard(original, is_dull)))
-        setattr(owner, name, _patches[-1][-1])
 
 
 def stop_sparing(hooks: Pausable) -> None:
     _listeners.remove(hooks)
-    while _patches and not _listeners:
-        owner, name, original, ours = _patches.pop()
-        if getattr(owner, name) is ours:  # Under somebody else's patch ours stays, and only passes calls on.
-            setattr(owner, name, original)
+    if not _listeners:
+        _patches.close()
 
 
 def _unheard(original: Callable[..., Any], is_dull: Callable[[Any, Any], bool]) -> Callable[..., Any]:

@@ -5,6 +5,7 @@ import logging
 import sys
 import time
 from contextlib import nullcontext
+from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
@@ -46,10 +47,14 @@ def local(tensor):
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
-def attempt(logdir, model, optimizer, loop, on_nan, watched=None, watches=True):
+def attempt(logdir, model, optimizer, loop, on_nan, watched=None, watches=True, **options):
     ended = "normally"
     try:
-        with tb_nanplugin.watch(logdir, watched or model, optimizer, on_nan=on_nan) if watches else nullcontext():
+        with (
+            tb_nanplugin.watch(logdir, watched or model, optimizer, on_nan=on_nan, **options)
+            if watches
+            else nullcontext()
+        ):
             loop()
     except tb_nanplugin.NonFiniteError as error:
         ended = f"raised: {error}"
@@ -59,11 +64,12 @@ def attempt(logdir, model, optimizer, loop, on_nan, watched=None, watches=True):
         "ended": ended,
         "finite": bool(weights.isfinite().all()),
         "weights": weights.tolist(),
+        "buffers": [buffer.tolist() for buffer in model.buffers()],
         "updates": max(int(state["step"]) for state in optimizer.state.values()),
     }
 
 
-def scenario(logdir, wrapper, fault, on_nan):
+def scenario(logdir, wrapper, fault, on_nan, **options):
     rank = dist.get_rank()
     torch.manual_seed(0)
     inner = Edge() if fault == "backward" else Net()
@@ -79,7 +85,40 @@ def scenario(logdir, wrapper, fault, on_nan):
                 local(optimizer.state[inner.first.weight]["exp_avg_sq"]).fill_(-1e9)
             train(model, optimizer, [batch])
 
-    return attempt(logdir, model, optimizer, loop, on_nan, inner if fault == "backward" and wrapper == "ddp" else None)
+    watched = inner if fault == "backward" and wrapper == "ddp" else None
+    return attempt(logdir, model, optimizer, loop, on_nan, watched, **options)
+
+
+def accumulating(logdir, wrapper, fault, on_nan):
+    """Three micro-batches a step, of which only the last is reduced. The first of step 1 is bad."""
+    rank = dist.get_rank()
+    torch.manual_seed(0)
+    model = WRAPPERS[wrapper](Edge() if fault == "backward" else Net())
+    optimizer = adam(model)
+    data = batches(9, seed=rank, mine_at=3 if (fault, rank) == ("forward", CULPRIT) else None)
+    if (fault, rank) == ("backward", CULPRIT):
+        data[3][0][2] = 0.0
+
+    def loop():
+        for number, (x, y) in enumerate(data):
+            is_last = number % 3 == 2
+            if wrapper == "fsdp2":
+                model.set_requires_gradient_sync(is_last)
+            with model.no_sync() if wrapper == "ddp" and not is_last else nullcontext():
+                F.mse_loss(model(x), y).backward()
+            if is_last:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    return attempt(logdir, model, optimizer, loop, on_nan, every=1000)
+
+
+def tripwire(logdir, fault, on_nan):
+    return scenario(logdir, "ddp", fault, on_nan, every=1000)
+
+
+def unreplayed(logdir, fault):
+    return scenario(logdir, "fsdp2", fault, "skip", replay=False)
 
 
 def unwatched():
@@ -164,13 +203,14 @@ class Collector(logging.Handler):
 
 def main(directory, names):
     torch.set_num_threads(1)
-    dist.init_process_group("gloo")
+    dist.init_process_group("gloo", timeout=timedelta(seconds=60))  # So that a deadlock fails soon.
     rank, results, collector = dist.get_rank(), {"unwatched": unwatched()}, Collector()
     logging.getLogger("tb_nanplugin").addHandler(collector)
     for name in names:
         logdir = directory / name
         kind, *words = name.split("-")
-        special = {"lightning": lightning_fit, "apart": out_of_step}
+        special = {"lightning": lightning_fit, "apart": out_of_step, "unreplayed": unreplayed}
+        special |= {"tripwire": tripwire, "accumulating": accumulating}
         result = special[kind](logdir, *words) if kind in special else scenario(logdir, kind, *words)
         results[name] = result | {"said": collector.said, "leftovers": list(map(str, leftovers()))}
         collector.said = []

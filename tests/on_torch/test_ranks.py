@@ -8,16 +8,29 @@ import sys
 from pathlib import Path
 
 import pytest
+from torch import nn
 
-from tests.on_torch.helpers import place, run_in
+from tests.on_torch.helpers import batches, place, run_in, watched
 
 WRAPPERS = ["ddp", "fsdp2", "fsdp1"]
 CULPRIT = 1
 GUARDS = ["stop", "raise", "skip"]
+BIRTHS = {"forward": ("mine", "aten.log"), "backward": ("Edge", "SqrtBackward0")}
+TRIPWIRES = [f"tripwire-{fault}-{on_nan}" for fault in BIRTHS for on_nan in ("continue", "skip")]
+ACCUMULATIONS = [
+    f"accumulating-{wrapper}-{fault}-{on_nan}"
+    for wrapper in ("ddp", "fsdp2")
+    for fault, on_nan in [("forward", "skip"), ("backward", "continue")]
+]
 SCENARIOS = [
+    *TRIPWIRES,
+    *ACCUMULATIONS,
     *(f"{wrapper}-{fault}-continue" for wrapper in WRAPPERS for fault in ("none", "forward", "backward")),
     *(f"{wrapper}-forward-{on_nan}" for wrapper in WRAPPERS for on_nan in GUARDS),
     "ddp-backward-skip",
+    "fsdp2-backward-skip",
+    "unreplayed-forward",
+    "unreplayed-backward",
     "fsdp2-update-raise",
     *(f"apart-{case}-skip" for case in ("alone", "join", "absent", "late")),
     "lightning",
@@ -55,7 +68,7 @@ def test_a_healthy_run_is_finite_and_says_whether_it_can_replay(directory, resul
     run = run_in(directory / f"{wrapper}-none-continue")
     assert (run.status, run.setting["replicas"], len(run.attempts)) == ("finite", 2, 1)
     said = results[f"{wrapper}-none-continue"][0]["said"]
-    assert sum("there will be no replay" in line for line in said) == (wrapper != "ddp")
+    assert sum("there will be no replay" in line for line in said) == (wrapper == "fsdp1")
 
 
 def test_ddp_is_bit_identical(results):
@@ -69,8 +82,8 @@ def test_the_rank_that_made_the_value_is_named(directory, results, wrapper, faul
     origin = run.origin
     assert (origin.step, origin.phase, origin.rank, origin.devices) == (3, fault, 1, ["worker1/CPU:0"])
     assert (run.status, len(run.incidents)) == ("failed", 1)
-    expected = {"forward": ("mine", "aten.log"), "backward": ("Edge", "SqrtBackward0")}[fault]
-    if wrapper == "ddp":
+    expected = BIRTHS[fault]
+    if wrapper != "fsdp1":
         assert (origin.tensor, origin.op) == expected
     else:
         assert (origin.tensor.partition(".")[0], origin.replay) == (
@@ -81,13 +94,43 @@ def test_the_rank_that_made_the_value_is_named(directory, results, wrapper, faul
     assert not [line for line in innocent if "first NaN" in line]
 
 
-@pytest.mark.parametrize("name", [name for name in SCENARIOS if name.endswith(tuple(GUARDS)) and "update" not in name])
+@pytest.mark.parametrize(
+    "name",
+    [name for name in SCENARIOS if name.endswith(tuple(GUARDS)) and "ward" in name and name not in ACCUMULATIONS],
+)
 def test_on_nan_acts_on_all_ranks_together(directory, results, name):
     for rank in results[name]:
         assert (rank["finite"], rank["updates"]) == (True, 5 if name.endswith("skip") else 3)
         assert rank["ended"].startswith("raised" if name.endswith("raise") else "normally")
     run = run_in(directory / name)
     assert (run.origin.step, run.origin.devices, len(run.incidents)) == (3, ["worker1/CPU:0"], 1)
+
+
+@pytest.mark.parametrize("fault", ["forward", "backward"])
+def test_a_joint_replay_leaves_no_trace(directory, results, fault):
+    assert run_in(directory / f"fsdp2-{fault}-skip").origin.replay == "reproduced"
+    for replayed, plain in zip(results[f"fsdp2-{fault}-skip"], results[f"unreplayed-{fault}"], strict=True):
+        assert (replayed["weights"], replayed["buffers"]) == (plain["weights"], plain["buffers"])
+
+
+@pytest.mark.parametrize("name", TRIPWIRES + ACCUMULATIONS)
+def test_between_full_reads_and_in_accumulation_the_rank_and_the_line_are_named(directory, results, name):
+    run, (*_, fault, on_nan) = run_in(directory / name), name.split("-")
+    step, micro_batch = (3, None) if name in TRIPWIRES else (1, 1)
+    assert (place(run.origin), run.origin.micro_batch) == ((step, fault, *BIRTHS[fault]), micro_batch)
+    assert (run.origin.devices, len(run.incidents)) == (["worker1/CPU:0"], 1)
+    assert run.status == ("recovered" if on_nan == "skip" else "failed")
+    innocent, _ = results[name]
+    assert innocent["finite"] == (on_nan == "skip")
+    assert not [line for line in innocent["said"] if "first NaN" in line]
+
+
+def test_a_model_whose_pass_holds_collectives_is_read_in_full(tmp_path):
+    def verdict(norm, every):
+        model = nn.Sequential(nn.Linear(4, 8), norm(8), nn.Linear(8, 1))
+        return watched(tmp_path / f"{norm.__name__}-{every}", model, batches(), every=every).verdict
+
+    assert verdict(nn.SyncBatchNorm, 1000) == verdict(nn.BatchNorm1d, 1) != verdict(nn.BatchNorm1d, 1000)
 
 
 def test_a_value_born_in_one_shard_s_update_halts_all(directory, results):

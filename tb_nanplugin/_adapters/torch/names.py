@@ -287,6 +287,11 @@ def _type_name(module: nn.Module) -> str:
     return name.removeprefix("FSDP") if _is_sharded(module) else name  # `fully_shard` renames the class.
 
 
+def is_fully_sharded(model: nn.Module) -> bool:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and any(isinstance(module, fsdp.FSDPModule) for module in model.modules())
+
+
 def _is_sharded(module: nn.Module) -> bool:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     if fsdp is not None and isinstance(module, fsdp.FSDPModule | fsdp.FullyShardedDataParallel):

@@ -18,14 +18,16 @@ from tb_nanplugin._adapters.torch.optimizers import updates_so_far
 from tb_nanplugin._adapters.torch.ranks import Ranks
 from tb_nanplugin._adapters.torch.replay.keeper import ReplayKeeper
 from tb_nanplugin._adapters.torch.replay.replayer import StepReplayer
+from tb_nanplugin._adapters.torch.replay.sharded import JointReplayer
 from tb_nanplugin._adapters.torch.screen.ledger import Ledger
 from tb_nanplugin._adapters.torch.screen.reduction import Screening
 from tb_nanplugin._adapters.torch.setting import device_setting, training_setting
 from tb_nanplugin._records.kinds import INFINITE
 from tb_nanplugin._records.model import VARIABLE_ROLES, BatchPart
 from tb_nanplugin._records.step import Step
-from tb_nanplugin._watch.protocol import Core
+from tb_nanplugin._watch.protocol import Core, Inquiry
 
+_NOT_REPLAYED = "the step could not be run again before its update"
 PREDICTIONS = place("predictions", "metric", "metric", expected=INFINITE)
 """What a validation pass returned, where no loss shows whether that was sound."""
 
@@ -71,10 +73,10 @@ class StepReporter:
         core, variables, inventory = self._core, self._variables, self._variables.inventory
         inventory.refresh()
         parallel = (m for m in (called, *inventory.models) if isinstance(m, nn.parallel.DistributedDataParallel))
-        self._ranks.join(next((module.process_group for module in parallel), None))
+        self._keeper.start()
+        self._ranks.join(next((module.process_group for module in parallel), None), self._keeper.is_joint)
         if self._trainer is None:
             core.steps.resume(max(map(updates_so_far, inventory.optimizers), default=0))
-        self._keeper.start()
         core.describe(device_setting(self._keeper.accelerators, self._ranks.count))
         ledger = Ledger()
         ledger.extend(readings := variables.read_all())
@@ -116,11 +118,22 @@ class StepReporter:
 
     def replay_ahead(self, rounds: Sequence[Round]) -> None:
         """Before an update changes the weights."""
-        with self._core.contained("the step could not be run again before its update"):
-            step = self._step(self._core.steps.current, rounds, update=update_of(rounds, self._variables))
-            if inquiry := self._core.foresee(step):
-                rounds[-1].note_replayed()
+        with self._core.contained(_NOT_REPLAYED):
+            if inquiry := self._foresee(rounds):
                 self._core.replay_ahead(inquiry, self._replayer(rounds))
+
+    def replay_together(self, rounds: Sequence[Round], is_suspect: bool) -> None:
+        """Every rank of a sharded model comes here before each update, whatever it has seen."""
+        inquiry = None
+        if is_suspect:
+            with self._core.contained(_NOT_REPLAYED):
+                inquiry = self._foresee(rounds)
+        if (anywhere := self._ranks.largest(inquiry is not None)) and anywhere[0]:
+            with self._core.contained(_NOT_REPLAYED):
+                replayer = JointReplayer(rounds, self._variables, self._keeper, self._attention)
+                replayer.run_with(self._ranks, inquiry)
+                if inquiry:
+                    self._core.replay_ahead(inquiry, replayer)
 
     def report_validation(self, round_: Round) -> None:
         screen, has_state = self._variables.screen, any(module.training for module in round_.passes)
@@ -141,6 +154,12 @@ class StepReporter:
             self._accept([round_])
         if self._core.observe(step, replayer):
             self._stop()
+
+    def _foresee(self, rounds: Sequence[Round]) -> Inquiry | None:
+        step = self._step(self._core.steps.current, rounds, update=update_of(rounds, self._variables))
+        if inquiry := self._core.foresee(step):
+            rounds[-1].note_replayed()
+        return inquiry
 
     def _step(self, number: int, rounds: Sequence[Round], **fields: Any) -> Step:
         ledger = Ledger()

@@ -97,6 +97,8 @@ class RoundChecker:
             may_fail = self._guard.judge_before(rounds, gradients, not is_safe or bool(round_.protection.copy))
             if may_fail and not is_dropped(rounds):
                 self._guard.hold(round_, lambda copy: copy.hold_optimizer(optimizer))
+        if self._keeper.is_joint and has_news and round_.fate is not Fate.SCALER_SKIPPED:
+            self._reporter.replay_together(rounds, self._is_suspect(rounds) and not self._variables.dead)
         self._replay_ahead(rounds)
         return not is_dropped(rounds)
 
@@ -203,7 +205,8 @@ class RoundChecker:
         """When the readings have been fetched, and the weights are about to change or to be put back."""
         stay = is_dropped(rounds) and not any(each.fate is Fate.APPLIED for each in rounds)
         is_done = any(each.kept.is_replayed for each in rounds)
-        if self._keeper.is_armed and not (stay or is_done or self._variables.dead) and self._is_suspect(rounds):
+        can_replay_alone = self._keeper.is_armed and not self._keeper.is_joint
+        if can_replay_alone and not (stay or is_done or self._variables.dead) and self._is_suspect(rounds):
             self._reporter.replay_ahead(rounds)
 
     def _is_sure(self, round_: Round, optimizer: Optimizer) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
+from tb_nanplugin._adapters.torch.names import is_fully_sharded
 from tb_nanplugin._adapters.torch.observe.compiled import UNSEEN_IN_COMPILED
 from tb_nanplugin._adapters.torch.observe.round import Round
 from tb_nanplugin._adapters.torch.observe.variables import Variables
@@ -15,6 +16,7 @@ from tb_nanplugin._adapters.torch.setting import accelerators_among
 from tb_nanplugin._watch.protocol import Core, describe_error
 
 _SHARDED = "each rank holds only a shard of the weights, and a replay joins no collective"
+_ALONE = "under fully_shard the ranks replay together, which they can do only just before an optimizer steps"
 
 
 class ReplayKeeper:
@@ -22,6 +24,8 @@ class ReplayKeeper:
 
     def __init__(self, core: Core, variables: Variables) -> None:
         self.is_armed = core.replays.wanted
+        self.is_joint = False
+        """The ranks replay together, and `refusal` is why one cannot do so alone."""
         self.refusal: str | None = None
         self.accelerators: list[torch.device] = []
         """One list for good, since the first tape is made before `start`."""
@@ -32,6 +36,10 @@ class ReplayKeeper:
     def start(self) -> None:
         inventory = self._variables.inventory
         self.accelerators += accelerators_among(weight for _, weight in inventory.weights())
+        self.is_joint = self._core.replays.wanted and any(map(is_fully_sharded, inventory.models))
+        if self.is_joint:
+            self.refusal = _ALONE
+            return
         held_bytes = self._variables.weight_bytes() if self._core.replays.saves_capsules else 0
         self.refusal = self._core.replays.refusal(held_bytes, _SHARDED if inventory.sharded else None)
         self.is_armed = self.refusal is None
@@ -67,7 +75,7 @@ class ReplayKeeper:
 
     def keep_weights(self, round_: Round) -> None:
         """For a capsule, which is wanted also when the update itself goes wrong. A replay runs before the update."""
-        if self.is_armed and self._core.replays.saves_capsules and not round_.kept.weights:
+        if self.is_armed and self._core.replays.saves_capsules and not self.is_joint and not round_.kept.weights:
             with self._copying(round_, "the weights"):
                 round_.keep_weights(self._variables.copy_weights())
 

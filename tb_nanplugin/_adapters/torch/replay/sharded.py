@@ -18,7 +18,7 @@ from torch import nn
 from tb_nanplugin._adapters.torch import internals
 from tb_nanplugin._adapters.torch.observe.round import Objective
 from tb_nanplugin._adapters.torch.ranks import Ranks
-from tb_nanplugin._adapters.torch.replay.playback import UNSEEN, Playback, has_scripted_weights
+from tb_nanplugin._adapters.torch.replay.playback import UNSEEN, Playback
 from tb_nanplugin._adapters.torch.replay.replayer import StepReplayer
 from tb_nanplugin._adapters.torch.replay.sandbox import Fence
 from tb_nanplugin._adapters.torch.replay.search import BirthSearch
@@ -27,9 +27,7 @@ from tb_nanplugin._adapters.torch.replay.tracer import OpTracer
 from tb_nanplugin._adapters.torch.tensors import leaves_behind, map_leaves, tensors_in
 from tb_nanplugin._adapters.torch.votes import LONG_PATIENCE_SECONDS
 from tb_nanplugin._records.model import Replay, Role, Spell
-from tb_nanplugin._watch.protocol import CannotReplayError, Core, Inquiry, Rerun, StepContents
-
-_NO_PASS = 1 << 30
+from tb_nanplugin._watch.protocol import CannotReplayError, Inquiry, Rerun, StepContents
 
 
 class JointReplayer(StepReplayer):
@@ -38,27 +36,19 @@ class JointReplayer(StepReplayer):
     _refusal = None
     _outcome: Rerun | Exception
 
-    def run_with(self, ranks: Ranks, core: Core, inquiry: Inquiry | None) -> None:
-        """Every rank calls this before each update. `inquiry` is None on one that has no harm of its own."""
-        objectives = self._rounds[-1].objectives
-        own = self._own_objective(inquiry) if inquiry else _NO_PASS
-        if (first := ranks.largest(-own)) is None or (chosen := -first[0]) == _NO_PASS:
-            return
-        inquiry = inquiry if own == chosen else None
+    def run_with(self, ranks: Ranks, inquiry: Inquiry | None) -> None:
+        """Every rank must call this. `inquiry` is None on one that has no harm of its own.
+
+        Each runs a micro-batch of its own choice, so long as all call the same modules.
+        """
+        agreement = _Agreement(ranks)
         try:
-            objective = objectives[chosen]
-            calls, values = self._joint_recipe(objective)
-            outline = zlib.crc32(" ".join(type(call.target).__name__ for call in calls if call.is_pass).encode())
+            objective = self._own_objective(inquiry)
+            playback = Playback(self._inventory, *self._joint_recipe(objective), self._keeper.accelerators)
+            self._outcome = self._play(inquiry, objective, playback, agreement)
         except Exception as error:
-            self._outcome, outline = error, -1
-        else:
-            self._outcome = CannotReplayError("the other ranks cannot run the same passes again")
-        if ranks.largest(outline, -outline, patience=LONG_PATIENCE_SECONDS) == [outline, -outline] and outline >= 0:
-            self._outcome = self._play(
-                inquiry, objective, Playback(self._inventory, calls, values, self._keeper.accelerators)
-            )
-        if inquiry:
-            core.replay_ahead(inquiry, self)
+            self._outcome = error
+            agreement.decline()
 
     def rerun(self, inquiry: Inquiry) -> Rerun:
         if isinstance(self._outcome, Exception):
@@ -68,36 +58,38 @@ class JointReplayer(StepReplayer):
     def contents(self, spell: Spell) -> StepContents:
         raise CannotReplayError("each rank holds only a shard of the weights")
 
-    def _own_objective(self, inquiry: Inquiry) -> int:
-        """By its index in the last round. The earlier ones' weights have been updated."""
-        index, objective = self._harmed_part(inquiry)
-        objectives = self._rounds[-1].objectives
-        if index != len(self._rounds) - 1 or not objectives:
-            return _NO_PASS
-        return next((number for number, each in enumerate(objectives) if each is objective), 0)
+    def _own_objective(self, inquiry: Inquiry | None) -> Objective:
+        last = len(self._rounds) - 1
+        index, objective = self._harmed_part(inquiry) if inquiry else (last, None)
+        if index != last:
+            raise CannotReplayError("an earlier update of the step has changed the weights")
+        objective = objective or next((each for each in reversed(self._rounds[-1].objectives) if each.backward), None)
+        if objective is None or objective.backward is None:
+            raise CannotReplayError("under fully_shard only a loss that was differentiated can be run again")
+        return objective
 
     def _joint_recipe(self, objective: Objective) -> tuple[list[TapedCall], dict[int, torch.Tensor]]:
-        if objective.backward is None:
-            raise CannotReplayError("under fully_shard only a loss that was differentiated can be run again")
         if not all(
             internals.reduces_gradients(module) for model in self._inventory.models for module in model.modules()
         ):
             raise CannotReplayError("FSDP's gradient sync is off, so a replay would add to the next step's gradients")
         calls, values = self._recipe(len(self._rounds) - 1, objective)
-        if has_scripted_weights(module for model in self._inventory.models for module in model.modules()):
-            raise CannotReplayError("a TorchScript module cannot be run on a copy of its weights")
         if any(call.attributes and call.attributes.streams for call in calls):
             raise CannotReplayError("`forward` takes from an iterator or a queue, which cannot be put back")
         return calls, values
 
-    def _play(self, inquiry: Inquiry | None, objective: Objective, playback: Playback) -> Rerun | Exception:
+    def _play(
+        self, inquiry: Inquiry | None, objective: Objective, playback: Playback, agreement: _Agreement
+    ) -> Rerun | Exception:
         weights = [weight for _, weight in self._inventory.weights()]
         with self._attention.deafened(), _gradients_set_aside(weights):
             if inquiry is None:
-                _keep_company(playback, objective)
+                _keep_company(playback, objective, agreement)
                 return Rerun()
             search = _JointSearch(self._inventory, inquiry, playback, _JointTracer)
-            birth = search.find_whole(objective, {where.name for where in self._spoiled if where.role == "state"})
+            birth = search.find_whole(
+                objective, {where.name for where in self._spoiled if where.role == "state"}, agreement
+            )
         if isinstance(birth, Exception):
             return birth
         compiled = any(part.is_compiled for part in self._rounds[-1].micro_batches)
@@ -106,12 +98,35 @@ class JointReplayer(StepReplayer):
         return Rerun(birth, self._doubt(self._rounds[-1], playback.calls, inquiry.spell), compiled)
 
 
+class _Agreement:
+    """The agreement is one vote, taken last: a rank that fails after it leaves the others in a collective."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks, self._has_voted = ranks, False
+
+    def reach(self, calls: Sequence[TapedCall]) -> None:
+        """Raises unless all ranks are ready to call the same modules."""
+        outline = zlib.crc32(" ".join(type(call.target).__name__ for call in calls if call.is_pass).encode())
+        if self._vote(outline) != [outline, -outline]:
+            raise CannotReplayError("the other ranks cannot run the same passes again")
+
+    def decline(self) -> None:
+        if not self._has_voted:
+            self._vote(-1)
+
+    def _vote(self, outline: int) -> list[int] | None:
+        self._has_voted = True
+        return self._ranks.largest(outline, -outline, patience=LONG_PATIENCE_SECONDS)
+
+
 class _JointSearch(BirthSearch):
     """This search runs on to the end of the backward pass."""
 
     _tracer: _JointTracer
 
-    def find_whole(self, objective: Objective, spoiled_state: Collection[str]) -> Replay | Exception | None:
+    def find_whole(
+        self, objective: Objective, spoiled_state: Collection[str], agreement: _Agreement
+    ) -> Replay | Exception | None:
         playback, tracer = self._playback, self._tracer
 
         def look_at(role: Role, tensors: Sequence[torch.Tensor]) -> None:
@@ -123,7 +138,9 @@ class _JointSearch(BirthSearch):
             tracer.base = sys._getframe()
             for name, tensor in self._inventory.state():
                 tracer.give(tensor, name, "state")
-            self._run_forward()
+            with tracer.looking():
+                agreement.reach(playback.calls)
+            self._run_forward(objective)
             look_at("loss", [playback.value_of(source) for source, _ in objective.losses])
             look_at("state", [tensor for name, tensor in self._inventory.state() if name in spoiled_state])
             _run_backward(playback, objective, lambda gradient: look_at("gradient", tensors_in(gradient)))
@@ -168,10 +185,11 @@ class _Bystander(internals.TorchDispatchMode):
         return _run_unseen(self.fence, op, args, kwargs or {})
 
 
-def _keep_company(playback: Playback, objective: Objective) -> None:
+def _keep_company(playback: Playback, objective: Objective, agreement: _Agreement) -> None:
     bystander = _Bystander()
     try:
         with playback.staged(bystander), bystander:
+            agreement.reach(playback.calls)
             for call in playback.calls:
                 playback.run(call)
             _run_backward(playback, objective, lambda gradient: None)

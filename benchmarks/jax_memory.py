@@ -16,7 +16,7 @@ import paired
 
 import tb_nanplugin
 
-MODEL = "MLP 3×2048, batch 2048"
+MODEL = "MLP 3×2048, batch 256"
 STEPS = 6
 MIB = 1 << 20
 

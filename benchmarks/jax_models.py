@@ -55,7 +55,7 @@ MODELS = {
     "CNN 32-64-128, 32 images": (Cnn(), (32, 32, 32, 3)),
     "transformer 3×256, 16×64 tokens": (Transformer(), (16, 64)),
 }
-WIDE_MODELS = {"MLP 3×2048, batch 2048": (Mlp(2048), (2048, 2048))}
+WIDE_MODELS = {"MLP 3×2048, batch 256": (Mlp(2048), (256, 2048))}
 """On a CPU, their arrays outweigh the rest of the process."""
 LARGE_MODELS = {
     "MLP 3×8192, batch 4096": (Mlp(8192), (4096, 8192)),

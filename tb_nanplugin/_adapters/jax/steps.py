@@ -171,8 +171,10 @@ class StepReporter:
             self._refusals.clear()
 
     def _close_at_exit(self) -> None:
+        # In a script this is the exception that ends it. At a prompt it may be long past.
+        error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
         with contextlib.suppress(NonFiniteError):
-            self.close(getattr(sys, "last_value", None))  # The exception that ends the program, if one does.
+            self.close(error)
 
     def _run(self, program: Program, leaves: Sequence[Array]) -> tuple[Sequence[Array], Recording | str]:
         recording = self._record(program, leaves)
@@ -210,8 +212,14 @@ class StepReporter:
 
     def _observe(self, flight: Flight) -> bool:
         stops = False
-        with self.core.reading("a step could not be read", flight.number), undisturbed():
-            stops = self.core.observe(flight.to_step(self._standstill), flight.replayer())
+        with self.core.reading("a step could not be read", flight.number):
+            with jax.transfer_guard_device_to_host("allow"):
+                step = flight.to_step(self._standstill)
+            if step.kinds is None:
+                stops = self.core.observe(step)
+            else:
+                with undisturbed():
+                    stops = self.core.observe(step, flight.replayer())
         if not flight.has_rerun:
             self._tape.rest()
         return stops

@@ -106,11 +106,9 @@ class Flight:
             standstill.note(step)
         return step
 
-    def replayer(self) -> StepReplayer | None:
+    def replayer(self) -> StepReplayer:
         """Call it after `to_step`."""
-        if not (bad := self._bad_taps()):
-            return None
-        return StepReplayer(self.program, self._recording, bad, self._retrace, self._located)
+        return StepReplayer(self.program, self._recording, self._bad_taps(), self._retrace, self._located)
 
     def _left_kinds(self, kinds: np.ndarray) -> np.ndarray | None:
         program, left = self.program, kinds.copy()

@@ -42,8 +42,10 @@ class CompiledStep:
         except TypeError:  # JAX says best what is wrong with the arguments.
             return self._step(*args, **kwargs)
         # Comparing is quicker than hashing, since most parts are the same objects as a step before.
-        for known, program, results in reversed(self._variants):
+        for index, (known, program, results) in enumerate(self._variants):
             if known == key:
+                del self._variants[index]
+                self._variants.insert(0, (key, program, results))
                 if program is None:
                     return self._outside(*args, **kwargs)
                 return results.unflatten(self._reporter.dispatch(program, leaves))
@@ -60,9 +62,9 @@ class CompiledStep:
             self._reporter.core.narrow(
                 f"only the arguments and results of this step are watched ({describe_error(error)})", "outside"
             )
-            self._variants.append((key, None, None))
+            self._variants.insert(0, (key, None, None))
             return output
-        self._variants.append((key, program, traced.out_tree))
+        self._variants.insert(0, (key, program, traced.out_tree))
         return traced.out_tree.unflatten(flat)
 
     def _separate(self, args: Args, kwargs: Kwargs) -> tuple[tuple[Args, Kwargs], list[tuple[object, ...]]]:

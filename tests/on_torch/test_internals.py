@@ -20,6 +20,7 @@ def test_a_module_s_registries():
     norm = nn.BatchNorm1d(2)
     assert internals.own_parameters(norm)["weight"] is norm.weight
     assert internals.own_buffers(norm)["running_var"] is norm.running_var
+    assert internals.own_modules(nn.Sequential(norm)) == {"0": norm}
     assert "_parameters" in internals.MODULE_REGISTRIES and not internals.has_hooks(norm)
     norm.register_forward_pre_hook(print)
     assert internals.has_hooks(norm) and not internals.has_forward_hooks(norm)
@@ -94,6 +95,18 @@ def test_backward_ops_lead_to_their_forward_ops(reentrant):
     with Spy():
         checkpoint(lambda x: x.sin().square(), torch.ones((), requires_grad=True), use_reentrant=reentrant).backward()
     assert len(forward) == 2 and backward == [forward[reentrant]]
+
+
+def test_the_cast_op_and_flattening():
+    class Spy(internals.TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(op.overloadpacket.__name__)
+            return op(*args, **kwargs or {})
+
+    seen, tensors = [], [torch.ones(2, 1), torch.zeros(())]
+    with Spy():
+        tensors[0].half()
+    assert (seen, internals.flatten_together(tensors).tolist()) == ([internals.CAST_OP], [1, 1, 0])
 
 
 def test_written_arguments():

@@ -163,6 +163,18 @@ def test_lightning_passes_on_its_global_step(tmp_path, precision):
     assert place(run_in(tmp_path).origin) == (2, "forward", "net.mine", "aten.log")
 
 
+@pytest.mark.parametrize("on_nan", ["continue", "skip"])
+def test_both_trainers_as_a_tripwire(tmp_path, examples, on_nan):
+    options = {"every": 10**6, "on_nan": on_nan}
+    fit(tmp_path / "lightning", batches(12, mine_at=7), options=options, accumulate_grad_batches=3, gradient_clip_val=1)
+    assert place(run_in(tmp_path / "lightning").origin) == (2, "forward", "net.mine", "aten.log")
+    model = tiny_gpt2()
+    divide_by_token(model.transformer.ln_f, model.transformer.wte, examples[5]["input_ids"][2])
+    make_trainer(tmp_path, model, examples, options).train()
+    assert place(run_in(tmp_path / "logs").origin) == (2, "forward", "transformer.ln_f", "aten.div")
+    assert all(weight.isfinite().all() for weight in model.parameters()) == (on_nan == "skip")
+
+
 def test_lightning_s_validation(tmp_path):
     held_out = batches(2)
     held_out[1][1][3] = NAN

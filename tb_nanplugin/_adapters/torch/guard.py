@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from tb_nanplugin._adapters.torch.observe.round import Fate, Round
+from tb_nanplugin._adapters.torch.observe.round import Round
+from tb_nanplugin._adapters.torch.observe.round_parts import Fate
 from tb_nanplugin._adapters.torch.observe.variables import Variables
 from tb_nanplugin._adapters.torch.optimizers import Optimizer, updated_by
 from tb_nanplugin._adapters.torch.ranks import Ranks

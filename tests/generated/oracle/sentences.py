@@ -7,6 +7,8 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from tests.generated.oracle.diary import bad_roles
 from tests.generated.oracle.origins import OriginCheck
 from tests.generated.oracle.places import was_bad
@@ -122,6 +124,21 @@ def _is_masked_out(subject: Subject) -> bool:
     return any(math.isnan(labels[row % len(labels)]) for row in check.rows or ())
 
 
+def _loss_stayed_finite(subject: Subject) -> bool:
+    """The twin finishes a step before it drops it. The watcher keeps the harm from the step's later passes too."""
+    for entry in (entry for each in subject.series for entry in each.entries):
+        passes = entry.passes[:1] if entry.dropped and not entry.program.has_micro_batches else entry.passes
+        if any("loss" in values and not np.isfinite(values["loss"]).all() for values in passes):
+            return False
+    return True
+
+
+def _may_be_unread(subject: Subject) -> bool:
+    """Only a tripwire whose second pass has failed leaves them unread."""
+    program = subject.check.program
+    return program.every != 1 and program.injection is not None and subject.check.origin["op"] is None
+
+
 def _never(subject: Subject) -> bool:
     """No generated program does this."""
     return False
@@ -152,7 +169,7 @@ RULES: list[tuple[str, Callable[..., bool]]] = [
         r"the loss showed it at step (\d+)",
         lambda s, step: int(step) in s.loss_steps[: 1 + bool(s.check.program.injection)],
     ),
-    (r"the loss did not show it", lambda s: not s.loss_steps),
+    (r"the loss did not show it", _loss_stayed_finite),
     (r"(?:step|update) was (?:dropped|undone)", lambda s: s.check.entry.dropped),
     (r"did not reach (.*)", lambda s, nouns: not _roles(nouns) & s.damaged),
     (r"\bit reached ([^:;]*?)(?:, from step (\d+) on)?(?:[:;]|$)", _reached),
@@ -162,6 +179,7 @@ RULES: list[tuple[str, Callable[..., bool]]] = [
     (r"has lasted since", lambda s: s.series[-1].lasting),
     (r"ended in an exception", lambda s: any(entry.raised for entry in s.series[-1].entries)),
     (r"there before the first watched step", _never),
+    (r"the modules' outputs were not read in this step", _may_be_unread),
     (r"the replay differs", _never),
     (r"another worker|other workers|of the vmap", _never),
     (r"or more steps in a row", _never),

@@ -12,7 +12,8 @@ from collections.abc import Iterable, Sequence
 from torch import nn
 
 from tb_nanplugin._adapters.torch.names import Inventory
-from tb_nanplugin._adapters.torch.observe.round import Fate, Round, Seat
+from tb_nanplugin._adapters.torch.observe.round import Round
+from tb_nanplugin._adapters.torch.observe.round_parts import Fate, Seat
 from tb_nanplugin._adapters.torch.optimizers import share_weights
 
 _RECENT_STEPS = 32

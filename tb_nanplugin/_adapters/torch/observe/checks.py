@@ -11,7 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 from tb_nanplugin._adapters.torch.guard import UpdateGuard, is_dropped
 from tb_nanplugin._adapters.torch.names import place
 from tb_nanplugin._adapters.torch.observe.compiled import UNSEEN_IN_COMPILED
-from tb_nanplugin._adapters.torch.observe.round import Fate, Glance, Round, Stage
+from tb_nanplugin._adapters.torch.observe.round import Round
+from tb_nanplugin._adapters.torch.observe.round_parts import Fate, Glance, Stage
 from tb_nanplugin._adapters.torch.observe.slots import SlotSchedule, are_tame
 from tb_nanplugin._adapters.torch.observe.tripwire import Tripwire
 from tb_nanplugin._adapters.torch.observe.variables import Variables

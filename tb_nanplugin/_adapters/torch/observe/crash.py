@@ -8,7 +8,8 @@ from types import FrameType
 import torch
 
 from tb_nanplugin._adapters.torch.names import Inventory, place, unwrap
-from tb_nanplugin._adapters.torch.observe.round import Crash, Round
+from tb_nanplugin._adapters.torch.observe.round import Round
+from tb_nanplugin._adapters.torch.observe.round_parts import Crash
 from tb_nanplugin._adapters.torch.replay.tape import in_torch
 from tb_nanplugin._adapters.torch.tensors import is_ordinary
 from tb_nanplugin._watch.protocol import describe_error

@@ -11,7 +11,8 @@ from torch import nn
 from tb_nanplugin._adapters.torch.names import LOSS, place
 from tb_nanplugin._adapters.torch.observe.cadence import Outlook
 from tb_nanplugin._adapters.torch.observe.crash import note_crash
-from tb_nanplugin._adapters.torch.observe.round import Crash, Fate, Round, Stage
+from tb_nanplugin._adapters.torch.observe.round import Round
+from tb_nanplugin._adapters.torch.observe.round_parts import Crash, Fate, Stage
 from tb_nanplugin._adapters.torch.observe.skips import SkipFinder
 from tb_nanplugin._adapters.torch.observe.tripwire import Tripwire
 from tb_nanplugin._adapters.torch.observe.turns import Turns

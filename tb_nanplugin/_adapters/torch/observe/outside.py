@@ -16,7 +16,8 @@ from tb_nanplugin._adapters.torch.observe.device_asserts import raise_before_op
 from tb_nanplugin._adapters.torch.observe.gradients import DIFFERENTIATIONS, GradientHooks, GradientStamps
 from tb_nanplugin._adapters.torch.observe.hand_writes import WeightFinder, is_in_place, is_same_memory
 from tb_nanplugin._adapters.torch.observe.loop import Loop
-from tb_nanplugin._adapters.torch.observe.round import Objective, Round
+from tb_nanplugin._adapters.torch.observe.round import Round
+from tb_nanplugin._adapters.torch.observe.round_parts import Objective
 from tb_nanplugin._adapters.torch.observe.skips import SkipFinder
 from tb_nanplugin._adapters.torch.observe.updates import Updates
 from tb_nanplugin._adapters.torch.replay.tape import CallKind, TapedCall, ancestors, in_torch

@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from operator import attrgetter
-from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from tb_nanplugin._adapters.torch.names import LOSS, place
 from tb_nanplugin._adapters.torch.observe.micro_batches import MicroBatch
+from tb_nanplugin._adapters.torch.observe.round_parts import (
+    Crash,
+    Fate,
+    Glance,
+    Kept,
+    Objective,
+    Protection,
+    Scaling,
+    Seat,
+    Stage,
+    WaitingGradients,
+)
 from tb_nanplugin._adapters.torch.replay.tape import Given, Result, Tape, TapedCall, ancestors
 from tb_nanplugin._adapters.torch.screen.ledger import Ledger
 from tb_nanplugin._adapters.torch.screen.reduction import Screen, Screening, Sweep
@@ -24,122 +34,6 @@ _MAX_TARGETS = 16
 _MAX_SCALARS = 8
 _REDUCTIONS = ("mean", "sum", "norm", "loss", "cross_entropy", "kl_div")
 _RESCALINGS = ("div", "mul", "neg", "sqrt", "log")
-
-Seat = int
-"""An optimizer's index in the inventory. One that is rebuilt takes the seat of the old one."""
-
-
-class Stage(enum.Enum):
-    """The stage that a round has come to. Under accumulation it goes back to `FORWARD` for each micro-batch."""
-
-    EMPTY = enum.auto()
-    FORWARD = enum.auto()
-    TESTED = enum.auto()
-    """The loop has asked whether a result of the pass is finite, so it may give the batch up."""
-    BACKWARD = enum.auto()
-    CHECKED = enum.auto()
-    """Nothing has been computed since the look before an optimizer's update."""
-    WRITING = enum.auto()
-    """The loop's own code is changing the weights."""
-
-
-class Fate(enum.Enum):
-    """The fate of a round's update."""
-
-    UNSEEN = enum.auto()
-    """None has been seen."""
-    APPLIED = enum.auto()
-    SCALER_SKIPPED = enum.auto()
-    WITHHELD = enum.auto()
-    UNDONE = enum.auto()
-
-
-@dataclass
-class Objective:
-    """An objective is a loss, and the backward pass from it if there was one."""
-
-    losses: list[tuple[Given | Result, Screening]]
-    backward: TapedCall | None = None
-    gradients: list[Screening] = field(default_factory=list)
-    hides_graph: bool = False
-    """Part of it was computed where the tape could not see."""
-
-    @property
-    def is_bad(self) -> bool:
-        return any(reading.kinds for _, reading in self.losses) or any(reading.kinds for reading in self.gradients)
-
-
-class Glance(NamedTuple):
-    """A glance is what was read of the variables after a backward pass, so that the update needs no wait of its own."""
-
-    state: list[Screening]
-    weights: list[Screening]
-    weight_ids: frozenset[int]
-    slots: list[Screening]
-    """Those that are due."""
-
-
-@dataclass(frozen=True)
-class WaitingGradients:
-    """These gradients wait for an update. The fields say what the loop has done with them since the backward pass."""
-
-    witness: torch.Tensor | None
-    """A weight that holds one of them, until the loop throws them away. None after `autograd.grad`."""
-    tested: bool = False
-    used: bool = False
-    altered: bool = False
-    """Code other than PyTorch's may have changed them."""
-    zeroed: bool = False
-
-    @property
-    def discarded(self) -> bool:
-        return self.witness is not None and (self.zeroed or self.witness.grad is None)
-
-
-@dataclass(frozen=True)
-class Scaling:
-    """The loss scaler's part in a round."""
-
-    loss: Objective | None = None
-    """Read before the scaler multiplied it, and waiting for its backward pass."""
-    overflows: tuple[tuple[Seat | None, torch.Tensor], ...] = ()
-    """For each optimizer whose gradients it has unscaled, the tensor that says whether they were bad."""
-
-
-@dataclass(frozen=True)
-class Protection:
-    """The guard's part in a round."""
-
-    is_dropped: bool = False
-    """The step must not take effect."""
-    is_received: bool = False
-    """The harm came from another rank."""
-    copy: UpdateCopy | None = None
-    """Of what the update changes."""
-    left: Sequence[Screening] | None = None
-    """The variables as they were read after the undo."""
-
-
-@dataclass(frozen=True)
-class Kept:
-    """These copies are kept for a replay, and the state also for an undo."""
-
-    state: Mapping[str, torch.Tensor] | None = None
-    """By name, from before the first pass."""
-    recent_state: Mapping[str, torch.Tensor] | None = None
-    """From before the first pass that has not been let go."""
-    weights: dict[int, torch.Tensor] = field(default_factory=dict)
-    """By the weight's id, from before the update."""
-    is_replayed: bool = False
-    """The replay has run already, before the update."""
-
-
-class Crash(NamedTuple):
-    """The exception that ended a round."""
-
-    error: str
-    culprit: Result | None
-    """The bad value that the raising code was given, where it was made outside the modules."""
 
 
 class Round:
@@ -359,9 +253,8 @@ class Round:
         calls = ancestors(source.call for source in losses if isinstance(source, Result))
         given = [source for call in calls for source in call.sources if isinstance(source, Given)]
         for target in list(dict.fromkeys(source for source in given if source.name is None))[:_MAX_TARGETS]:
-            if (
-                target.is_held and not target.hides_graph
-            ):  # Else it was computed from weights, and did not come from outside.
+            # One with a history was computed from weights, and did not come from outside.
+            if target.is_held and not target.hides_graph:
                 self.ledger.add(self.screen.read(TARGET, target.tensor, stays=True))
         sources = [*given, *(source for source in losses if isinstance(source, Given))]
         objective = Objective([], hides_graph=any(source.hides_graph for source in sources))

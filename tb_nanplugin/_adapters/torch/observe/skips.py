@@ -7,7 +7,8 @@ import torch
 from tb_nanplugin._adapters.torch.guard import UpdateGuard
 from tb_nanplugin._adapters.torch.names import LOSS, Inventory
 from tb_nanplugin._adapters.torch.observe.checks import RoundChecker
-from tb_nanplugin._adapters.torch.observe.round import Round, Stage, WaitingGradients
+from tb_nanplugin._adapters.torch.observe.round import Round
+from tb_nanplugin._adapters.torch.observe.round_parts import Stage, WaitingGradients
 from tb_nanplugin._adapters.torch.observe.turns import Turns
 from tb_nanplugin._adapters.torch.optimizers import updated_by
 from tb_nanplugin._adapters.torch.ranks import Ranks

@@ -32,7 +32,8 @@ class Suspension:
         abandoned: Callable[[nn.Module, Any, FrameType], None],
     ) -> None:
         self._ended, self._abandoned = ended, abandoned
-        self._callers = (caller, caller.f_back)  # After an exception it is the outer one that runs the hooks.
+        # After an exception it is the outer one that runs the hooks.
+        self._callers: tuple[FrameType | None, ...] = (caller, caller.f_back)
         self._handles = [
             module.register_forward_pre_hook(_Transient(self._enter), prepend=True),
             module.register_forward_hook(_Transient(self._leave), always_call=True),
@@ -41,6 +42,7 @@ class Suspension:
     def remove(self) -> None:
         while self._handles:
             self._handles.pop().remove()
+        self._callers = ()  # The frames hold our hooks, and that cycle would keep the call's tensors alive.
 
     def _enter(self, caller: FrameType, module: nn.Module, args: Any) -> None:
         if self._handles and not is_running_anywhere(self._callers[0]):
@@ -72,5 +74,5 @@ def is_running(wanted: FrameType | None, innermost: FrameType | None = None) -> 
     return frame is not None
 
 
-def is_running_anywhere(wanted: FrameType) -> bool:
+def is_running_anywhere(wanted: FrameType | None) -> bool:
     return any(is_running(wanted, innermost) for innermost in sys._current_frames().values())

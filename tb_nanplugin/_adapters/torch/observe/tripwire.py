@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from torch import nn
 
 from tb_nanplugin._adapters.torch.observe.attention import Attention
-from tb_nanplugin._adapters.torch.observe.round import Objective, Round
+from tb_nanplugin._adapters.torch.observe.round import Round
+from tb_nanplugin._adapters.torch.observe.round_parts import Objective
 from tb_nanplugin._adapters.torch.observe.variables import Variables
 from tb_nanplugin._adapters.torch.ranks import Ranks
 from tb_nanplugin._adapters.torch.replay.keeper import ReplayKeeper

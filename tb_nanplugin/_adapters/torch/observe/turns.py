@@ -8,7 +8,8 @@ from tb_nanplugin._adapters.torch.guard import is_dropped
 from tb_nanplugin._adapters.torch.observe.attention import UNREAD
 from tb_nanplugin._adapters.torch.observe.cadence import Cadence, Outlook
 from tb_nanplugin._adapters.torch.observe.checks import RoundChecker
-from tb_nanplugin._adapters.torch.observe.round import Fate, Round, Seat, Stage
+from tb_nanplugin._adapters.torch.observe.round import Round
+from tb_nanplugin._adapters.torch.observe.round_parts import Fate, Seat, Stage
 from tb_nanplugin._adapters.torch.observe.variables import Variables
 from tb_nanplugin._adapters.torch.replay.keeper import ReplayKeeper
 from tb_nanplugin._adapters.torch.steps import StepReporter

@@ -18,7 +18,7 @@ from tb_nanplugin._adapters.torch.observe.cadence import Outlook
 from tb_nanplugin._adapters.torch.observe.checks import RoundChecker
 from tb_nanplugin._adapters.torch.observe.hooks import Hooks
 from tb_nanplugin._adapters.torch.observe.loop import Loop
-from tb_nanplugin._adapters.torch.observe.round import Fate, Seat, Stage
+from tb_nanplugin._adapters.torch.observe.round_parts import Fate, Seat, Stage
 from tb_nanplugin._adapters.torch.observe.turns import Turns
 from tb_nanplugin._adapters.torch.observe.variables import Variables
 from tb_nanplugin._adapters.torch.optimizers import Optimizer, updated_by

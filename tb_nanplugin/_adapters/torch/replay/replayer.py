@@ -10,7 +10,8 @@ import torch
 
 from tb_nanplugin._adapters.torch import internals
 from tb_nanplugin._adapters.torch.observe.attention import Attention
-from tb_nanplugin._adapters.torch.observe.round import Fate, Objective, Round
+from tb_nanplugin._adapters.torch.observe.round import Round
+from tb_nanplugin._adapters.torch.observe.round_parts import Fate, Objective
 from tb_nanplugin._adapters.torch.observe.variables import Variables
 from tb_nanplugin._adapters.torch.replay import sandbox
 from tb_nanplugin._adapters.torch.replay.keeper import ReplayKeeper

@@ -16,7 +16,7 @@ from tb_nanplugin._adapters.torch.names import LOSS, MAX_OUTPUTS, Inventory, pla
 from tb_nanplugin._adapters.torch.observe.compiled import Traced
 from tb_nanplugin._adapters.torch.observe.hooks import Hooks
 from tb_nanplugin._adapters.torch.observe.micro_batches import MicroBatch
-from tb_nanplugin._adapters.torch.observe.round import Objective
+from tb_nanplugin._adapters.torch.observe.round_parts import Objective
 from tb_nanplugin._adapters.torch.replay.playback import Playback
 from tb_nanplugin._adapters.torch.replay.sandbox import Fence
 from tb_nanplugin._adapters.torch.replay.tape import TapedCall

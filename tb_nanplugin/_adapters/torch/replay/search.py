@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from tb_nanplugin._adapters.torch.names import Inventory, unwrap
-from tb_nanplugin._adapters.torch.observe.round import Crash, Objective
+from tb_nanplugin._adapters.torch.observe.round_parts import Crash, Objective
 from tb_nanplugin._adapters.torch.replay.playback import UNSEEN, Playback
 from tb_nanplugin._adapters.torch.replay.tape import Result, TapedCall, ancestors
 from tb_nanplugin._adapters.torch.replay.tracer import HarmFoundError, OpTracer

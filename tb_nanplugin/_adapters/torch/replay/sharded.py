@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from tb_nanplugin._adapters.torch import internals
-from tb_nanplugin._adapters.torch.observe.round import Objective
+from tb_nanplugin._adapters.torch.observe.round_parts import Objective
 from tb_nanplugin._adapters.torch.ranks import Ranks
 from tb_nanplugin._adapters.torch.replay.playback import UNSEEN, Playback
 from tb_nanplugin._adapters.torch.replay.replayer import StepReplayer

@@ -240,6 +240,7 @@ def test_accumulation_holds_one_micro_batch(tmp_path, every):
     def held():
         return sum(type(each) is torch.Tensor and each.shape == (13, 4) for each in gc.get_objects())
 
+    gc.collect()
     optimizer = adam(model := Net())
     with tb_nanplugin.watch(tmp_path, model, optimizer, every=every):
         train(model, optimizer, batches(2))

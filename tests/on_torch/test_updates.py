@@ -212,6 +212,7 @@ def test_skip_is_as_if_the_batch_had_not_come(tmp_path, loop, bad):
     assert_same(state_of(model), state_of(run_loop(loop, None, data, leave_out=bad)))
     run = run_in(tmp_path)
     assert (run.status, place(run.origin), run.attempts[0].last_step) == ("recovered", (bad, *MINE), 7)
+    assert any("did not reach the weights" in fact for fact in run.facts)
 
 
 @pytest.mark.parametrize("loop", LOOPS)

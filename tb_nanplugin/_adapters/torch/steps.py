@@ -169,6 +169,7 @@ class StepReporter:
             left=left_by(rounds),
             part=lambda reading: _part(rounds, reading),
             is_constant=self._variables.constants.is_constant,
+            is_new=self._variables.is_new,
             epoch=self._trainer.epoch if self._trainer else None,
             batch_size=rounds[0].micro_batches[0].rows,
             in_full=any(each.was_reread for each in rounds) or all(each.in_full is not False for each in rounds),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping
 
 from tb_nanplugin._diagnosis.live.masks import looks_like_mask
@@ -40,7 +41,10 @@ def _may_reach_harm(layout: Layout, suspects: Mapping[int, int], position: int) 
     tensors = layout.tensors
     tensor = tensors[position]
     if tensor.role == "target":  # Labels do not enter the model, so they cannot explain a fault inside it.
-        return not any(tensors[other].phase == "forward" and suspects[other] != NEGINF for other in suspects)
+        losses = (tensors[other].order for other in suspects if tensors[other].role == "loss")
+        end = min((order for order in losses if order > tensor.order), default=math.inf)  # A later pass is another's.
+        inside = (other for other in suspects if tensors[other].phase == "forward" and tensors[other].order < end)
+        return all(suspects[other] == NEGINF for other in inside)
     if tensor.role in ("input", "output") and looks_like_mask(tensor.role, suspects[position]):
         # It takes an unbroken trail of bad tensors to blame it.
         for later in range(position + 1, len(tensors)):

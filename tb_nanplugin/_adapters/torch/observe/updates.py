@@ -61,7 +61,7 @@ class Updates:
     def end(self, optimizer: Optimizer, seat: Seat) -> None:
         self._turns.current.take_turn([seat], updated_by(optimizer))
         with self._core.reading(UNREAD):
-            self._checker.end_update(self._turns.rounds, self.inventory.optimizers[seat])
+            self._checker.end_update(self._turns.rounds, optimizer)
         self._turns.end_round(is_late=False)
 
     def allows_write(self, weights: list[torch.Tensor]) -> bool:

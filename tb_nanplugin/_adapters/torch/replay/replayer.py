@@ -118,8 +118,8 @@ class StepReplayer:
         is_undone = any(each.protection.left is not None for each in self._rounds)
         for name, weight in self._inventory.weights():
             is_spoiled = not is_undone and any(at.name == name and at.role == "weight" for at in self._spoiled)
-            has_changed = (id(weight) in changed and weight.requires_grad) or is_spoiled
-            if has_changed and id(weight) not in values and id(weight) not in self._variables.written:
+            is_updated = id(weight) in changed and weight.requires_grad
+            if (is_updated or (is_spoiled and id(weight) not in self._variables.written)) and id(weight) not in values:
                 raise CannotReplayError(f"{name} has changed during the step, and no copy was kept from before it")
         if not all(source.is_held for source in _given(calls)):
             raise CannotReplayError("it goes on from an earlier micro-batch, whose inputs were not held")

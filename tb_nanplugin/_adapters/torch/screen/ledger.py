@@ -14,7 +14,6 @@ import torch
 from tb_nanplugin._adapters.torch.screen.counting import measure_tensor
 from tb_nanplugin._adapters.torch.screen.reduction import Place, Screening, Sweep
 from tb_nanplugin._adapters.torch.tensors import device_name, dtype_name
-from tb_nanplugin._records.kinds import NEGINF
 from tb_nanplugin._records.model import VARIABLE_ROLES, BatchPart, Measurement, Tensor
 from tb_nanplugin._records.step import Layout, Step
 
@@ -56,13 +55,12 @@ class Ledger:
         left: Iterable[Screening] | None = None,
         part: Callable[[Screening], BatchPart | None] = lambda reading: None,
         is_constant: Callable[[Place], bool] = lambda place: False,
+        is_new: Callable[[Screening], bool] = lambda reading: False,
         **fields: Any,
     ) -> Step:
         """After the readings have been fetched. `left` are the variables as they were read again after an undo."""
         is_bad = bool(self.bad())
-        stretches = (
-            _harm_first(self.stretches, is_constant) if is_bad else [(stretch, False) for stretch in self.stretches]
-        )
+        stretches = _harm_first(self.stretches, is_new) if is_bad else [(stretch, False) for stretch in self.stretches]
         plan = _plan(tuple((tuple([(r.place, r.dtype, r.device) for r in each]), apart) for each, apart in stretches))
         readings = [reading for stretch, _ in stretches for reading in stretch]
         values: list[float] = []
@@ -92,7 +90,7 @@ class Ledger:
 
 
 def _harm_first(
-    stretches: list[list[Screening]], is_constant: Callable[[Place], bool]
+    stretches: list[list[Screening]], is_new: Callable[[Screening], bool]
 ) -> list[tuple[list[Screening], bool]]:
     """Alike micro-batches share their positions, so a bad value in one could pass for the cause of harm in another.
 
@@ -104,7 +102,7 @@ def _harm_first(
     if harmed is None:
         return [(stretch, False) for stretch in stretches]
     earlier = (r for stretch in stretches[:harmed] for r in stretch if r.place.role in VARIABLE_ROLES)
-    if spoiled := {r.place for r in earlier if r.kinds & ~NEGINF and not is_constant(r.place)}:
+    if spoiled := {r.place for r in earlier if r.kinds and is_new(r)}:
         # An earlier update of the step has done the harm, so its variables must come before the pass that shows it.
         later = ([reading for reading in stretch if reading.place not in spoiled] for stretch in stretches[harmed:])
         return [*((stretch, False) for stretch in stretches[:harmed]), *((stretch, True) for stretch in later)]

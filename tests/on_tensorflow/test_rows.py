@@ -19,6 +19,21 @@ def test_a_last_batch_that_the_replicas_share_unevenly(tmp_path):
     assert (origin.device, origin.batch_rows, origin.examples) == ("CPU:1", [4], [BATCH + 4])
 
 
+def test_micro_batches_inside_one_call(tmp_path):
+    model = keras.Sequential([keras.Input((4,)), Log(name="log"), keras.layers.Dense(1)])
+
+    def step(x):
+        for half in tf.split(x, 2):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(model(half))
+            tape.gradient(loss, model.trainable_weights)
+
+    with tb_nanplugin.watch(tmp_path, model) as watcher:
+        watcher.wrap(step)(prices(steps=1, zero_at=[0], row=6)[0])
+    origin = run_in(tmp_path).origin
+    assert (origin.tensor, origin.micro_batch, origin.rows, origin.batch_rows) == ("log", 2, [2], None)
+
+
 def test_a_huge_sparse_input_is_never_made_dense(tmp_path):
     """It has as many stored values as rows, and the bad one's index is not its row."""
     weight = tf.Variable(1.0, name="weight")

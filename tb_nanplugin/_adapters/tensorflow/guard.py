@@ -16,7 +16,7 @@ import tensorflow as tf
 from tb_nanplugin._adapters.keras.internals import Variable
 from tb_nanplugin._adapters.tensorflow import internals
 from tb_nanplugin._adapters.tensorflow.observe.variables import Variables
-from tb_nanplugin._adapters.tensorflow.screen.host import measure_tensor
+from tb_nanplugin._adapters.tensorflow.screen.host import read_tensor
 from tb_nanplugin._records.model import VARIABLE_ROLES, Tensor
 from tb_nanplugin._records.step import Step
 
@@ -142,7 +142,7 @@ class Undo:
     def _kinds_of_result(self, tensor: Tensor) -> int:
         metrics = self._variables.metrics.values() if tensor.role == "metric" else ()
         results = (metric.result() for metric in metrics if metric.name == tensor.name)
-        return next((measure_tensor(result).counts.kinds for result in results if tf.is_tensor(result)), 0)
+        return next((read_tensor(tf.convert_to_tensor(result))[1] for result in results if tf.is_tensor(result)), 0)
 
     @functools.cached_property
     def _sum_over_workers(self) -> Callable[[np.ndarray], tf.Tensor]:

@@ -19,6 +19,7 @@ from tb_nanplugin._adapters.tensorflow.observe.watched import Watched
 from tb_nanplugin._adapters.tensorflow.replay.inquest import RaisedSteps, comes_from_a_check
 from tb_nanplugin._adapters.tensorflow.replay.replayer import StepReplayer
 from tb_nanplugin._adapters.tensorflow.replay.sandbox import StepCall
+from tb_nanplugin._adapters.tensorflow.screen.board import micro_batch_of
 from tb_nanplugin._adapters.tensorflow.setting import describe_tensorflow
 from tb_nanplugin._records.model import BatchPart, Split
 from tb_nanplugin._records.step import Step
@@ -188,8 +189,8 @@ class StepReporter:
                 return found and BatchPart()
             if not self.watched.splits_batch:
                 found = replace(found, first_row=0, whole_rows=found.rows)
-            if self._split is None:
-                return found
+            if (share := micro_batch_of(step, position, found)) or self._split is None:
+                return share or found
             index = self._variables.labels.index(tensors[position].device) if self.watched.splits_batch else 0
             return self._fit.locate(found, step.split, (step.epoch, step.batch), call and call.part(index).args[0])
 

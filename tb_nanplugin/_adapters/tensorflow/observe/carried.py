@@ -14,7 +14,6 @@ from tb_nanplugin._adapters.tensorflow.observe.scopes import Scopes
 from tb_nanplugin._adapters.tensorflow.observe.watched import Watched
 from tb_nanplugin._adapters.tensorflow.replay.snapshots import when
 from tb_nanplugin._adapters.tensorflow.screen.counting import flatten
-from tb_nanplugin._adapters.tensorflow.screen.host import measure_tensor
 
 SLOT_PERIOD = 16
 """Large slots are most of what there is to screen. Those of Keras's optimizers cannot go bad unless a gradient is
@@ -100,12 +99,16 @@ class Carried:
         if self._replica not in self._watched.bad_state:
             with tf.init_scope():
                 values = [value for value in map(self._variables.current_value, state) if value is not None]
-                initial = sum(measure_tensor(value).counts.total for value in values)
+                initial = sum(int(_count_bad(flatten(value))) for value in values)
             self._watched.bad_state[self._replica] = self._replica.new_variable([], tf.int64, initial)
         flat = tf.concat([flatten(variable) for variable in state], 0)
-        known, bad = self._watched.bad_state[self._replica], tf.math.count_nonzero(~tf.math.is_finite(flat))
+        known, bad = self._watched.bad_state[self._replica], _count_bad(flat)
         self._replica.alarm.set_if(bad > known)
         known.assign(bad)
+
+
+def _count_bad(values: tf.Tensor) -> tf.Tensor:
+    return tf.math.count_nonzero(~tf.math.is_finite(values))
 
 
 def _may_sample(slots: Sequence[NamedVariable], optimizers: Sequence[Optimizer]) -> bool:

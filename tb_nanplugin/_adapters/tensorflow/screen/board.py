@@ -104,6 +104,22 @@ def part_of_batch(rows: Mapping[str, int], label: str) -> BatchPart:
     return BatchPart(rows[label], sum(list(rows.values())[: list(rows).index(label)]), sum(rows.values()))
 
 
+def micro_batch_of(step: Step, position: int, part: BatchPart) -> BatchPart | None:
+    """For a step that differentiates the same weights several times, each time on an equal share of `part`.
+
+    It is not known which rows of the batch each share was cut from.
+    """
+    tensor = step.layout.tensors[position]
+    own = [each for each in step.layout.tensors if each.device == tensor.device]
+    losses = [each.order for each in own if each.role == "loss"]
+    passes = 1 + max((each.occurrence for each in own if each.role == "gradient"), default=0)
+    if tensor.role != "output" or not 1 < passes == len(losses) or tensor.order > max(losses):
+        return None
+    if (seen := step.measure(position)) is None or not seen.shape or seen.shape[0] * passes != part.rows:
+        return None
+    return BatchPart(seen.shape[0], None, part.whole_rows, 1 + sum(order < tensor.order for order in losses))
+
+
 def _measure(readings: Sequence[RingRow], index: int) -> Measurement | None:
     for reading in readings:
         if index < len(reading.magnitudes):

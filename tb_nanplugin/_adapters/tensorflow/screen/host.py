@@ -12,9 +12,11 @@ import numpy as np
 import tensorflow as tf
 
 from tb_nanplugin._adapters.keras.names import dtype_name
+from tb_nanplugin._adapters.tensorflow.screen.counting import flatten
 from tb_nanplugin._adapters.tensorflow.screen.reduction import screen, screened_rms, stored_values
+from tb_nanplugin._records.kinds import NAN, NEGINF, POSINF
 from tb_nanplugin._records.measure import as_numeric, measure
-from tb_nanplugin._records.model import PHASE_OF_ROLE, Counts, Measurement, Phase, Role, Tensor
+from tb_nanplugin._records.model import PHASE_OF_ROLE, Measurement, Phase, Role, Tensor
 from tb_nanplugin._records.step import Layout, Step
 
 
@@ -31,12 +33,12 @@ class HostReadings:
         self._next_order = 0
 
     def add(self, name: str, role: Role, device: str, value: Any, phase: Phase | None = None, **details: Any) -> None:
-        seen, occurrence = measure_tensor(value), self._occurrences[name, role, device]
+        values, occurrence = stored_values(value), self._occurrences[name, role, device]
         order = self._orders.setdefault((name, role, occurrence), self._next_order)
         tensor = Tensor(
             name, role, phase or PHASE_OF_ROLE[role], device, dtype_name(value), order, occurrence, **details
         )
-        self._append(tensor, seen.magnitude, seen.counts.kinds, lambda: seen)
+        self._append(tensor, *read_tensor(values), lambda: measure(as_numeric(values.numpy(), name)[0]))
 
     def extend(self, step: Step) -> None:
         """With what the devices have read."""
@@ -61,11 +63,11 @@ class HostReadings:
         self._next_order = max(self._next_order, tensor.order + 1)
 
 
-def measure_tensor(value: Any) -> Measurement:
-    """Only a tensor whose screen trips leaves its device."""
-    values = stored_values(value)
+def read_tensor(values: tf.Tensor) -> tuple[float | None, int]:
+    """Its magnitude, where the screen gives that, and its kinds. The tensor stays on its device."""
     with tf.device(values.device):
-        screened = float(screen(values))
-    if math.isfinite(screened):
-        return Measurement(Counts(), tuple(values.shape), magnitude=screened_rms(screened, math.prod(values.shape)))
-    return measure(as_numeric(values.numpy(), "the watcher")[0])
+        if math.isfinite(screened := float(screen(values))):
+            return screened_rms(screened, math.prod(values.shape)), 0
+        flat = flatten(values)
+        hits = {NAN: tf.math.is_nan(flat), POSINF: flat == np.inf, NEGINF: flat == -np.inf}
+        return None, sum(kind for kind, hit in hits.items() if tf.reduce_any(hit))

@@ -235,18 +235,23 @@ def test_one_transfer_for_each_backward_pass(tmp_path, monkeypatch, as_on_cuda, 
         assert transfers.count == 6
 
 
-@pytest.mark.parametrize("every", [1, NEVER])
-def test_accumulation_holds_one_micro_batch(tmp_path, every):
-    def held():
-        return sum(type(each) is torch.Tensor and each.shape == (13, 4) for each in gc.get_objects())
+@pytest.mark.parametrize("options", [{"every": 1}, {"every": NEVER}, {"replay": False}], ids=str)
+def test_accumulation_holds_one_micro_batch(tmp_path, options):
+    class Remembering(Net):
+        def forward(self, x):
+            self.seen = x.new_zeros(17)
+            return super().forward(x)
+
+    def held(*shape):
+        return sum(type(each) is torch.Tensor and each.shape == shape for each in gc.get_objects())
 
     gc.collect()
-    optimizer = adam(model := Net())
-    with tb_nanplugin.watch(tmp_path, model, optimizer, every=every):
+    optimizer = adam(model := Remembering())
+    with tb_nanplugin.watch(tmp_path, model, optimizer, **options):
         train(model, optimizer, batches(2))
         for _ in range(6):
             model(torch.randn(13, 4)).mean().backward()
-        assert held() <= 1
+        assert (held(13, 4), held(17)) == (1, 1)
 
 
 def test_a_criterion_inside_the_model_is_still_kept_from_the_device_s_assert(tmp_path, as_on_cuda):

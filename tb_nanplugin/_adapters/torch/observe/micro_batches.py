@@ -34,6 +34,10 @@ class MicroBatch:
     def rows(self) -> int | None:
         return self.size if self.has_rows else None
 
+    def forget_attributes(self) -> None:
+        for call in self.calls:
+            call.attributes = None
+
     def add_input(self, shape: Sequence[int]) -> None:
         self.inputs += 1
         if self.size is None and shape:

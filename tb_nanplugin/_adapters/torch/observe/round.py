@@ -113,6 +113,8 @@ class Round:
 
     def note_sound(self) -> None:
         self.sound_micro_batches = len(self.micro_batches) - 1
+        if self.micro_batches[0].is_let_go:  # The attributes from before this one hold the last one's activations.
+            self.micro_batches[-2].forget_attributes()
 
     def note_sure(self, is_sure: bool) -> None:
         self.is_sure = is_sure
@@ -137,12 +139,14 @@ class Round:
                 _replace(stretch, swept, gradients)
             objective.gradients = gradients
 
-    def let_go(self, state: Mapping[str, torch.Tensor]) -> None:
-        """Of the micro-batches that have ended."""
+    def let_go(self, state: Mapping[str, torch.Tensor] | None, may_be_undone: bool) -> None:
+        """Of the micro-batches that have ended. An undo needs the attributes from before the first."""
         calls = [call for part in self.micro_batches[:-1] if not part.is_let_go for call in part.calls]
         ends = [objective.backward for objective in self.objectives[-len(calls) :] if objective.backward]
         self.tape.let_go([*calls, *ends])
         for part in self.micro_batches[:-1]:
+            if not (part.is_let_go or (may_be_undone and part is self.micro_batches[0])):
+                part.forget_attributes()
             part.is_let_go = True
         self.kept = replace(self.kept, recent_state=state)
 

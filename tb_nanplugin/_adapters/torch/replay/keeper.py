@@ -81,9 +81,9 @@ class ReplayKeeper:
 
     def let_go_of_sound_micro_batches(self, round_: Round) -> None:
         """As the next one begins. A replay will start from the state as it is now."""
-        if self.is_armed and not self._core.replays.saves_capsules:
+        if not (self.is_armed and self._core.replays.saves_capsules):
             with self._copying(round_, "the buffers"):
-                round_.let_go(self._variables.state_copier.copy())
+                round_.let_go(self._variables.state_copier.copy() if self.is_armed else None, self._core.guard.is_on)
 
     @contextlib.contextmanager
     def _copying(self, round_: Round, what: str) -> Iterator[None]:

@@ -144,6 +144,8 @@ class StepReplayer:
             return "part of it ran where it cannot be seen, as in a compiled or custom function outside the model"
         if any(call.has_objects for call in calls):
             return "the model was given an object, whose state may not be the same"
+        if any(call.is_pass and call.attributes is None for call in calls):
+            return "the modules' attributes from before the pass were not held"
         passes = _held_passes(round_)
         if passes and passes[0] not in calls and self._inventory.state():
             return "earlier passes of the step may have changed the buffers"

@@ -44,6 +44,8 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 def map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:
     """A like structure, with each leaf converted."""
     kind = type(value)
+    if kind in PLAIN_TYPES:
+        return convert(value)
     if kind is tuple or kind is list:
         return kind([item if type(item) in _ATOMS else map_leaves(item, convert) for item in value])
     if kind is dict:

@@ -245,7 +245,7 @@ class RoundChecker:
 def _current_glance(round_: Round) -> Glance | None:
     """If neither a module nor the loop's own code has touched a tensor since."""
     gradients = round_.gradients
-    is_untouched = gradients and gradients.witness is not None and not gradients.altered
+    is_untouched = gradients and gradients.witness is not None and not (gradients.altered or gradients.used)
     return round_.glance if is_untouched and not round_.micro_batches[-1].modules else None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from types import FrameType
@@ -94,13 +95,17 @@ class OutsideReader:
         tensors = tensors_in(args) + tensors_in(kwargs) if kwargs else tensors_in(args)
         round_ = self._loop.round_of(tensors)
         kind: CallKind = "op"
+        train = self._loop.train
+        if train.gradients and not train.gradients.used and self._finder.are_gradients(tensors):
+            train.note_gradients(used=True)
         if round_ is None and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             if name in ("detach", "requires_grad_", "register_hook") or getattr(func, "__self__", 0) is _DATA:
                 return None
             on_weights = any(map(self._inventory.is_watched, tensors))
             round_ = self._loop.begin_op_on_weights() if on_weights else self._loop.train
         elif round_ is None:
-            self._note_use_of_gradients(self._loop.train, tensors, caller)
+            if train.gradients and not in_torch(caller.f_code) and any(tensor.ndim for tensor in tensors):
+                train.note_gradients(altered=True)
             round_, kind = self._loop.aside or self._loop.train, "data"
             awaits_loss = not round_.scalars if self._loop.aside else round_.awaits_backward
             if not (awaits_loss and _prepares_loss(round_, name, tensors)):
@@ -109,16 +114,9 @@ class OutsideReader:
             round_.note_gradients(used=True)
         if name in ("mul", "__mul__") and internals.is_scaling_loss(caller):
             round_.scale_loss(args[0])
-        call = round_.tape.begin(func, args, kwargs, caller, bool(_RANDOM.search(name)), kind)
+        call = round_.tape.begin(func, args, kwargs, caller, _is_random(name), kind)
         call.in_place = is_in_place(name) and bool(call.sources) and not self._inventory.is_weight(tensors[0])
         return round_, call
-
-    def _note_use_of_gradients(self, round_: Round, tensors: list[torch.Tensor], caller: FrameType) -> None:
-        if gradients := round_.gradients:
-            if not gradients.used and tensors and self._finder.are_gradients(tensors):
-                round_.note_gradients(used=True)
-            if not gradients.altered and not in_torch(caller.f_code) and any(tensor.ndim for tensor in tensors):
-                round_.note_gradients(altered=True)
 
     def _end(self, round_: Round, call: TapedCall, name: str, result: Any) -> None:
         call.returns_argument = name in ("__setitem__", "register_hook")
@@ -219,6 +217,11 @@ class OutsideReader:
         if self._objective and (reading := self._safely(train.screen.read, place, gradient)):
             train.ledger.add(reading)
             self._objective.gradients.append(reading)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_random(name: str) -> bool:
+    return bool(_RANDOM.search(name))
 
 
 def _prepares_loss(round_: Round, name: str, tensors: list[torch.Tensor]) -> bool:

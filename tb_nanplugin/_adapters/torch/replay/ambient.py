@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import random
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,8 +38,9 @@ class Ambient(NamedTuple):
 
     @classmethod
     def now(cls, accelerators: Sequence[torch.device], with_random_state: bool) -> Ambient:
-        kinds = ["cpu", *(device.type for device in accelerators)]
-        autocast = {kind: torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in kinds}
+        autocast = {}
+        for kind in ("cpu", *map(attrgetter("type"), accelerators)):
+            autocast[kind] = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         return cls(torch.is_grad_enabled(), autocast, RandomState(accelerators) if with_random_state else None)
 
     @contextlib.contextmanager

@@ -120,7 +120,10 @@ class Tape:
 
     def made_any(self, tensors: Iterable[torch.Tensor]) -> bool:
         """Whether one of them comes from the model."""
-        return any(result and result.call.kind != "data" for result in map(self.result_of, tensors))
+        for tensor in tensors:  # With no call, since this runs for each op of the loop's.
+            if (known := self._results.get(id(tensor))) and known[0]() is tensor and known[1].call.kind != "data":
+                return True
+        return False
 
     def begin(
         self, target: Any, args: Any, kwargs: Any, caller: FrameType | None, random: bool, kind: CallKind = "op"
@@ -140,7 +143,7 @@ class Tape:
                 return copy_object(leaf, lambda tensor: tensor.detach())
             return leaf
 
-        arguments = map_leaves((args, kwargs), stand_in)
+        arguments = (map_leaves(args, stand_in), map_leaves(kwargs, stand_in) if kwargs else {})
         ambient = Ambient.now(self._accelerators, random and self.copies)
         callers = _callers(caller) if self.copies else []
         return TapedCall(target, arguments, sources, ambient, callers, kind, bool(objects))
@@ -208,6 +211,6 @@ def _callers(frame: FrameType | None) -> list[tuple[CodeType, int]]:
     while frame is not None and wanted:
         code = frame.f_code
         frames.append((code, frame.f_lasti))
-        wanted -= not in_torch(code)
+        wanted -= not code.co_filename.startswith(_TORCH_DIRECTORY)
         frame = frame.f_back
     return frames

@@ -66,7 +66,8 @@ class _Shelf:
     """A shelf knows where variables are kept: for each its name, the module's dict, and its key there."""
 
     def __init__(self, entries: list[_Entry]) -> None:
-        self.names, self._holders, self._keys = zip(*entries, strict=True) if entries else ((), (), ())
+        self.names = tuple(name for name, _, _ in entries)
+        self._holders, self._keys = [holder for _, holder, _ in entries], [key for _, _, key in entries]
 
     def look_up(self) -> list[Any]:
         return list(map(dict.get, self._holders, self._keys))

@@ -42,6 +42,9 @@ def _may_reach_harm(layout: Layout, suspects: Mapping[int, int], position: int) 
     tensor = tensors[position]
     if tensor.role == "target":  # Labels do not enter the model, so they cannot explain a fault inside it.
         losses = (tensors[other].order for other in suspects if tensors[other].role == "loss")
+        roles = {tensors[other].role for other in suspects}
+        if "gradient" in roles and "loss" not in roles and any(each.role == "loss" for each in tensors):
+            return False  # The loss has left them out, so only a replay can tie them to a bad gradient.
         end = min((order for order in losses if order > tensor.order), default=math.inf)  # A later pass is another's.
         inside = (other for other in suspects if tensors[other].phase == "forward" and tensors[other].order < end)
         return all(suspects[other] == NEGINF for other in inside)

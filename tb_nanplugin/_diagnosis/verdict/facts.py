@@ -14,7 +14,7 @@ from tb_nanplugin._diagnosis.live.harm import SCALER_SKIP_LIMIT
 from tb_nanplugin._diagnosis.results import Origin, to_json
 from tb_nanplugin._diagnosis.verdict.episodes import Outbreak
 from tb_nanplugin._diagnosis.verdict.origin import blamed_measurement, notes_of
-from tb_nanplugin._diagnosis.verdict.rows import blamed_cells, find_samples, sample_facts, spared_kinds
+from tb_nanplugin._diagnosis.verdict.rows import blamed_cells, find_samples, sample_facts
 from tb_nanplugin._diagnosis.wording import KIND_LABELS, counted, listing, tensor_label
 from tb_nanplugin._records.kinds import kind_names
 from tb_nanplugin._records.model import Scalar, Trend
@@ -70,7 +70,7 @@ def _the_values(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
         return
     yield f"{kinds} among the {size:,} values of {tensor}, the first at {origin.first_index}"
     measurement = blamed_measurement(outbreak.first)
-    if (cells := blamed_cells(measurement, spared_kinds(outbreak.first))) is None or origin.counts.total == 1:
+    if (cells := blamed_cells(measurement, outbreak.first)) is None or origin.counts.total == 1:
         return
     named_axes = len(find_samples(outbreak.first).part.leading_axes) + bool(origin.rows)
     for axis, (length, hits) in enumerate(zip(origin.shape, np.nonzero(cells), strict=False)):
@@ -184,6 +184,10 @@ def _the_limits(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
     """What the records cannot settle."""
     if origin.replay == "unavailable":
         yield f"this is the first among the watched tensors, and no replay could look closer: {origin.replay_reason}"
+    progress = outbreak.first.stream.progress
+    is_first_read = progress is not None and origin.step_range[0] == progress.first_step
+    if is_first_read and (origin.watched_role, origin.kind) == ("target", "nan") and origin.replay != "reproduced":
+        yield "no earlier step was read, so it is not known whether the loss leaves these labels out by design"
     if is_unplaced(outbreak.first.spell) and origin.op is None:
         yield (
             "the modules' outputs were not read in this step, so it may have been born in any module before this "

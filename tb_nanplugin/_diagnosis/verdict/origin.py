@@ -24,10 +24,11 @@ def describe_origin(outbreak: Outbreak, attempt: int) -> Origin:
     first_index = _first_index(measurement, spared_kinds(episode))
     notes, samples = notes_of(episode), find_samples(episode)
     devices = [episode.stream.device_label(device) for device in replay.devices] or outbreak.devices
+    clean_step = None if replay.op else spell.clean_step  # An op that made it from finite values did so in this step.
     return Origin(
         attempt=attempt,
         step=spell.step,
-        step_range=[spell.step if spell.clean_step is None else min(spell.clean_step + 1, spell.step), spell.step],
+        step_range=[spell.step if clean_step is None else min(clean_step + 1, spell.step), spell.step],
         split=episode.split,
         phase=replay.phase or tensor.phase,
         tensor=replay.name or tensor.name,

@@ -43,12 +43,12 @@ class Samples:
 def find_samples(episode: Episode) -> Samples:
     spell, replay = episode.spell, episode.replay
     part = spell.part or BatchPart(spell.batch_size)
-    watched, spared = Samples(part, turn=part.turn), spared_kinds(episode)
+    watched = Samples(part, turn=part.turn)
     if spell.tensor.role in _BATCHED_ROLES or part.leading_axes:
-        watched = _locate(spell.measurement or (replay.watched_measurement if replay else None), part, spared)
+        watched = _locate(spell.measurement or (replay.watched_measurement if replay else None), part, episode)
     if replay is None or replay.measurement is None:
         return watched
-    found = _locate(replay.measurement, replay.part or part, spared)
+    found = _locate(replay.measurement, replay.part or part, episode)
     if found.rows is None or replay.phase == "update":
         is_same_place = replay.part is None or (found.member, found.turn, found.part.first_row) == (
             watched.member,
@@ -69,21 +69,23 @@ def spared_kinds(episode: Episode) -> int:
     return replay.spared if replay and replay.measurement else spell.tensor.expected | (NAN & ~spell.kinds)
 
 
-def blamed_cells(measurement: Measurement | None, spared: int) -> np.ndarray | None:
+def blamed_cells(measurement: Measurement | None, episode: Episode) -> np.ndarray | None:
     """Which cells of its mask are at fault."""
     if measurement is None or measurement.mask is None:
         return None
-    kinds = measurement.counts.kinds & ~spared or ANY
+    kinds = measurement.counts.kinds & ~spared_kinds(episode) or ANY
+    phase = (episode.replay and episode.replay.phase) or episode.spell.tensor.phase
+    if kinds & NAN and phase != "backward":  # Beside a NaN, -Inf is most often a mask that lies in every row.
+        kinds &= ~NEGINF
     try:
-        # Beside a NaN, -Inf is most often a mask that lies in every row.
-        return np.atleast_1d(mask_cells(measurement.mask) & (kinds & ~NEGINF if kinds & NAN else kinds)) != 0
+        return np.atleast_1d(mask_cells(measurement.mask) & kinds) != 0
     except DamagedRecordError:
         return None
 
 
-def _locate(measurement: Measurement | None, part: BatchPart, spared: int) -> Samples:
+def _locate(measurement: Measurement | None, part: BatchPart, episode: Episode) -> Samples:
     """The first member and turn that are bad, and the bad rows within them."""
-    cells, member, turn = blamed_cells(measurement, spared), None, part.turn
+    cells, member, turn = blamed_cells(measurement, episode), None, part.turn
     if cells is None or measurement is None or measurement.mask is None or not cells.any():
         return Samples(part, turn=turn)
     axes = part.leading_axes if "row" in part.leading_axes else (*part.leading_axes, "row")

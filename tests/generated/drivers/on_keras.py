@@ -50,6 +50,7 @@ class Diarist(StepCounter):
         self.diary.begin(self.steps, "validation")
 
     def on_test_batch_end(self, batch, logs=None):
+        self.diary.see("score", logs["score"])
         self.diary.end(self._variables())
         if self.is_too_late:  # Keras validates once more after it was told to stop.
             self.diary.entries.pop()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 
 import numpy as np
 
@@ -48,7 +49,9 @@ class ReportCheck:
             first = incident.first
             # A rollout takes no gradient, so it cannot be told from validation.
             is_split = origin["split"] == first.split or first.raised
-            if first.attempt == origin["attempt"] and is_split and earliest <= first.step <= step == origin["step"]:
+            is_first = first.step <= step and all(self._was_missed(e) for e in incident.entries if e.step < earliest)
+            is_first = is_first and incident.last.step >= earliest
+            if first.attempt == origin["attempt"] and is_split and is_first and step == origin["step"]:
                 return next(((incident, entry) for entry in incident.entries if entry.step == step), None)
         return None
 
@@ -58,7 +61,14 @@ class ReportCheck:
         if (found := self._incident_at(origin)) is None:
             findings.false.append(f'no incident begins where "{reported["verdict"]}" says')
             return []
-        incident, entry = found
+        whole, entry = found
+        incident = whole
+        if origin["step_range"][0] > whole.first.step:
+            findings.lacks("the first harmful step was missed")
+            incident = replace(whole, entries=[each for each in whole.entries if each.step >= entry.step])
+        if origin["tensor"] in ("y", "target") and any("leaves these labels out" in fact for fact in reported["facts"]):
+            findings.lacks("whether the labels are to blame is left open")
+            return [whole, *self._recurrences(incident, reported)]
         series = [incident, *self._recurrences(incident, reported)]
         findings.compare(f"lasting (step {origin['step']})", reported["lasting"], series[-1].lasting)
         ends = [series[-1].last.step]
@@ -71,7 +81,7 @@ class ReportCheck:
         written = {role for each in series for entry in each.entries for role in bad_roles(entry.written)}
         findings.require(reached <= written, f"reached is {reported['reached']}, but the twin wrote {sorted(written)}")
         check_sentences([reported["verdict"], *reported["facts"]], subject)
-        return series
+        return [whole, *series[1:]]
 
     def _recurrences(self, incident: Incident, reported: Json) -> list[Incident]:
         """Those that pass, at the same place. One whose damage lasts is an incident of its own."""

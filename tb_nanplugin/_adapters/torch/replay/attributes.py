@@ -122,7 +122,7 @@ def all_cells(modules: Iterable[nn.Module], changing: Iterable[tuple[int, str]] 
 
 
 def _roots(modules: list[nn.Module]) -> Iterator[Root]:
-    for own in map(vars, modules):
+    for own in (module.__dict__ for module in modules):
         yield from (Root(own, key) for key in own if key not in internals.MODULE_REGISTRIES)
     for kind in dict.fromkeys(map(type, modules)):
         yield from _reached_by(inspect.unwrap(inspect.getattr_static(kind, "forward")))

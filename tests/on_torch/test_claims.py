@@ -66,7 +66,7 @@ def test_a_rollout_that_a_nan_ends_has_failed(tmp_path, mode, born_in, expected)
         for turn in range(4):
             with torch.no_grad():
                 mean = model(torch.full((1, 4), NAN if (turn, born_in) == (2, "input") else 1.0))
-                torch.distributions.Normal((mean.square() * (1.5 - turn)).log(), 1.0).sample()
+                torch.distributions.Normal((mean.square() * (1.5 - turn)).log(), 1.0, validate_args=True).sample()
     run = run_in(tmp_path)
     assert (run.status, run.origin.step, run.origin.tensor, run.origin.op) == ("failed", 2, *expected)
 
@@ -121,7 +121,7 @@ def test_a_sparse_input_is_counted_without_being_made_dense(tmp_path):
     assert (origin.shape, origin.first_index) == ([500_000] * 2, [400_000, 7])
 
 
-def test_without_memory_for_any_copy_the_verdict_stands(tmp_path, monkeypatch):
+def test_without_memory_for_any_copy_the_verdict_stands(tmp_path, monkeypatch, caplog):
     def fail(*arguments):
         raise torch.OutOfMemoryError("out of memory")
 
@@ -132,6 +132,8 @@ def test_without_memory_for_any_copy_the_verdict_stands(tmp_path, monkeypatch):
         train(model, optimizer, data[3:])
     run = run_in(tmp_path)
     assert (run.status, run.origin.step, run.origin.tensor, run.origin.counts) == ("failed", 3, "mine", None)
+    assert "out of memory" in run.origin.replay_reason
+    caplog.clear()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float8_e5m2, torch.complex64])

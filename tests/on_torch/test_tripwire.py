@@ -115,7 +115,7 @@ class Checkpointed(Net):
 
 
 def surprise(out, y):
-    return -torch.distributions.Normal(out, 1.0).log_prob(y).mean()
+    return -torch.distributions.Normal(out, 1.0, validate_args=True).log_prob(y).mean()
 
 
 PROGRAMS = {

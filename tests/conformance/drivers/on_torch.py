@@ -22,7 +22,7 @@ OPS = SimpleNamespace(
     **{name: getattr(torch, name) for name in ("log", "exp", "sqrt", "where", "isnan", "minimum", "sum", "mean")},
     softmax=functools.partial(torch.softmax, dim=-1),
     stop_gradient=torch.detach,
-    require_finite=lambda h: torch.distributions.Normal(h, 1.0).mean,
+    require_finite=lambda h: torch.distributions.Normal(h, 1.0, validate_args=True).mean,
 )
 _HOMES_OF_GLOBAL_HOOKS = [sys.modules["torch.nn.modules.module"], sys.modules["torch.optim.optimizer"]]
 

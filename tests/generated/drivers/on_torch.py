@@ -244,7 +244,7 @@ class TorchTrainer:
         with torch.no_grad():
             action = self.model(x)
             try:
-                torch.distributions.Normal(action, 1.0)
+                torch.distributions.Normal(action, 1.0, validate_args=True)
             except ValueError as error:
                 raise RolloutError(str(error)) from None
         self._plain(x, y)

@@ -8,11 +8,9 @@ mode is off inside modules.
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 import threading
 import warnings
-import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, Protocol
@@ -28,6 +26,7 @@ from tb_nanplugin._adapters.torch.observe import chores
 from tb_nanplugin._adapters.torch.observe.attention import Attention
 from tb_nanplugin._adapters.torch.observe.compiled import UNSEEN_IN_COMPILED, Traced, is_exporting
 from tb_nanplugin._adapters.torch.observe.device_asserts import asserts_inside, raise_before_module
+from tb_nanplugin._adapters.torch.observe.forks import remove_in_children
 from tb_nanplugin._adapters.torch.observe.gradients import DIFFERENTIATIONS
 from tb_nanplugin._adapters.torch.observe.suspension import Suspension, can_suspend, is_running
 from tb_nanplugin._watch import probes
@@ -98,7 +97,7 @@ class Hooks:
         warnings.filterwarnings("ignore", _GLOBAL_HOOK_WARNING)
         self._filter = warnings.filters[0]
         probes.receivers.append(self.probe)
-        _installed.add(self)
+        remove_in_children(self)
         self.resume()
 
     def pause(self) -> None:
@@ -112,6 +111,7 @@ class Hooks:
 
     def drain(self) -> None:
         if self._compiled.traced:
+            self._core.schedule.read_everything()  # Hooks that came and went would have the code compiled anew.
             self.safely(self._listener.take_traced, self._compiled.take())
             if self._compiled.met_subgraph:
                 self._core.narrow(
@@ -276,19 +276,6 @@ class Hooks:
         if was_on:
             self.resume()
         return value
-
-
-_installed: weakref.WeakSet[Hooks] = weakref.WeakSet()
-
-
-def _leave_forked_child() -> None:
-    """A loader's worker runs as if unwatched."""
-    for hooks in list(_installed):
-        hooks.remove()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_forked_child)
 
 
 class _OutsideMode(TorchFunctionMode):

@@ -86,7 +86,7 @@ class PassReader:
                 round_.ledger.add(round_.screen.read(where, given.tensor, stays=given.is_copy))
                 part.add_input(() if tensor.is_nested else tensor.shape)
         self._enters_readings = round_ is self._loop.train or len(part.modules) <= _MAX_PASSES_READ
-        if not round_.in_full:
+        if self._enters_readings and not round_.in_full:
             self._glimpse = (part, round_.ledger.stretches[-1], len(round_.ledger.stretches[-1]))
         self._save_attributes(self._call, module, learns=bool(round_.in_full))
 

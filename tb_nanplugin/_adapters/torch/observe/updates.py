@@ -16,6 +16,7 @@ from tb_nanplugin._adapters.torch.guard import HiddenGradients
 from tb_nanplugin._adapters.torch.observe.attention import UNREAD
 from tb_nanplugin._adapters.torch.observe.cadence import Outlook
 from tb_nanplugin._adapters.torch.observe.checks import RoundChecker
+from tb_nanplugin._adapters.torch.observe.forks import remove_in_children
 from tb_nanplugin._adapters.torch.observe.hooks import Hooks
 from tb_nanplugin._adapters.torch.observe.loop import Loop
 from tb_nanplugin._adapters.torch.observe.round_parts import Fate, Seat, Stage
@@ -124,6 +125,7 @@ class OptimizerHooks:
             register_optimizer_step_pre_hook(torch.compiler.disable(self._meet)),
             register_optimizer_step_post_hook(torch.compiler.disable(self._after)),
         ]
+        remove_in_children(self)
         for optimizer in updates.inventory.optimizers:
             with contextlib.suppress(AttributeError):  # Some wrappers never call their base class's `__init__`.
                 self._own_handles[optimizer] = optimizer.register_step_pre_hook(self._own_hook)

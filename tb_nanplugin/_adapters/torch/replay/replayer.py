@@ -57,8 +57,8 @@ class StepReplayer:
         needs_graph = bool(round_.crash or streams) or bool(objective and not any(r.kinds for _, r in objective.losses))
         try:
             search, birth = play(needs_graph)
-        except RuntimeError:
-            if needs_graph:
+        except RuntimeError as error:
+            if needs_graph or isinstance(error, torch.OutOfMemoryError):
                 raise
             search, birth = play(keeps_graph=True)  # The pass itself takes a derivative.
         compiled = any(part.is_compiled for part in round_.micro_batches)

@@ -79,9 +79,9 @@ class Program:
             if (tap := taps[position % len(taps)]).role in ("weight", "slot") and tap.value in learned
         ]
 
-    def run_again(self, leaves: Sequence[Array]) -> Sequence[Array]:
-        """`run`, without what the step prints or logs, and without consuming any of `leaves`."""
-        consumed = set(self.consumed)
+    def run_again(self, leaves: Sequence[Array], spare: Iterable[int] = ()) -> Sequence[Array]:
+        """`run`, without what the step prints or logs. Of `leaves` it consumes only those at the `spare` indices."""
+        consumed = set(self.consumed).difference(spare)
         results = self._rerun(*(copy_of(leaf) if index in consumed else leaf for index, leaf in enumerate(leaves)))
         return [leaves[self.frozen[index]] if index in self.frozen else result for index, result in enumerate(results)]
 

@@ -105,6 +105,7 @@ class Tape:
 
     def arguments(self, call: TapedCall) -> list[Array]:
         """As they were. Runs the calls that made them again, as far as `rest` has let their results go."""
+        self._rerun.pop(call, None)  # Its arguments and its results are a state each, so only one is held.
         missing: set[TapedCall] = set()
         frontier = [call]
         while frontier:
@@ -119,7 +120,7 @@ class Tape:
     def results(self, call: TapedCall) -> Sequence[Array]:
         if call not in self._rerun:
             self.arguments(call)
-            self._run(call, call.needs)
+            self._run(call, set())
         return self._rerun[call]
 
     def rest(self) -> None:
@@ -144,9 +145,11 @@ class Tape:
 
     def _run(self, call: TapedCall, still_needed: set[TapedCall]) -> None:
         leaves = self._gather(call)
+        made = {index: each[0] for index, each in enumerate(call.sources) if not isinstance(each, _Kept)}
+        spare = [index for index, maker in made.items() if maker not in still_needed]
         self._rerun = {other: results for other, results in self._rerun.items() if other in still_needed}
         # Waiting keeps the states of all these calls from being allocated at once.
-        self._rerun[call] = jax.block_until_ready(call.program.run_again(leaves))
+        self._rerun[call] = jax.block_until_ready(call.program.run_again(leaves, spare))
 
 
 @dataclass

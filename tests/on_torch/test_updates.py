@@ -251,6 +251,14 @@ def test_a_value_born_in_one_update_is_not_laid_on_the_next_optimizer_s_pass(tmp
     assert place(run_in(tmp_path).origin) == (2, "update", "first.weight", None)
 
 
+def test_a_closure_that_tests_for_nan_gives_no_step_up(tmp_path):
+    optimizer = torch.optim.LBFGS((model := Net()).parameters(), 0.1, max_iter=3)
+    with tb_nanplugin.watch(tmp_path, model, optimizer):
+        for x, y in batches(4, mine_at=1):
+            optimizer.step(lambda x=x, y=y: (loss := backward(model, x, y), loss.isnan())[0])
+    assert ((run := run_in(tmp_path)).origin.step, run.attempts[0].last_step) == (1, 3)
+
+
 def test_a_tame_update_of_adam_is_not_copied(tmp_path, monkeypatch):
     copied, clone = [], torch.Tensor.clone
     monkeypatch.setattr(torch.Tensor, "clone", lambda tensor: copied.append(tensor.shape) or clone(tensor))

@@ -196,6 +196,7 @@ class Round:
 
     def check(self) -> None:
         self.stage = Stage.CHECKED
+        self.note_gradients(tested=False)  # An optimizer has them. If a closure discards them, it gives nothing up.
 
     def write_by_hand(self, weights: Iterable[torch.Tensor]) -> None:
         self.stage = Stage.WRITING

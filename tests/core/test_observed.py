@@ -158,6 +158,11 @@ def test_a_missed_step_is_not_called_healthy(tmp_path):
     assert "; healthy again by step 4" in run.verdict
 
 
+def test_harm_in_validation_may_have_begun_in_a_missed_step(tmp_path):
+    run = miss_a_step(Training(tmp_path).train(3)).validate(1, {"dense": NAN, "loss": NAN}).finish()
+    assert run.origin.step_range == [3, 4]
+
+
 def test_a_missed_step_makes_the_run_unknown(tmp_path):
     run = miss_a_step(Training(tmp_path).train(4)).train(3).finish()
     assert (run.status, run.attempts[0].missed, main(["report", str(tmp_path)])) == ("unknown", [[4, 4]], 2)

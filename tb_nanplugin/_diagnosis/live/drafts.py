@@ -29,7 +29,7 @@ def draft_spell(
         kinds=suspects[ties[0]],
         devices=tuple(dict.fromkeys(tensors[position].device for position in ties)),
         reached=tuple(dict.fromkeys(tensors[position].role for position in harmed)),
-        clean_step=clean_step if step.split == "train" else None,
+        clean_step=clean_step,
         update=step.update,
         epoch=step.epoch,
         batch=step.batch,

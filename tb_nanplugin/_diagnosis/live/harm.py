@@ -129,7 +129,7 @@ class HarmJudge:
         if not harmed:
             return None
         suspects = self._suspects(step, fresh, harmed)
-        draft = draft_spell(step, suspects, find_birthplace(step, suspects, harmed), harmed, self._clean_step)
+        draft = draft_spell(step, suspects, find_birthplace(step, suspects, harmed), harmed, self._last_clean(step))
         return replace(draft, id=len(self._book.spells), grave=draft.reached != ("loss",))
 
     def leap_to(self, number: int) -> None:
@@ -159,6 +159,10 @@ class HarmJudge:
     def held_before(self, spell: int, name: str, role: Role) -> bool:
         """Whether a variable is bad through an earlier spell than this one."""
         return any(key[:2] == (name, role) for s, state in self._open.items() if s != spell for key in state.holds)
+
+    def _last_clean(self, step: Step) -> int | None:
+        """Harm in validation is its own, unless the training step before it was missed."""
+        return self._clean_step if step.split == "train" or self._has_missed else None
 
     def _is_routine(self, step: Step) -> bool:
         """Whether it is as bad as the last few steps, whose judgement has settled: a dead run must stay cheap."""
@@ -274,7 +278,7 @@ class HarmJudge:
         gradients = [position for position in fresh if tensors[position].role == "gradient"]
         if gradients and self._skips and self._first_skip is None:
             ties = find_birthplace(step, self._suspects(step, fresh, gradients), gradients)
-            self._first_skip = draft_spell(step, fresh, ties, gradients, self._clean_step)
+            self._first_skip = draft_spell(step, fresh, ties, gradients, self._last_clean(step))
         for position, kinds in fresh.items():
             tensor = tensors[position]
             self.known.note_absorbed(tensor)
@@ -308,7 +312,7 @@ class HarmJudge:
             ties = find_birthplace(step, suspects, harmed)
             spell = self._spell_at(tensors[ties[0]], step)
         if spell is None:
-            draft = draft_spell(step, suspects, ties, harmed, self._clean_step)
+            draft = draft_spell(step, suspects, ties, harmed, self._last_clean(step))
             is_collapse = self._first_skip is not None and draft.reached == ("gradient",)
             draft = self._first_skip if self._first_skip and is_collapse else draft
             spell = self._book.open(replace(draft, grave=bool(step.raised or (left and not is_metric))))

@@ -48,6 +48,8 @@ def find_samples(episode: Episode) -> Samples:
         watched = _locate(spell.measurement or (replay.watched_measurement if replay else None), part, episode)
     if replay is None or replay.measurement is None:
         return watched
+    if replay.phase == "update" and replay.op is None:  # A weight was bad already, whatever the batch held.
+        return Samples(part, turn=part.turn)
     found = _locate(replay.measurement, replay.part or part, episode)
     if found.rows is None or replay.phase == "update":
         is_same_place = replay.part is None or (found.member, found.turn, found.part.first_row) == (

@@ -58,6 +58,11 @@ class ReportCheck:
     def _check_incident(self, reported: Json) -> list[Incident]:
         """Returns the true incidents that it covers."""
         origin, findings = reported["origin"], self.findings
+        if origin["split"] == "validation" and origin["step_range"][0] < origin["step"]:
+            findings.lacks("it is left open whether a missed training step or the validation did the harm")
+            return [
+                each for each in self.truth.incidents if origin["step_range"][0] <= each.first.step <= origin["step"]
+            ]
         if (found := self._incident_at(origin)) is None:
             findings.false.append(f'no incident begins where "{reported["verdict"]}" says')
             return []
@@ -67,7 +72,7 @@ class ReportCheck:
             findings.lacks("the first harmful step was missed")
             incident = replace(whole, entries=[each for each in whole.entries if each.step >= entry.step])
         if origin["tensor"] in ("y", "target") and any("leaves these labels out" in fact for fact in reported["facts"]):
-            findings.lacks("whether the labels are to blame is left open")
+            findings.lacks("whether the labels are to blame is left open", reported["facts"])
             return [whole, *self._recurrences(incident, reported)]
         series = [incident, *self._recurrences(incident, reported)]
         findings.compare(f"lasting (step {origin['step']})", reported["lasting"], series[-1].lasting)

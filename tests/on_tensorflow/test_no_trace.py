@@ -133,7 +133,7 @@ def test_a_replay_moves_no_variable_summary_or_random_stream(tmp_path, traced):
         return [*noises, calls.numpy(), np.array(events), *(variable.numpy() for variable in model.variables)]
 
     assert_identical(train(True, "watched"), train(False, "plain"))
-    origin = run_in(tmp_path / "run").origin
+    origin = run_in(tmp_path / "run" / "watched").origin
     assert (origin.op, origin.operands[1]) == ("RealDiv", "0.0")
 
 

@@ -149,7 +149,8 @@ class Undo:
         strategy = self._variables.strategy
 
         def total(flags: tf.Tensor) -> tf.Tensor:
-            sums = strategy.run(lambda: tf.distribute.get_replica_context().all_reduce("SUM", flags))
+            # A collective needs its operand on the replica's device, and an argument is on none.
+            sums = strategy.run(lambda: tf.distribute.get_replica_context().all_reduce("SUM", tf.identity(flags)))
             return strategy.experimental_local_results(sums)[0]
 
         return tf.function(total, autograph=False)

@@ -12,6 +12,7 @@ from tb_nanplugin._adapters.torch.names import place
 from tb_nanplugin._adapters.torch.observe.attention import UNREAD, Attention
 from tb_nanplugin._adapters.torch.observe.micro_batches import part_of
 from tb_nanplugin._adapters.torch.observe.round import Round
+from tb_nanplugin._adapters.torch.observe.round_parts import Depth
 from tb_nanplugin._adapters.torch.observe.tripwire import Tripwire
 from tb_nanplugin._adapters.torch.observe.variables import Variables
 from tb_nanplugin._adapters.torch.optimizers import updates_so_far
@@ -172,7 +173,7 @@ class StepReporter:
             is_new=self._variables.is_new,
             epoch=self._trainer.epoch if self._trainer else None,
             batch_size=rounds[0].micro_batches[0].rows,
-            in_full=any(each.was_reread for each in rounds) or all(each.in_full is not False for each in rounds),
+            in_full=any(each.depth is Depth.REREAD for each in rounds) or all(each.in_full for each in rounds),
             raised=rounds[-1].crash.error if rounds[-1].crash else None,
             **fields,
         )

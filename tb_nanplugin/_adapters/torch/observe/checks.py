@@ -12,7 +12,7 @@ from tb_nanplugin._adapters.torch.guard import UpdateGuard, is_dropped
 from tb_nanplugin._adapters.torch.names import place
 from tb_nanplugin._adapters.torch.observe.compiled import UNSEEN_IN_COMPILED
 from tb_nanplugin._adapters.torch.observe.round import Round
-from tb_nanplugin._adapters.torch.observe.round_parts import Fate, Glance, Stage
+from tb_nanplugin._adapters.torch.observe.round_parts import Depth, Fate, Glance, Stage
 from tb_nanplugin._adapters.torch.observe.slots import SlotSchedule, are_tame
 from tb_nanplugin._adapters.torch.observe.tripwire import Tripwire
 from tb_nanplugin._adapters.torch.observe.variables import Variables
@@ -213,7 +213,7 @@ class RoundChecker:
     def _is_sure(self, round_: Round, optimizer: Optimizer) -> bool:
         """Whether the glance proves that this update leaves the weights and the slots finite."""
         glance = _current_glance(round_)
-        if glance is None or round_.in_full or round_.has_tripped or round_.updated or self._variables.written:
+        if glance is None or round_.depth is not Depth.TRIPWIRE or round_.updated or self._variables.written:
             return False
         if self._core.schedule.is_harm_open or any(reading.kinds for reading in (*glance.weights, *glance.slots)):
             return False

@@ -18,6 +18,7 @@ from tb_nanplugin._adapters.torch.observe.gradients import GradientHooks
 from tb_nanplugin._adapters.torch.observe.loop import Loop
 from tb_nanplugin._adapters.torch.observe.micro_batches import MicroBatch
 from tb_nanplugin._adapters.torch.observe.round import Round
+from tb_nanplugin._adapters.torch.observe.round_parts import Depth
 from tb_nanplugin._adapters.torch.replay.attributes import AttributeKeeper
 from tb_nanplugin._adapters.torch.replay.tape import Given, TapedCall
 from tb_nanplugin._adapters.torch.screen.reduction import PROBE, Clamp, Place, Screening
@@ -60,13 +61,13 @@ class PassReader:
         elif round_ := self._loop.round_of(tensors) or self._round_of_weights(tensors):
             # A criterion, say. It is taped like an op.
             self._round, self._call = round_, round_.tape.begin(module, args, kwargs, caller, random=True)
-            self._save_attributes(self._call, module, learns=round_.in_full is not False)
+            self._save_attributes(self._call, module, learns=round_.in_full)
         elif not (module.training and torch.is_grad_enabled()) and next(module.parameters(), None) is not None:
             self._core.narrow(
                 f"the loop evaluates a {type(unwrap(module)).__name__} that was not given to watch, so no NaN in it is "
                 "seen. To watch it, list it among the models: watch(logdir, [model, other], optimizer)"
             )
-        if self._round and self._round.in_full is not None:
+        if self._round and self._round.depth is not Depth.UNDECIDED:
             return not self._round.in_full
         return not self._core.schedule.is_due("train", self._core.steps.current)
 
@@ -88,7 +89,7 @@ class PassReader:
         self._enters_readings = round_ is self._loop.train or len(part.modules) <= _MAX_PASSES_READ
         if self._enters_readings and not round_.in_full:
             self._glimpse = (part, round_.ledger.stretches[-1], len(round_.ledger.stretches[-1]))
-        self._save_attributes(self._call, module, learns=bool(round_.in_full))
+        self._save_attributes(self._call, module, learns=round_.in_full)
 
     def _save_attributes(self, call: TapedCall, module: nn.Module, learns: bool) -> None:
         with self._core.contained(_UNSAVED):
@@ -229,7 +230,7 @@ class PassReader:
 
     def _holds_watched(self, module: nn.Module) -> bool:
         watched = self._inventory.outputs
-        if module not in watched and (module not in self._holders or self._loop.train.in_full):
+        if module not in watched and (module not in self._holders or self._loop.train.depth is Depth.FULL):
             self._holders[module] = any(inner in watched for inner in module.modules())
         return module in watched or self._holders[module]
 

@@ -13,6 +13,7 @@ from tb_nanplugin._adapters.torch.names import LOSS, place
 from tb_nanplugin._adapters.torch.observe.micro_batches import MicroBatch
 from tb_nanplugin._adapters.torch.observe.round_parts import (
     Crash,
+    Depth,
     Fate,
     Glance,
     Kept,
@@ -58,9 +59,8 @@ class Round:
         """The ids of the weights that its update has changed."""
         self.slots_clean_at: int | None = None
         self.crash: Crash | None = None
-        self.in_full: bool | None = None
-        """False while it is only a tripwire. None until something is read."""
-        self.is_validation = self.has_tripped = self.was_reread = False
+        self.depth = Depth.UNDECIDED
+        self.is_validation = False
         self.glance: Glance | None = None
         self.sound_micro_batches = 0
         """So many, from the first on, are known to have done no harm."""
@@ -70,6 +70,10 @@ class Round:
     @property
     def passes(self) -> list[nn.Module]:
         return [module for part in self.micro_batches for module in part.modules]
+
+    @property
+    def in_full(self) -> bool:
+        return self.depth not in (Depth.TRIPWIRE, Depth.TRIPPED)
 
     @property
     def has_computed(self) -> bool:
@@ -106,7 +110,7 @@ class Round:
         self.may_train, self.is_validation = False, True
 
     def read_in_full(self, in_full: bool) -> None:
-        self.in_full = in_full
+        self.depth = Depth.FULL if in_full else Depth.TRIPWIRE
 
     def note_glance(self, glance: Glance) -> None:
         self.glance = glance
@@ -120,7 +124,7 @@ class Round:
         self.is_sure = is_sure
 
     def trip(self) -> None:
-        self.has_tripped = True
+        self.depth = Depth.TRIPPED
 
     def replace_glimpses(self, outputs: Mapping[TapedCall, list[Screening]]) -> None:
         for part, stretch in zip(self.micro_batches, self.ledger.stretches, strict=True):
@@ -129,7 +133,7 @@ class Round:
 
     def note_reread(self, objective: Objective | None, gradients: list[Screening] | None) -> None:
         """From here on it is read in full. Sound micro-batches are dropped, since they would not look alike."""
-        self.in_full = self.was_reread = True
+        self.depth = Depth.REREAD
         for part, stretch in zip(self.micro_batches, self.ledger.stretches, strict=True):
             if part.is_let_go:
                 stretch.clear()
@@ -279,7 +283,7 @@ class Round:
     def split_off_last_pass(self) -> Round:
         """It has turned out to belong to the next round."""
         later = Round(self.screen, self.tape)
-        later.stage, later.kept, later.in_full = self.stage, Kept(self.kept.state), self.in_full
+        later.stage, later.kept, later.depth = self.stage, Kept(self.kept.state), self.depth
         later.micro_batches, self.micro_batches[-1] = self.micro_batches[-1:], MicroBatch()
         later.ledger.stretches, self.ledger.stretches[-1] = self.ledger.stretches[-1:], []
         if self.scaling.loss:
@@ -293,7 +297,7 @@ class Round:
         for index, (part, stretch) in enumerate(zip(self.micro_batches, self.ledger.stretches, strict=True)):
             rounds.append(round_ := Round(self.screen, self.tape))
             round_.micro_batches, round_.ledger.stretches = [part], [stretch]
-            round_.in_full = self.in_full
+            round_.depth = self.depth
             round_.objectives = self.objectives[index : index + 1]
             if index < len(self.micro_batches) - 1:
                 round_.kept = self.kept

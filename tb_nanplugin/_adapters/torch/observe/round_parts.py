@@ -31,6 +31,19 @@ class Stage(enum.Enum):
     """The loop's own code is changing the weights."""
 
 
+class Depth(enum.Enum):
+    """The depth to which a round is read."""
+
+    UNDECIDED = enum.auto()
+    """No pass of it has run."""
+    TRIPWIRE = enum.auto()
+    TRIPPED = enum.auto()
+    """The tripwire has found something, and a second pass has not shown it."""
+    REREAD = enum.auto()
+    """A second pass has shown it. What follows is read in full."""
+    FULL = enum.auto()
+
+
 class Fate(enum.Enum):
     """The fate of a round's update."""
 

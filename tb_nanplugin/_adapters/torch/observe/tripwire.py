@@ -9,7 +9,7 @@ from torch import nn
 
 from tb_nanplugin._adapters.torch.observe.attention import Attention
 from tb_nanplugin._adapters.torch.observe.round import Round
-from tb_nanplugin._adapters.torch.observe.round_parts import Objective
+from tb_nanplugin._adapters.torch.observe.round_parts import Depth, Objective
 from tb_nanplugin._adapters.torch.observe.variables import Variables
 from tb_nanplugin._adapters.torch.ranks import Ranks
 from tb_nanplugin._adapters.torch.replay.keeper import ReplayKeeper
@@ -35,7 +35,7 @@ class Tripwire:
     def set_for(self, round_: Round, split: Split) -> None:
         """Before anything of the round is read."""
         schedule = self._core.schedule
-        if round_.in_full is not None:
+        if round_.depth is not Depth.UNDECIDED:
             return
         if not schedule.is_always and (self._inventory.refresh_if_rebuilt() or not self._has_checked_models):
             self._has_checked_models = True
@@ -56,7 +56,7 @@ class Tripwire:
     def follow_up(self, rounds: Sequence[Round], others: Sequence[Screening] = ()) -> None:
         """When the last round's readings have been fetched, and `others` that are not in its ledger."""
         round_ = rounds[-1]
-        if round_.in_full is not False or round_.has_tripped or not self._is_tripped(round_, others):
+        if round_.depth is not Depth.TRIPWIRE or not self._is_tripped(round_, others):
             return
         round_.trip()
         if self._variables.dead or (self._core.schedule.is_harm_open and not round_.is_validation):

@@ -243,6 +243,8 @@ class Spell:
     """Whether the step's inner outputs were read."""
     has_loss: bool = True
     """A loss was among the step's readings."""
+    metric: str | None = None
+    """The first that was harmed, where nothing else was."""
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ def draft_spell(
         in_full=step.in_full,
         received=step.received,
         has_loss=any(each.role == "loss" for each in tensors),
+        metric=tensors[min(harmed)].name if all(tensors[position].role == "metric" for position in harmed) else None,
     )
 
 

@@ -125,6 +125,8 @@ class ReplayPolicy:
             if inquiry.is_in_variable and birth.op and birth.phase != "backward":
                 # The variable's name says more than that of the code around the op.
                 birth = replace(birth, name=None, phase=None)
+            elif inquiry.spell.metric and birth.op and birth.phase == "loss":  # It has reached no loss.
+                birth = replace(birth, name=inquiry.spell.metric, phase="metric")
             if not inquiry.traces("gradient"):  # A select can hide a value only from the loss.
                 birth = replace(birth, hidden_by_select=False)
             if birth.op and not rerun.doubt and rerun.is_finite_on_cpu and rerun.is_finite_on_cpu():

@@ -92,6 +92,8 @@ class OriginCheck:
                 self.findings.compare("the number of bad values", sum(counts.values()), len(birth.rows))
             return
         arrays = arrays_named(self.entry, origin["tensor"], origin["phase"])
+        if origin["phase"] == "update" and self.entry is not self.incident.first:  # As the missed step has left it.
+            arrays += arrays_named(self.incident.first, origin["tensor"], "update")
         if origin["op"] and self.entry is self.incident.first:
             arrays = [birth.result, *(arrays if birth.site == "state" else [])]
         elif origin["op"]:

@@ -6,7 +6,7 @@ import signal
 import tb_nanplugin
 from tb_nanplugin._records.model import Replay
 from tb_nanplugin._watch.replay.policy import MAX_REPLAYS
-from tests.core.helpers import DEAD, GRADIENTS, INF, NAN, Training, only_run, run_python, spreading, where
+from tests.core.helpers import DEAD, GRADIENTS, INF, NAN, Training, only_run, passing, run_python, spreading, where
 
 
 def finding(op):
@@ -36,6 +36,15 @@ def test_one_whose_update_did_no_harm_is_forgotten_and_uses_up_nothing(tmp_path)
     assert only_run(tmp_path).incidents == []
     assert training.foresee(spreading("head"), finding("ahead"))
     assert training.train(1, spreading("head"), replay=finding("after")).finish().origin.op == "ahead"
+
+
+def test_its_spell_ends_like_any_other_if_the_rest_of_its_step_is_missed(tmp_path):
+    training = Training(tmp_path).train(3)
+    training.foresee(passing("head"), finding("ahead"))
+    with training.session.reading("a step could not be read", training.session.steps.take("train")):
+        raise MemoryError
+    run = training.train(2).finish()
+    assert (run.status, where(run)) == ("recovered", (3, "head", "CPU:0"))
 
 
 def test_the_verdict_is_on_disk_before_it_runs(tmp_path):

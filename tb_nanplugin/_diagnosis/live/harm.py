@@ -132,6 +132,17 @@ class HarmJudge:
         draft = draft_spell(step, suspects, find_birthplace(step, suspects, harmed), harmed, self._last_clean(step))
         return replace(draft, id=len(self._book.spells), grave=draft.reached != ("loss",))
 
+    @property
+    def is_quiet(self) -> bool:
+        """Whether new harm is sure to open a spell of its own."""
+        return not (self._open or self._unproven) and self._book.has_room
+
+    def open_foreseen(self, draft: Spell) -> None:
+        """Its step could not be read to the end."""
+        spell = self._unbroken["train"] = self._book.open(draft)
+        self._open[spell] = _OpenSpell(_key(draft.tensor, "train"), "train", last_step=draft.step)
+        self._book.extend(spell, draft.step)
+
     def leap_to(self, number: int) -> None:
         """A trainer may count more than one for a step. Then no step lies between the last and this."""
         if self._clean_step is not None and not self._has_missed:
@@ -139,7 +150,7 @@ class HarmJudge:
 
     def miss(self, number: int) -> None:
         """A training step could not be read, so harm that shows in the next may have begun in it."""
-        self._has_missed = True
+        self._has_missed, self._pattern = True, ()
         self._clean_step = number - 1 if self._clean_step is None else min(self._clean_step, number - 1)
 
     def end_validation(self) -> None:

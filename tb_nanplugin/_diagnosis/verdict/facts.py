@@ -16,7 +16,7 @@ from tb_nanplugin._diagnosis.verdict.episodes import Outbreak
 from tb_nanplugin._diagnosis.verdict.origin import blamed_measurement, notes_of
 from tb_nanplugin._diagnosis.verdict.rows import blamed_cells, find_samples, sample_facts
 from tb_nanplugin._diagnosis.wording import KIND_LABELS, counted, listing, tensor_label
-from tb_nanplugin._records.kinds import kind_names
+from tb_nanplugin._records.kinds import NEGINF, kind_names
 from tb_nanplugin._records.model import Scalar, Trend
 
 _ROLE_NOUNS = {"weight": "the weights", "slot": "the optimizer's slots", "state": "the layers' state"}
@@ -160,13 +160,17 @@ def _the_outcome(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
             why = (
                 ": it was born in the update, so it could not be kept out" if is_late else ": it could not be kept out"
             )
-        yield f"it reached {listing(damaged)}{f', from step {step:,} on' * (step != origin.step)}{why}"
+        progress = outbreak.first.stream.progress
+        is_dated = step != origin.step and not (progress and any(last == step - 1 for _, last in progress.missed))
+        yield f"it reached {listing(damaged)}{f', from step {step:,} on' * is_dated}{why}"
     elif is_collapsed_scale(outbreak):
         yield f"the loss scaler skipped {SCALER_SKIP_LIMIT} or more steps in a row from here on: no scale avoids it"
     elif spell.update == "scaler_skipped":
         yield "the loss scaler skipped the update"
     if outbreak.recurrences or outbreak.latest_start != origin.step:
-        times = f" {counted(outbreak.recurrences, 'time')}" if outbreak.recurrences else ""
+        progress = outbreak.first.stream.progress
+        least = "at least " * bool(progress and progress.missed)
+        times = f" {least}{counted(outbreak.recurrences, 'time')}" if outbreak.recurrences else ""
         lasts = ", and has lasted since" if outbreak.lasting else ""
         yield f"it came back{times}, last at step {outbreak.latest_start:,}{lasts}"
 
@@ -185,9 +189,12 @@ def _the_limits(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
     if origin.replay == "unavailable":
         yield f"this is the first among the watched tensors, and no replay could look closer: {origin.replay_reason}"
     progress = outbreak.first.stream.progress
-    is_first_read = progress is not None and origin.step_range[0] == progress.first_step
-    if is_first_read and (origin.watched_role, origin.kind) == ("target", "nan") and origin.replay != "reproduced":
-        yield "no earlier step was read, so it is not known whether the loss leaves these labels out by design"
+    is_first_read = progress is not None and origin.step_range[0] <= (progress.first_step or 0)
+    if is_first_read and origin.replay != "reproduced":
+        if (origin.watched_role, origin.kind) == ("target", "nan"):
+            yield "no earlier step was read, so it is not known whether the loss leaves these labels out by design"
+        elif origin.watched_role in ("input", "output") and outbreak.first.spell.kinds == NEGINF:
+            yield "no earlier step was read, so it is not known whether this is a mask, and the fault a later one"
     if is_unplaced(outbreak.first.spell) and origin.op is None:
         yield (
             "the modules' outputs were not read in this step, so it may have been born in any module before this "

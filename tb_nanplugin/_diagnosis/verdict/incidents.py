@@ -21,7 +21,8 @@ def describe_incident(
     if outbreak.first.spell.received:
         verdict += "; it came from another worker"
     if outbreak.reached == ["metric"]:
-        verdict += "; only a metric is broken"
+        is_dated = origin.step_range[0] == origin.step
+        verdict += "; only a metric is broken" if is_dated else "; only a metric was seen to be bad"
     if not outbreak.lasting:
         verdict += f"; {_recovery(outbreak)}"
     return Incident(

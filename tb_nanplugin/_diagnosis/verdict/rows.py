@@ -48,7 +48,9 @@ def find_samples(episode: Episode) -> Samples:
         watched = _locate(spell.measurement or (replay.watched_measurement if replay else None), part, episode)
     if replay is None or replay.measurement is None:
         return watched
-    if replay.phase == "update" and replay.op is None:  # A weight was bad already, whatever the batch held.
+    if (
+        replay.phase in ("update", "state") and replay.op is None
+    ):  # A variable was bad already, whatever the batch held.
         return Samples(part, turn=part.turn)
     found = _locate(replay.measurement, replay.part or part, episode)
     if found.rows is None or replay.phase == "update":
@@ -140,7 +142,8 @@ def sample_facts(samples: Samples, origin: Origin, notes: Notes | None) -> Itera
         yield f"at fault: {where}"
     elif within or origin.batch is not None:
         yield f"in {place}"
-    if origin.step_range[0] < origin.step:  # The harm may have come with an earlier batch.
+    is_everywhere = rows is not None and 1 < len(rows) == part.rows and origin.phase != "input" and not origin.op
+    if is_everywhere or origin.step_range[0] < origin.step:  # Nothing then points to these samples.
         samples = Samples(part)
     if notes and notes.values:
         yield "noted: " + ", ".join(f"{key}={_note(samples, notes, key)}" for key in notes.values)

@@ -90,6 +90,7 @@ class Recorder:
         self._trends = TrendKeeper(self._registry.tensors)
         self._forecaster = Forecaster()
         self._was_in_full = True
+        self._forerunner: model.Spell | None = None
         self._first_step: int | None = None
         self._last_steps: dict[model.Split, int] = {}
         self._advanced = False
@@ -115,7 +116,8 @@ class Recorder:
     def foresee(self, step: Step) -> model.Spell | None:
         """Harm that is certain, whatever the update does, is on disk when this returns."""
         draft = self.judge.foresee(step)
-        if draft and draft.reached != ("gradient",) and self._book.has_room:
+        if draft and draft.reached != ("gradient",) and self.judge.is_quiet:
+            self._forerunner = draft
             self.writer.add_forerunner(draft)
             self._commit(durable=True)
         return draft
@@ -123,6 +125,8 @@ class Recorder:
     def miss(self, number: int) -> None:
         """A step could not be read, or not in full."""
         self.judge.miss(number)
+        if (draft := self._forerunner) and (draft.step, draft.id) == (number, len(self._book.spells)):
+            self.judge.open_foreseen(draft)
         if self.coverage.miss(number) or self._pace.wants_progress():
             self._commit()
 

@@ -15,7 +15,7 @@ from typing import Literal
 import numpy as np
 
 from tb_nanplugin._diagnosis.live.masks import Standing, is_used_as_mask
-from tb_nanplugin._records.kinds import NAN
+from tb_nanplugin._records.kinds import ANY, INFINITE, NAN
 from tb_nanplugin._records.measure import measure
 from tb_nanplugin._records.model import PHASE_OF_ROLE, BatchPart, Measurement, Operand, Phase, Replay, Role
 from tb_nanplugin._records.slabs import Elements, Slab, as_elements, index_in, slabs_of
@@ -216,7 +216,11 @@ class Lineage:
         if not taint.entries[1:]:
             return []
         self._add_birth(site, True, value, elements, ())
-        self._births.append(replace(self._births[-1], spared=NAN))
+        if self._births[-1].devices:  # Another device may hold the infinities.
+            self._add_birth(site, True, value, elements, (), INFINITE)
+        else:
+            self._births.append(replace(self._births[-1]))
+        self._births[-1].spared = NAN
         self._remember(value.key, taint)
         return self._births[first:]
 
@@ -297,10 +301,16 @@ class Lineage:
         return None
 
     def _add_birth(
-        self, site: Site, deliberate: bool, value: Value, elements: Elements, operands: tuple[Operand, ...]
+        self,
+        site: Site,
+        deliberate: bool,
+        value: Value,
+        elements: Elements,
+        operands: tuple[Operand, ...],
+        kinds: int = ANY,
     ) -> None:
         shards = value.shards() if value.shards else {}
-        bad = {device: seen for device, shard in shards.items() if (seen := measure(shard)).counts.total}
+        bad = {device: seen for device, shard in shards.items() if (seen := measure(shard)).counts.kinds & kinds}
         measurement = next(iter(bad.values()), None) or measure(elements)
         self._births.append(_Birth(site, deliberate, value.dtype, measurement, tuple(bad), operands))
 

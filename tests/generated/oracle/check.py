@@ -58,8 +58,8 @@ class ReportCheck:
     def _check_incident(self, reported: Json) -> list[Incident]:
         """Returns the true incidents that it covers."""
         origin, findings = reported["origin"], self.findings
-        if origin["split"] == "validation" and origin["step_range"][0] < origin["step"]:
-            findings.lacks("it is left open whether a missed training step or the validation did the harm")
+        if _follows_missed_step(origin):
+            findings.lacks("it is left open what harm a missed training step did")
             return [
                 each for each in self.truth.incidents if origin["step_range"][0] <= each.first.step <= origin["step"]
             ]
@@ -68,11 +68,14 @@ class ReportCheck:
             return []
         whole, entry = found
         incident = whole
-        if origin["step_range"][0] > whole.first.step:
+        has_passed = not any(bad_roles(each.left) for each in whole.entries if each.step < entry.step)
+        if origin["step_range"][0] > whole.first.step or (
+            entry is not whole.first and has_passed and entry.is_bad("x")
+        ):
             findings.lacks("the first harmful step was missed")
             incident = replace(whole, entries=[each for each in whole.entries if each.step >= entry.step])
-        if origin["tensor"] in ("y", "target") and any("leaves these labels out" in fact for fact in reported["facts"]):
-            findings.lacks("whether the labels are to blame is left open", reported["facts"])
+        if any(fact.startswith("no earlier step was read") for fact in reported["facts"]):
+            findings.lacks("whether the value was meant is left open", reported["facts"])
             return [whole, *self._recurrences(incident, reported)]
         series = [incident, *self._recurrences(incident, reported)]
         findings.compare(f"lasting (step {origin['step']})", reported["lasting"], series[-1].lasting)
@@ -97,6 +100,10 @@ class ReportCheck:
             if (each.first.attempt, each.first.split) == (first.attempt, first.split)
             if first.step < each.first.step <= reported["last_step"] and not each.lasting
         ]
+        between = range(incident.last.step + 1, later[0].first.step) if later else ()
+        if between and all((first.attempt, step) in self.missed for step in between):
+            self.findings.lacks("two incidents that only missed steps part are taken for one")
+            return later
         elsewhere = [each for each in later if each.birth.site != incident.birth.site]
         # JAX reads no layers, so without a replay faults in different places show first in the same tensor.
         is_blind = self.truth.program.driver == "jax" and origin["replay"] != "reproduced"
@@ -110,6 +117,8 @@ class ReportCheck:
         if run["status"] == "unknown":
             if findings.require(not seen, "status is unknown, though harmful steps were read"):
                 findings.lacks("status is unknown", self.missed)
+            return
+        if run["origin"] and _follows_missed_step(run["origin"]):
             return
         if not incidents:
             findings.compare("status", run["status"], *self._harmless_statuses())
@@ -161,6 +170,11 @@ class ReportCheck:
             last = self.truth.entries[-1]
             is_within = int(claim[2] or claim[1]) <= last.step
             self.findings.require(is_within, f'"{self.run["verdict"]}" covers steps that never ran')
+
+
+def _follows_missed_step(origin: Json) -> bool:
+    """What a validation pass or a running metric shows after one may be that step's doing, and the range says so."""
+    return origin["step_range"][0] < origin["step"] and (origin["split"] == "validation" or origin["phase"] == "metric")
 
 
 def check_ending(ending: Ending, truth: Truth, attempt: int, findings: Findings) -> None:

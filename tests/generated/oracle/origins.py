@@ -149,7 +149,7 @@ class OriginCheck:
         )
         findings.compare("turn", origin["turn"], *(indices if self.program.has_micro_batches else [None]))
         findings.compare("member", origin["member"], None)
-        if self.program.has_micro_batches and self.program.framework == "torch" and rows:
+        if self.program.has_micro_batches and self.program.framework == "torch" and rows and self.names_birth:
             findings.compare("the note", origin["notes"].get("ids"), ids[self.half * HALF :][:HALF], ids)
         elif not self.program.has_micro_batches:
             findings.compare("the note", origin["notes"].get("ids"), ids)

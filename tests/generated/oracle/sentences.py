@@ -111,10 +111,11 @@ def _only_a_metric(subject: Subject) -> bool:
     return incident.only_metric and not bad_roles(incident.first.left)
 
 
-def _came_back(subject: Subject, times: str | None, step: str) -> bool:
-    return (
-        int(step) == subject.series[-1].first.step and int(times or len(subject.series) - 1) == len(subject.series) - 1
-    )
+def _came_back(subject: Subject, at_least: str | None, times: str | None, step: str) -> bool:
+    true, said = len(subject.series) - 1, int(times or len(subject.series) - 1)
+    if at_least:
+        return said <= true and any(int(step) == entry.step for each in subject.series for entry in each.entries)
+    return int(step) == subject.series[-1].first.step and said == true
 
 
 def _is_masked_out(subject: Subject) -> bool:
@@ -124,13 +125,15 @@ def _is_masked_out(subject: Subject) -> bool:
     return any(math.isnan(labels[row % len(labels)]) for row in check.rows or ())
 
 
-def _loss_stayed_finite(subject: Subject) -> bool:
+def _surely_bad_losses(subject: Subject) -> list[int]:
     """The twin finishes a step before it drops it. The watcher keeps the harm from the step's later passes too."""
-    for entry in (entry for each in subject.series for entry in each.entries):
-        passes = entry.passes[:1] if entry.dropped and not entry.program.has_micro_batches else entry.passes
-        if any("loss" in values and not np.isfinite(values["loss"]).all() for values in passes):
-            return False
-    return True
+    return [
+        entry.step
+        for each in subject.series
+        for entry in each.entries
+        for values in (entry.passes[:1] if entry.dropped and not entry.program.has_micro_batches else entry.passes)
+        if "loss" in values and not np.isfinite(values["loss"]).all()
+    ]
 
 
 def _may_be_unread(subject: Subject) -> bool:
@@ -167,15 +170,15 @@ RULES: list[tuple[str, Callable[..., bool]]] = [
     (r"the loss showed it at once", lambda s: s.check.entry.step in s.loss_steps),
     (
         r"the loss showed it at step (\d+)",
-        lambda s, step: int(step) in s.loss_steps[: 1 + bool(s.check.program.injection)],
+        lambda s, step: int(step) in s.loss_steps[: 1 + bool(s.check.program.injection)] + _surely_bad_losses(s)[:1],
     ),
-    (r"the loss did not show it", _loss_stayed_finite),
+    (r"the loss did not show it", lambda s: not _surely_bad_losses(s)),
     (r"(?:step|update) was (?:dropped|undone)", lambda s: s.check.entry.dropped),
     (r"did not reach (.*)", lambda s, nouns: not _roles(nouns) & s.damaged),
     (r"\bit reached ([^:;]*?)(?:, from step (\d+) on)?(?:[:;]|$)", _reached),
     (r"born in the update", lambda s: s.check.birth.site == "update"),
     (r"the loss scaler skipped the update", lambda s: s.check.program.loop == "scaled" and "weight" not in s.damaged),
-    (r"it came back(?: (\d+) times?)?, last at step (\d+)", _came_back),
+    (r"it came back(?: (at least )?(\d+) times?)?, last at step (\d+)", _came_back),
     (r"has lasted since", lambda s: s.series[-1].lasting),
     (r"ended in an exception", lambda s: any(entry.raised for entry in s.series[-1].entries)),
     (r"there before the first watched step", _never),

@@ -78,7 +78,7 @@ class StepReplayer:
                 if self._passes_update(inquiry) and not (birth or inquiry.is_in_update):
                     raise CannotReplayError("the harm came after an update that cannot be made again") from None
             except Exception as error:
-                if isinstance(error, CannotReplayError) or not inquiry.spell.raised:
+                if not (inquiry.spell.raised or "").startswith(type(error).__name__):
                     raise
                 birth = self._blame_state(tracer, inquiry) or tracer.blame(tracer.latest_bad)
         has_drifted = len(updates) > 1 and not self._has_slots

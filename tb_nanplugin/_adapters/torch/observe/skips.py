@@ -38,7 +38,7 @@ class SkipFinder:
     def end_abandoned(self, is_fresh: bool) -> None:
         """Before a pass. `is_fresh`: it takes nothing that the round under way has computed."""
         turns = self._turns
-        if not turns.infers_steps:
+        if not turns.infers_steps or turns.is_stepping:
             return
         turns.end_writes()
         round_ = turns.current
@@ -58,7 +58,7 @@ class SkipFinder:
     def end_discarded_before_backward(self) -> None:
         """Where `zero_grad` comes after the forward pass, that pass turns out to belong to the next round."""
         round_ = self._turns.current
-        if not (self._turns.infers_steps and round_.awaits_backward and round_.gradients):
+        if self._turns.is_stepping or not (self._turns.infers_steps and round_.awaits_backward and round_.gradients):
             return
         if self._discarded_bad_gradients(round_):
             self._turns.give_up_round(following=round_.split_off_last_pass())

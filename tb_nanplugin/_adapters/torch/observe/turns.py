@@ -31,6 +31,8 @@ class Turns:
         self.cadence, self.infers_steps = Cadence(variables.inventory), infers_steps
         self.current = Round(variables.screen, keeper.new_tape())
         self.waiting: list[Round] = []
+        self.is_stepping = False
+        """Inside an optimizer's `step`, whose closure may run any number of passes."""
         self._core, self._variables, self._checker, self._keeper = core, variables, checker, keeper
         self._reporter = reporter
 
@@ -118,7 +120,7 @@ class Turns:
             self.end_round(is_late=True)
 
     def _begin(self, waiting: list[Round], following: Round | None) -> None:
-        self.waiting = waiting
+        self.waiting, self.is_stepping = waiting, False
         self.current = following or Round(self._variables.screen, self._keeper.new_tape())
 
     def _settle(self, rounds: Sequence[Round], is_last: bool, together: bool) -> None:

@@ -49,6 +49,7 @@ class Updates:
             turns.end_writes()
         turns.end_steps_before([seat])
         turns.cadence.note_update()
+        turns.is_stepping = True
         self._checker.begin_update(turns.current, optimizer)
         return seat
 

@@ -14,8 +14,8 @@ from tb_nanplugin._adapters.torch.replay.playback import UNSEEN, Playback
 from tb_nanplugin._adapters.torch.replay.tape import Result, TapedCall, ancestors
 from tb_nanplugin._adapters.torch.replay.tracer import HarmFoundError, OpTracer
 from tb_nanplugin._records.model import Phase, Replay, Role
-from tb_nanplugin._watch.protocol import CannotReplayError, Inquiry
-from tb_nanplugin._watch.replay.lineage import ReplayTimeoutError, Site
+from tb_nanplugin._watch.protocol import Inquiry
+from tb_nanplugin._watch.replay.lineage import Site
 
 _LOSS_OPS = ("loss", "cross_entropy")
 
@@ -42,7 +42,7 @@ class BirthSearch:
             try:
                 self._run_forward(objective)
             except Exception as error:
-                if not crash or isinstance(error, CannotReplayError | ReplayTimeoutError):
+                if not (crash and crash.error.startswith(type(error).__name__)):
                     raise
             if objective:
                 replay = self._blame(objective)

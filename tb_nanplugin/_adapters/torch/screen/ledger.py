@@ -83,7 +83,8 @@ class Ledger:
         step.measure = functools.cache(lambda position: _measure(first_bad.get(position)))
         step.part = lambda position: part(first_bad[position]) if position in first_bad else None
         if left is not None:
-            again = {reading.place: reading.kinds for reading in left}
+            again = {place: 0 for place in plan.places if place.role == "slot"}  # The undo removes those that were new.
+            again |= {reading.place: reading.kinds for reading in left}
             pairs = zip(plan.places, step.kinds.tolist(), strict=True)
             step.left_kinds = np.array([again.get(place, kinds) for place, kinds in pairs], np.uint8)
         return step

@@ -27,8 +27,8 @@ def test_frozen_weights_are_not_copied_and_cost_no_replay(logdir, monkeypatch, d
     monkeypatch.setattr(policy, "BUDGET_BYTES", 1000)
     counts, run_again = [], Program.run_again
 
-    def counting(program, leaves):
-        results = run_again(program, leaves)
+    def counting(program, *arguments):
+        results = run_again(program, *arguments)
         counts.append(alive(FROZEN))
         return results
 

@@ -109,10 +109,16 @@ class Lineage:
         self._second_opinions = 0
         self._deadline = time.monotonic() + REPLAY_SECONDS
 
-    def give(self, value: Value, name: str, role: Role, part: BatchPart | None = None) -> None:
-        """An input or a variable of the step. A value that is never reported counts as a deliberate constant."""
+    def give(
+        self, value: Value, name: str, role: Role, part_on: Callable[[str | None], BatchPart | None] = lambda _: None
+    ) -> None:
+        """An input or a variable of the step. A value that is never reported counts as a deliberate constant.
+
+        `part_on` gives its part of the batch, on one of its devices where it has `shards`.
+        """
         self.forget(value.key)
-        for birth in self._enter(value, Site(name, PHASE_OF_ROLE[role], part=part)):
+        for birth in self._enter(value, Site(name, PHASE_OF_ROLE[role])):
+            birth.site = replace(birth.site, part=part_on(next(iter(birth.devices), None)))
             birth.standing = self._standing(name, role, birth.measurement.counts.kinds)
             birth.deliberate = birth.standing != "suspect"
 

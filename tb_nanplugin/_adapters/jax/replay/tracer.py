@@ -97,7 +97,8 @@ class OpTracer:
         for index, value in enumerate(self._graph.inputs):
             operands.append(held := self._hold(self._program.placement.as_given(index, leaves[index])))
             if held.value and held.is_bad:
-                self._lineage.give(held.value, plan.ports.inputs[index], plan.role_of(index), self._part(value, held))
+                part_on = functools.partial(self._part, value, held)
+                self._lineage.give(held.value, plan.ports.inputs[index], plan.role_of(index), part_on)
                 self._note(value, held)
         with contextlib.suppress(_AllFound):
             self._walk(self._graph.jaxpr, operands, ())
@@ -168,11 +169,11 @@ class OpTracer:
             self._lineage.follow(site, given, made)
         return results
 
-    def _part(self, value: int, held: Held) -> BatchPart:
-        """On the first device on which it is bad, since that one's part is what the lineage measures."""
+    def _part(self, value: int, held: Held, on: str | None = None) -> BatchPart:
+        """By default on the first device on which it is bad, since that one's part is what the lineage measures."""
         device, window = self._program.placement.names[0], ()
         if held.value and held.value.shards:
-            device = next(name for name, shard in held.value.shards().items() if not is_finite(shard))
+            device = on or next(name for name, shard in held.value.shards().items() if not is_finite(shard))
             if concrete_array(held.array) is held.array:
                 window = next(
                     each.index for each in held.array.addressable_shards if device_name(each.device) == device

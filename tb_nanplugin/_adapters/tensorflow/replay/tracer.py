@@ -209,7 +209,7 @@ class OpTracer(Sandbox):
             for given in self._values(value, screens=True):
                 if given.key not in self._entered:
                     self._entered.add(given.key)
-                    self._lineage.give(given, name, role_of_argument(name), part)
+                    self._lineage.give(given, name, role_of_argument(name), {None: part}.get)
 
     def _compare_with_watched(self, name: str, outputs: Any) -> None:
         """A replay that fails somewhere else has found another fault, not this one."""

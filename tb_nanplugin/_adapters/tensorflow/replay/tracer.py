@@ -209,7 +209,7 @@ class OpTracer(Sandbox):
             for given in self._values(value, screens=True):
                 if given.key not in self._entered:
                     self._entered.add(given.key)
-                    self._lineage.give(given, name, role_of_argument(name), {None: part}.get)
+                    self._lineage.give(given, name, role_of_argument(name), _on_any_device(part))
 
     def _compare_with_watched(self, name: str, outputs: Any) -> None:
         """A replay that fails somewhere else has found another fault, not this one."""
@@ -240,3 +240,8 @@ class OpTracer(Sandbox):
 
 def _fetcher(tensor: tf.Tensor) -> Callable[[], np.ndarray]:
     return lambda: as_numeric(tensor.numpy(), "the replay")[0]
+
+
+def _on_any_device(part: BatchPart | None) -> Callable[[str | None], BatchPart | None]:
+    """A replica's replay runs on one device."""
+    return lambda device: part

@@ -82,6 +82,8 @@ class ReportCheck:
         ends = [series[-1].last.step]
         ends += [ends[0] - 1] * self._was_missed(series[-1].last)
         ends += [ends[0] + 1] * (bool(incident.damaged) and self.truth.program.validates_after(ends[0] + 1))
+        is_continued = any(_follows_missed_step(each["origin"]) for each in self.run["incidents"])
+        ends += [entry.step] * (self._was_missed(entry) and is_continued)  # The rest is reported with its range.
         findings.compare("last_step", reported["last_step"], *ends)
         subject = Subject(OriginCheck(origin, incident, entry, findings), series)
         subject.check.run()

@@ -302,3 +302,18 @@ def test_pytorch_s_own_functions_are_put_back(tmp_path):
     assert functions() != before
     second.close()
     assert functions() == before
+
+
+@pytest.mark.parametrize(("on_nan", "status"), [("continue", "failed"), ("skip", "recovered")])
+def test_a_gradient_that_the_loop_puts_in_place_is_not_taken_for_the_one_that_was_read(tmp_path, on_nan, status):
+    model = Net()
+    optimizer, foreign = adam(model), torch.full_like(model.head.weight, float("nan"))
+    with tb_nanplugin.watch(tmp_path, model, optimizer, every=1000, on_nan=on_nan):
+        for step, (x, y) in enumerate(batches()):
+            optimizer.zero_grad()
+            torch.nn.functional.mse_loss(model(x), y).backward()
+            if step == 3:
+                model.head.weight.grad = foreign
+            optimizer.step()
+    run = run_in(tmp_path)
+    assert (run.status, run.origin.step, bool(model.head.weight.isfinite().all())) == (status, 3, on_nan == "skip")

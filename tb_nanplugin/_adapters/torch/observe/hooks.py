@@ -34,8 +34,7 @@ from tb_nanplugin._watch.protocol import Core
 
 _GLOBAL_HOOK_WARNING = r"Using `torch.compile\(module\)` when there are global hooks"
 _GRAD: Any = torch.Tensor.grad
-_FREQUENT = frozenset((_GRAD.__get__, _GRAD.__set__))
-"""`zero_grad` does these for every weight."""
+_GET_GRAD, _SET_GRAD = _GRAD.__get__, _GRAD.__set__
 
 
 class Listener(Protocol):
@@ -287,7 +286,7 @@ class _OutsideMode(TorchFunctionMode):
 
     @internals.never_compile_alone
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_dynamo_compiling() or func in _FREQUENT or not self._hooks.listens or _is_tracing():
+        if torch.compiler.is_dynamo_compiling() or _is_clearing(func, args) or not self._hooks.listens or _is_tracing():
             return func(*args, **(kwargs or {}))
         if internals.is_transforming() or self._hooks.is_capturing():
             return func(*args, **(kwargs or {}))
@@ -296,6 +295,11 @@ class _OutsideMode(TorchFunctionMode):
             with self._hooks.unregistered():
                 return self._run_op(func, args, kwargs or {}, sys._getframe(1))
         return self._run_op(func, args, kwargs or {}, sys._getframe(1))
+
+
+def _is_clearing(func: Any, args: Any) -> bool:
+    """What `zero_grad` does for every weight."""
+    return func == _GET_GRAD or (func == _SET_GRAD and args[1] is None)
 
 
 def _is_tracing() -> bool:

@@ -77,6 +77,8 @@ class OutsideReader:
         return result
 
     def _set(self, func: Any, args: Any, caller: FrameType) -> None:
+        if func.__self__ is torch.Tensor.grad:  # The update will get another gradient than the one that was read.
+            self._loop.train.note_gradients(altered=True)
         is_weight = func.__self__ is _DATA and self._inventory.is_watched(args[0])
         if not is_weight or self._safely(self._allows_write, args[0], caller) is not False:
             func(*args)

@@ -92,7 +92,21 @@ def inflate(data: bytes, limit: int) -> bytes:
 def _to_json(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
-    return base64.b64encode(value).decode() if isinstance(value, bytes) else vars(value)
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    # Most fields keep their defaults, and a reader pays for each one that is written.
+    defaults = _defaults(type(value))
+    return {
+        name: item
+        for name, item in vars(value).items()
+        if name not in defaults or type(item) is not type(defaults[name]) or item != defaults[name]
+    }
+
+
+@functools.cache
+def _defaults(record_type: Any) -> dict[str, Any]:
+    declared = dataclasses.fields(record_type)
+    return {each.name: each.default for each in declared if each.default is not dataclasses.MISSING}
 
 
 _ENCODER = json.JSONEncoder(default=_to_json, separators=(",", ":"), allow_nan=False)
@@ -109,23 +123,25 @@ _DECODER = json.JSONDecoder(parse_int=_parse_int)
 
 @functools.cache
 def _parser(annotation: Any) -> Callable[[Any], Any]:
-    """A function that checks parsed JSON against a type of `model.py` and builds it."""
+    """A function that checks parsed JSON against a type of `model.py` and builds it, unless it is plain."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if isinstance(annotation, type) and dataclasses.is_dataclass(annotation):
         return _record_parser(annotation)
     if origin in (typing.Union, types.UnionType):
         options = [_parser(option) for option in arguments if option is not type(None)]
-        parse = functools.partial(_parse_union, options) if len(options) > 1 else options[0]
-        return (lambda value: None if value is None else parse(value)) if type(None) in arguments else parse
+        return functools.partial(_parse_union, options) if len(options) > 1 else options[0]
     if origin is Literal:
         return lambda value: value if value in arguments else _refuse(value)
     if origin is dict:
-        parse_item = _parser(arguments[1])
-        return lambda value: {key: parse_item(item) for key, item in value.items()}
+        parse_item, plain = _parser(arguments[1]), _plain_types(arguments[1])
+        return lambda value: {key: item if type(item) in plain else parse_item(item) for key, item in value.items()}
     if origin is tuple and arguments[-1] is Ellipsis:
         return _sequence_parser(arguments[0])
     if origin is tuple:
-        return lambda value: tuple(_parser(hint)(item) for hint, item in zip(arguments, value, strict=True))
+        parts = [(_plain_types(hint), _parser(hint)) for hint in arguments]
+        return lambda value: tuple(
+            item if type(item) in plain else parse(item) for (plain, parse), item in zip(parts, value, strict=True)
+        )
     if annotation is bytes:
         return binascii.a2b_base64
     if annotation is float:
@@ -135,35 +151,36 @@ def _parser(annotation: Any) -> Callable[[Any], Any]:
 
 def _record_parser(record_type: Any) -> Callable[[Any], Any]:
     """Reading a large logdir is mostly this, so a plain value costs no call, and `__init__` is passed by."""
-    hints, declared = typing.get_type_hints(record_type), dataclasses.fields(record_type)
-    parsers = {name: _parser(hint) for name, hint in hints.items()}
-    plain = {name: _plain_types(hint) for name, hint in hints.items()}
-    defaults = {each.name: each.default for each in declared if each.default is not dataclasses.MISSING}
-    names = hints.keys()
+    hints = typing.get_type_hints(record_type)
+    known = {name: (name, _plain_types(hint), _parser(hint)) for name, hint in hints.items()}
+    required = hints.keys() - _defaults(record_type)
+    new, assign = object.__new__, object.__setattr__
 
-    def parse(fields: Any) -> Any:
-        is_whole = fields.keys() == names
-        if not is_whole:  # Unknown fields are passed over, so that adding one needs no new format.
-            fields = {name: item for name, item in fields.items() if name in names}
-        for name, item in fields.items():
-            if type(item) not in plain[name]:
-                fields[name] = parsers[name](item)
-        if not is_whole and len(fields := defaults | fields) < len(names):
+    def parse(given: Any) -> Any:
+        fields = {}
+        for key, item in given.items():
+            if key in known:  # Unknown fields are passed over, so that adding one needs no new format.
+                name, plain, parse_item = known[key]  # `key` is a new string in each record, and `name` is shared.
+                fields[name] = item if type(item) in plain else parse_item(item)
+        if not fields.keys() >= required:
             return record_type(**fields)  # It makes what has a factory, and refuses the rest.
-        record = object.__new__(record_type)
-        object.__setattr__(record, "__dict__", fields)
+        record = new(record_type)
+        assign(record, "__dict__", fields)  # The defaults are attributes of the class.
         return record
 
     return parse
 
 
 def _sequence_parser(item_type: Any) -> Callable[[Any], tuple[Any, ...]]:
-    parse_item, are_plain = _parser(item_type), _plain_types(item_type).issuperset
+    parse_item, plain = _parser(item_type), _plain_types(item_type)
 
     def parse(items: Any) -> tuple[Any, ...]:
         if type(items) is not list:
             _refuse(items)
-        return tuple(items) if are_plain(map(type, items)) else tuple(map(parse_item, items))
+        for item in items:
+            if type(item) not in plain:
+                return tuple([item if type(item) in plain else parse_item(item) for item in items])
+        return tuple(items)
 
     return parse
 

@@ -1,6 +1,6 @@
 """The records of format 1. docs/format.md says how they lie in event files.
 
-Field names are the format: add fields with defaults, and never rename or remove one.
+Field names are the format: add fields with defaults, and never rename or remove one, or change its default.
 """
 
 from __future__ import annotations

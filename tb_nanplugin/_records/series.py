@@ -25,7 +25,7 @@ Steps = tuple[int, int]
 """The first and the last of a range."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Entry:
     """One summary value."""
 
@@ -84,8 +84,8 @@ def from_summary(
             value.metadata.plugin_data.plugin_name,
             value.tag,
             value.metadata.plugin_data.content,
-            b"".join(value.tensor.string_val),
+            b"".join(value.tensor.string_val[:]),
         )
-        for value in summary.value
+        for value in summary.value[:]
         if value.metadata.plugin_data.plugin_name in plugins
     ]

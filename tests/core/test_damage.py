@@ -151,6 +151,12 @@ def test_the_quick_encoding_of_a_reading_is_the_ordinary_one(magnitude):
     assert codec.encode_reading(7, 3, magnitude, 5) == codec.encode(model.Reading(7, 3, magnitude, 5))
 
 
+def test_a_field_that_has_its_default_is_not_written_and_comes_back():
+    start = model.Start(1.0, "host", rank=0, own_directory=False)
+    assert body_of(codec.encode(start)) == {"Start": {"time": 1.0, "host": "host", "rank": 0, "own_directory": False}}
+    assert codec.decode(codec.encode(start)) == start
+
+
 def test_the_quick_encoding_of_progress_decodes_alike():
     assert codec.decode(codec.encode_progress(1.5, 0, 9, 4)) == model.Progress(1.5, 0, 9, tensors=4)
 

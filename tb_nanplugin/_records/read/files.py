@@ -10,13 +10,14 @@ from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from stat import S_ISREG
 from typing import IO
 
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import event_pb2, summary_pb2
 
 from tb_nanplugin._records.file_names import is_event_file, is_writer_directory, parts_by_stem
-from tb_nanplugin._records.framing import read_frames
+from tb_nanplugin._records.framing import intact_frames, read_frames
 from tb_nanplugin._records.hparams import HPARAMS_TAG, decode_hparams
 from tb_nanplugin._records.model import Scalar
 from tb_nanplugin._records.paths import is_remote, remote_store
@@ -40,6 +41,7 @@ _PLUGINS = PLUGIN, BULK_PLUGIN, READINGS_PLUGIN
 _FAULTS_NAMED = 3
 _DOWNLOADS = 16
 _SNIFFED_BYTES = 1 << 20
+_SMALL_BYTES = 1 << 18
 
 
 @dataclass
@@ -142,7 +144,8 @@ def _join(logdir: str, *names: str) -> str:
 
 
 def _read_directories(logdir: str, directories: dict[str, list[str]]) -> list[DirectoryLog]:
-    files = [(logdir, directory, name) for directory, names in directories.items() for name in names]
+    folders = {directory: _join(logdir, directory, "") for directory in directories}
+    files = [(folders[directory], directory, name) for directory, names in directories.items() for name in names]
     with ThreadPoolExecutor(_DOWNLOADS) as pool:  # It starts no thread until it is used.
         logs = (pool.map if is_remote(logdir) else map)(lambda file: _read_file(*file), files)
         return [_merge(directory, names, [next(logs) for _ in names]) for directory, names in directories.items()]
@@ -153,7 +156,8 @@ def _merge(directory: str, names: list[str], files: list[_FileLog]) -> Directory
     heads: dict[str, bytes] = {}
     points: dict[str, bytes] = {}
     for file in files:
-        heads |= {tag: head for tag, head in file.heads.items() if not heads.get(tag)}
+        for tag, head in file.heads.items():
+            heads[tag] = heads.get(tag) or head
         points |= file.points
         merged.damage += file.damage
         merged.hparams |= file.hparams
@@ -169,11 +173,11 @@ def _merge(directory: str, names: list[str], files: list[_FileLog]) -> Directory
     return merged
 
 
-def _read_file(logdir: str, directory: str, name: str) -> _FileLog:
-    log, path = _FileLog(), _join(logdir, directory, name)
+def _read_file(folder: str, directory: str, name: str) -> _FileLog:
+    log, path = _FileLog(), folder + name
     faults: list[str] = []
     for summary in _read_summaries(path, _VERDICT_MARK, faults):
-        for value in summary.value:
+        for value in summary.value[:]:  # Protobuf ends a plain loop with an exception, which is slow.
             tag, plugin_data = value.tag, value.metadata.plugin_data
             if plugin_data.plugin_name == PLUGIN:
                 if not log.heads.get(tag):
@@ -184,24 +188,39 @@ def _read_file(logdir: str, directory: str, name: str) -> _FileLog:
                 log.hparams |= decode_hparams(plugin_data.content)
     if not log.heads and not faults and parts_by_stem([name]):
         faults.append("holds no record")
+    if not faults:
+        return log
     if len(faults) > _FAULTS_NAMED:
         faults[_FAULTS_NAMED - 1 :] = [f"{len(faults) - _FAULTS_NAMED + 1:,} more faults"]
     log.damage = [f"{directory}/{name}: {fault}" for fault in faults]
-    log.is_ours = bool(faults) and not log.heads and _mentions_us(path)
+    log.is_ours = not log.heads and _mentions_us(path)
     return log
 
 
 def _read_summaries(path: str, mark: bytes, faults: list[str]) -> Iterator[summary_pb2.Summary]:
     try:
-        with _open(path) as file:
-            for data in read_frames(file, faults.append):
-                if mark in data or _HPARAMS_MARK in data:
-                    try:
-                        yield event_pb2.Event.FromString(data).summary
-                    except (DecodeError, UnicodeDecodeError):
-                        faults.append("an event does not parse")
+        for data in _small_file_frames(path) or _frames(path, faults):
+            if mark in data or _HPARAMS_MARK in data:
+                try:
+                    yield event_pb2.Event.FromString(data).summary
+                except (DecodeError, UnicodeDecodeError):
+                    faults.append("an event does not parse")
     except Exception as error:  # Each store's driver has exceptions of its own.
         faults.append(f"cannot be read ({getattr(error, 'strerror', None) or error})")
+
+
+def _small_file_frames(path: str) -> list[bytes] | None:
+    """A restarted job of many ranks leaves thousands of small files, whose opening would take most of the time."""
+    if is_remote(path) or not 0 < (status := os.stat(path)).st_size <= _SMALL_BYTES or not S_ISREG(status.st_mode):
+        return None
+    with io.FileIO(path) as file:
+        content = file.read(status.st_size)
+    return intact_frames(content) if len(content) == status.st_size else None
+
+
+def _frames(path: str, faults: list[str]) -> Iterator[bytes]:
+    with _open(path) as file:
+        yield from read_frames(file, faults.append)
 
 
 def _mentions_us(path: str) -> bool:

@@ -19,7 +19,7 @@ _REPEATED = (model.Course, model.Harmless, model.Setting)
 """Records that are often the same to the byte, for all ranks of a job or all tensors that went bad together."""
 
 
-@dataclass
+@dataclass(slots=True)
 class StreamLog:
     """What the verdict needs of one stream: every record but the bulk."""
 
@@ -43,18 +43,16 @@ class StreamLog:
         elif isinstance(head, model.Start):
             self.start = head
         elif isinstance(head, model.Setting):
-            self.setting = model.Setting(
-                self.setting.values | head.values, self.setting.hparams | without_secrets(head.hparams)
-            )
+            hparams = self.setting.hparams | without_secrets(head.hparams) if head.hparams else self.setting.hparams
+            self.setting = model.Setting(self.setting.values | head.values, hparams)
         elif isinstance(head, model.Replay):
             self.replays[head.spell] = head
         elif isinstance(head, model.Notes):
             self.notes[head.step] = head
         elif isinstance(head, model.Harmless):
-            self.harmless += [
-                replace(head, others=()) if head.others else head,
-                *(replace(head, tensor=t, kinds=k, others=()) for t, k in head.others),
-            ]
+            self.harmless.append(replace(head, others=()) if head.others else head)
+            for tensor, kinds in head.others:
+                self.harmless.append(replace(head, tensor=tensor, kinds=kinds, others=()))
         elif isinstance(head, model.Forecast):
             self.forecasts.append(head)
 
@@ -162,9 +160,7 @@ def _sparing_decoder() -> Callable[[bytes], model.Record]:
     known: dict[bytes, model.Record] = {}
 
     def decode_once(data: bytes) -> model.Record:
-        if data in known:
-            return known[data]
-        if isinstance(record := decode(data), _REPEATED):
+        if (record := known.get(data)) is None and isinstance(record := decode(data), _REPEATED):
             known[data] = record
         return record
 

@@ -36,6 +36,8 @@ def places(names: tuple[str, ...], role: Role, phase: Phase | None) -> tuple[Pla
 
 
 LOSS = place("loss", "loss", "loss")
+IN_LOSS = place("loss", "output", "loss")
+"""Where a value is read that the code outside the modules has made."""
 MAX_OUTPUTS = 16
 """Of one call: a model may return every layer's cache."""
 
@@ -109,7 +111,7 @@ class Inventory:
         self._parameters = _Shelf([entry for entry in parameters if entry[0] not in self.written_by_forward])
         written = [entry for entry in parameters if entry[0] in self.written_by_forward]
         self._state = _Shelf(self._entries(internals.own_buffers) + written)
-        self.sharded = any(_is_sharded(module) for _, module in self._prefixes)
+        self.sharded = any(is_sharded(module) for _, module in self._prefixes)
         registries = (internals.own_modules, internals.own_parameters, internals.own_buffers)
         children, parameters_of, buffers_of = ([own(module) for _, module in self._prefixes] for own in registries)
         self._families, self._registries = list(filter(None, children)), children + parameters_of + buffers_of
@@ -261,6 +263,10 @@ def are_given(values: Iterable[Any]) -> Iterator[bool]:
     return map(operator.is_not, values, repeat(None))
 
 
+def paths_in(model: nn.Module, label: str) -> dict[nn.Module, str]:
+    return {module: prefix[:-1] for prefix, module in _descend(model, f"{label}.", set())}
+
+
 def _descend(module: nn.Module, prefix: str, seen: set[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
     if module not in seen:
         seen.add(module)
@@ -285,7 +291,7 @@ def unwrap(module: nn.Module) -> nn.Module:
 
 def _type_name(module: nn.Module) -> str:
     name = type(module).__name__
-    return name.removeprefix("FSDP") if _is_sharded(module) else name  # `fully_shard` renames the class.
+    return name.removeprefix("FSDP") if is_sharded(module) else name  # `fully_shard` renames the class.
 
 
 def is_fully_sharded(model: nn.Module) -> bool:
@@ -293,7 +299,7 @@ def is_fully_sharded(model: nn.Module) -> bool:
     return fsdp is not None and any(isinstance(module, fsdp.FSDPModule) for module in model.modules())
 
 
-def _is_sharded(module: nn.Module) -> bool:
+def is_sharded(module: nn.Module) -> bool:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     if fsdp is not None and isinstance(module, fsdp.FSDPModule | fsdp.FullyShardedDataParallel):
         return True

@@ -163,6 +163,8 @@ class StepReporter:
         return inquiry
 
     def _step(self, number: int, rounds: Sequence[Round], **fields: Any) -> Step:
+        for round_ in rounds:
+            round_.place_computed()
         ledger = Ledger()
         ledger.stretches = [stretch for round_ in rounds for stretch in round_.ledger.stretches]
         return ledger.to_step(

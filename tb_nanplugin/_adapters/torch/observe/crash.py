@@ -7,14 +7,13 @@ from types import FrameType
 
 import torch
 
-from tb_nanplugin._adapters.torch.names import Inventory, place, unwrap
+from tb_nanplugin._adapters.torch.names import IN_LOSS, Inventory, unwrap
 from tb_nanplugin._adapters.torch.observe.round import Round
 from tb_nanplugin._adapters.torch.observe.round_parts import Crash
 from tb_nanplugin._adapters.torch.replay.tape import in_torch
 from tb_nanplugin._adapters.torch.tensors import is_ordinary
 from tb_nanplugin._watch.protocol import describe_error
 
-_IN_LOSS = place("loss", "output", "loss")
 _FRAMES = 4
 
 
@@ -27,7 +26,7 @@ def note_crash(round_: Round, error: BaseException, inventory: Inventory) -> Non
         for frame in reversed([frame for frame, _ in traceback.walk_tb(error.__traceback__)][-_FRAMES:]):
             for tensor in _tensors_of(frame):
                 result = round_.tape.result_of(tensor)
-                where = _IN_LOSS if result else module if _is_distribution(frame) else None
+                where = IN_LOSS if result else module if _is_distribution(frame) else None
                 if where and (reading := round_.screen.read(where, tensor, stays=True)):
                     round_.screen.fetch()
                     if reading.kinds:

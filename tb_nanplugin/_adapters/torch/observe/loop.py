@@ -44,7 +44,7 @@ class Loop:
         self.aside: Round | None = None
         self._core, self._variables, self._inventory = core, variables, variables.inventory
         self._turns, self._skips, self._keeper, self._reporter = turns, skips, keeper, reporter
-        self._tripwire = tripwire
+        self._tripwire, self.trail = tripwire, keeper.trail
         self._trained: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._announced: Round | None = None
 

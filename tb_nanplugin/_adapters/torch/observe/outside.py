@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import re
 from types import FrameType
 from typing import Any
 
@@ -21,7 +19,9 @@ from tb_nanplugin._adapters.torch.observe.round import Round
 from tb_nanplugin._adapters.torch.observe.round_parts import Objective
 from tb_nanplugin._adapters.torch.observe.skips import SkipFinder
 from tb_nanplugin._adapters.torch.observe.updates import Updates
-from tb_nanplugin._adapters.torch.replay.tape import CallKind, TapedCall, ancestors, in_torch
+from tb_nanplugin._adapters.torch.replay.ambient import is_random
+from tb_nanplugin._adapters.torch.replay.tape import TapedCall, ancestors, in_torch
+from tb_nanplugin._adapters.torch.replay.trail import TrailCall
 from tb_nanplugin._adapters.torch.screen.reduction import Place
 from tb_nanplugin._adapters.torch.tensors import is_inexact, leaves_behind, tensors_in
 
@@ -31,12 +31,6 @@ _QUERIES = frozenset(("size", "dim", "numel", "__len__", "is_floating_point", "_
 _TESTS = frozenset(("isnan", "isinf", "isfinite", "ne", "__ne__", "numpy", "__array__"))
 _CONVERSIONS = frozenset(("item", "__float__", "tolist"))
 _SIGNS = _TESTS | _CONVERSIONS | {"zero_", internals.ZERO_TOGETHER_OP, internals.UNSCALE_OP, internals.UPDATE_SCALE_OP}
-_RANDOM = re.compile("rand|dropout|^normal_?$|bernoulli|uniform|gumbel|poisson|exponential|rrelu|gamma|dirichlet")
-_ARITHMETIC = re.compile(r"_*r?(add|sub|mul|div|truediv|pow|sqrt|log\w*|exp|std|var|mean|sum|norm|reciprocal)(__)?")
-_MAX_DATA_CALLS = 64
-"""After one pass. More of them are a loader's, at work on the next batch."""
-_MAX_DATA_ELEMENTS = 1 << 20
-"""A larger operand is no part of one batch."""
 
 
 class OutsideReader:
@@ -68,12 +62,16 @@ class OutsideReader:
         begun = self._safely(self._begin, func, name, args, kwargs, caller)
         if begun:
             raise_before_op(name, args)
+        is_trained = begun and begun[0] is self._loop.train
+        trailed = None if is_trained else self._safely(self._begin_trail, func, name, args, kwargs, caller)
         target = args[0] if args and is_in_place(name) else kwargs.get("out")
         if target is not None and self._safely(self._allows_write, target, caller) is False:
             return target
         result = func(*args, **kwargs)
         if begun:
             self._safely(self._end, *begun, name, args[0] if name in ("__setitem__", "register_hook") else result)
+        if trailed:
+            self._safely(self._loop.trail.end, trailed, args[0] if trailed.returns_argument else result)
         return result
 
     def _set(self, func: Any, args: Any, caller: FrameType) -> None:
@@ -96,7 +94,6 @@ class OutsideReader:
     def _begin(self, func: Any, name: str, args: Any, kwargs: Any, caller: FrameType) -> tuple[Round, TapedCall] | None:
         tensors = tensors_in(args) + tensors_in(kwargs) if kwargs else tensors_in(args)
         round_ = self._loop.round_of(tensors)
-        kind: CallKind = "op"
         train = self._loop.train
         if train.gradients and not train.gradients.used and self._finder.are_gradients(tensors):
             train.note_gradients(used=True)
@@ -108,23 +105,26 @@ class OutsideReader:
         elif round_ is None:
             if train.gradients and not in_torch(caller.f_code) and any(tensor.ndim for tensor in tensors):
                 train.note_gradients(altered=True)
-            round_, kind = self._loop.aside or self._loop.train, "data"
-            awaits_loss = not round_.scalars if self._loop.aside else round_.awaits_backward
-            if not (awaits_loss and _prepares_loss(round_, name, tensors)):
-                return None
+            return None
         elif round_.gradients and round_.gradients.witness is None:  # They are results of `autograd.grad`.
             round_.note_gradients(used=True)
         if name in ("mul", "__mul__") and internals.is_scaling_loss(caller):
             round_.scale_loss(args[0])
-        call = round_.tape.begin(func, args, kwargs, caller, _is_random(name), kind)
+        call = round_.tape.begin(func, args, kwargs, caller, is_random(name))
         call.in_place = is_in_place(name) and bool(call.sources) and not self._inventory.is_weight(tensors[0])
         return round_, call
+
+    def _begin_trail(self, func: Any, name: str, args: Any, kwargs: Any, caller: FrameType) -> TrailCall | None:
+        tensors = tensors_in(args) + tensors_in(kwargs) if kwargs else tensors_in(args)
+        if self._loop.train.gradients and self._finder.are_gradients(tensors):  # It would keep them alive.
+            return None
+        return self._loop.trail.begin(func, name, args, kwargs, tensors, caller)
 
     def _end(self, round_: Round, call: TapedCall, name: str, result: Any) -> None:
         call.returns_argument = name in ("__setitem__", "register_hook")
         if any(map(is_inexact, tensors_in(result))):
             round_.tape.end(call, result)
-            is_scalar = isinstance(result, torch.Tensor) and not result.ndim and call.kind == "op"
+            is_scalar = isinstance(result, torch.Tensor) and not result.ndim
             if is_scalar and round_.scaling.loss is None:
                 round_.note_scalar(call, name, result)
                 self._loop.note_result(round_, result)
@@ -219,19 +219,3 @@ class OutsideReader:
         if self._objective and (reading := self._safely(train.screen.read, place, gradient)):
             train.ledger.add(reading)
             self._objective.gradients.append(reading)
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_random(name: str) -> bool:
-    return bool(_RANDOM.search(name))
-
-
-def _prepares_loss(round_: Round, name: str, tensors: list[torch.Tensor]) -> bool:
-    """Arithmetic after the pass, as on PPO's advantages, is the loss's own: what it makes did not come from outside."""
-    if round_.tape.data_calls >= _MAX_DATA_CALLS:
-        return False
-    if any(map(round_.tape.result_of, tensors)):
-        return True
-    is_small = all(not tensor.requires_grad and not tensor.is_nested for tensor in tensors)
-    is_small = is_small and all(tensor.numel() <= _MAX_DATA_ELEMENTS for tensor in tensors)
-    return is_small and any(map(is_inexact, tensors)) and bool(_ARITHMETIC.fullmatch(name))

@@ -21,6 +21,7 @@ from tb_nanplugin._adapters.torch.observe.round import Round
 from tb_nanplugin._adapters.torch.observe.round_parts import Depth
 from tb_nanplugin._adapters.torch.replay.attributes import AttributeKeeper
 from tb_nanplugin._adapters.torch.replay.tape import Given, TapedCall
+from tb_nanplugin._adapters.torch.replay.trail import TrailCall
 from tb_nanplugin._adapters.torch.screen.reduction import PROBE, Clamp, Place, Screening
 from tb_nanplugin._adapters.torch.tensors import REDUCIBLE, tensors_in
 from tb_nanplugin._watch.protocol import Core
@@ -40,6 +41,7 @@ class PassReader:
         self._attributes, self._forward_writes = AttributeKeeper(), ForwardWrites(inventory)
         self._round: Round | None = None
         self._call: TapedCall | None = None
+        self._trailed: TrailCall | None = None
         self._glimpse: tuple[MicroBatch, list[Screening], int] | None = None
         """Where the readings of a pass begin that is only a tripwire."""
         self._strangers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -52,7 +54,7 @@ class PassReader:
         self._last: tuple[weakref.ref[torch.Tensor], int, Screening] | None = None
 
     def begin_call(self, module: nn.Module, args: Any, kwargs: Any, caller: FrameType) -> bool:
-        self._round = self._call = self._last = self._glimpse = None
+        self._round = self._call = self._last = self._glimpse = self._trailed = None
         tensors = tensors_in((args, kwargs))
         if internals.is_transforming():
             self._read_transformed(module, args, kwargs)
@@ -62,11 +64,8 @@ class PassReader:
             # A criterion, say. It is taped like an op.
             self._round, self._call = round_, round_.tape.begin(module, args, kwargs, caller, random=True)
             self._save_attributes(self._call, module, learns=round_.in_full)
-        elif not (module.training and torch.is_grad_enabled()) and next(module.parameters(), None) is not None:
-            self._core.narrow(
-                f"the loop evaluates a {type(unwrap(module)).__name__} that was not given to watch, so no NaN in it is "
-                "seen. To watch it, list it among the models: watch(logdir, [model, other], optimizer)"
-            )
+        else:
+            self._begin_unwatched(module, args, kwargs, caller, tensors)
         if self._round and self._round.depth is not Depth.UNDECIDED:
             return not self._round.in_full
         return not self._core.schedule.is_due("train", self._core.steps.current)
@@ -79,17 +78,28 @@ class PassReader:
         part = round_.micro_batches[-1]
         part.calls.append(self._call)
         for name, tensor in self._inventory.inputs(module, args, kwargs):
-            given = None if self._inventory.is_weight(tensor) else round_.tape.source_of(tensor, is_input=True)
+            given = None if self._inventory.is_weight(tensor) else round_.tape.source_of(tensor)
             if isinstance(given, Given):
                 given.name = name
                 # One that has a history was computed in this step, by something that is not watched.
                 where = place(name, "output", "forward") if given.hides_graph else place(name, "input", "input")
-                round_.ledger.add(round_.screen.read(where, given.tensor, stays=given.is_copy))
+                round_.read_given(where, given, stays=given.is_copy)
                 part.add_input(() if tensor.is_nested else tensor.shape)
         self._enters_readings = round_ is self._loop.train or len(part.modules) <= _MAX_PASSES_READ
         if self._enters_readings and not round_.in_full:
             self._glimpse = (part, round_.ledger.stretches[-1], len(round_.ledger.stretches[-1]))
         self._save_attributes(self._call, module, learns=round_.in_full)
+
+    def _begin_unwatched(
+        self, module: nn.Module, args: Any, kwargs: Any, caller: FrameType, tensors: list[torch.Tensor]
+    ) -> None:
+        self._trailed = self._loop.trail.begin(module, "", args, kwargs, tensors, caller)
+        if not (module.training and torch.is_grad_enabled()) and next(module.parameters(), None) is not None:
+            self._core.narrow(
+                f"the loop evaluates a {type(unwrap(module)).__name__} that was not given to watch, so a NaN in it is "
+                "seen only if it reaches the watched model or its loss. To watch it, list it among the models: "
+                "watch(logdir, [model, other], optimizer)"
+            )
 
     def _save_attributes(self, call: TapedCall, module: nn.Module, learns: bool) -> None:
         with self._core.contained(_UNSAVED):
@@ -159,6 +169,9 @@ class PassReader:
     def end_call(self, output: Any) -> None:
         round_, call = self._round, self._call
         self._round = self._call = self._last = None
+        if self._trailed:
+            self._loop.trail.end(self._trailed, output)
+            self._trailed = None
         if self._compiled_unheard:
             self._core.narrow(
                 "the modules inside this model cannot be seen, since it was compiled before watching began. A replay "

@@ -9,7 +9,7 @@ from operator import attrgetter
 import torch
 from torch import nn
 
-from tb_nanplugin._adapters.torch.names import LOSS, place
+from tb_nanplugin._adapters.torch.names import IN_LOSS, LOSS, place
 from tb_nanplugin._adapters.torch.observe.micro_batches import MicroBatch
 from tb_nanplugin._adapters.torch.observe.round_parts import (
     Crash,
@@ -25,9 +25,11 @@ from tb_nanplugin._adapters.torch.observe.round_parts import (
     WaitingGradients,
 )
 from tb_nanplugin._adapters.torch.replay.tape import Given, Result, Tape, TapedCall, ancestors
+from tb_nanplugin._adapters.torch.replay.trail import is_made_from_finite
 from tb_nanplugin._adapters.torch.screen.ledger import Ledger
-from tb_nanplugin._adapters.torch.screen.reduction import Screen, Screening, Sweep
+from tb_nanplugin._adapters.torch.screen.reduction import Place, Screen, Screening, Sweep
 from tb_nanplugin._adapters.torch.snapshot import UpdateCopy
+from tb_nanplugin._records.kinds import NEGINF
 
 TARGET = place("target", "target", "input")
 
@@ -66,6 +68,8 @@ class Round:
         """So many, from the first on, are known to have done no harm."""
         self.is_sure = False
         """Its update cannot fail, so the glance stands for what the update leaves."""
+        self._computed: list[tuple[Screening, Given]] = []
+        """The inputs and targets that have a trail."""
 
     @property
     def passes(self) -> list[nn.Module]:
@@ -257,6 +261,22 @@ class Round:
         if len(self.scalars) < _MAX_SCALARS and (result := self.tape.result_of(value)):
             self.scalars[result] = value.detach()
 
+    def read_given(self, where: Place, given: Given, stays: bool) -> None:
+        if reading := self.screen.read(where, given.tensor, stays=stays):
+            self.ledger.add(reading)
+            if given.history:
+                self._computed.append((reading, given))
+
+    def place_computed(self) -> None:
+        """In a harmful step, what the loop has made bad from finite data is no input, unless it may be a mask."""
+        if not self._computed or not (self.crash or any(map(_shows_harm, self.ledger.bad()))):
+            return
+        computed, self._computed = self._computed, []
+        for reading, given in computed:
+            may_be_mask = reading.kinds == NEGINF and reading.place is not TARGET
+            if reading.kinds and not may_be_mask and is_made_from_finite(given):
+                reading.place = IN_LOSS
+
     def read_losses(self, losses: dict[Given | Result, torch.Tensor]) -> Objective:
         """Enters them in the ledger, after whatever else went into them from outside the model."""
         calls = ancestors(source.call for source in losses if isinstance(source, Result))
@@ -264,7 +284,7 @@ class Round:
         for target in list(dict.fromkeys(source for source in given if source.name is None))[:_MAX_TARGETS]:
             # One with a history was computed from weights, and did not come from outside.
             if target.is_held and not target.hides_graph:
-                self.ledger.add(self.screen.read(TARGET, target.tensor, stays=True))
+                self.read_given(TARGET, target, stays=True)
         sources = [*given, *(source for source in losses if isinstance(source, Given))]
         objective = Objective([], hides_graph=any(source.hides_graph for source in sources))
         for source, loss in losses.items():
@@ -309,6 +329,10 @@ class Round:
         self.stage = Stage.BACKWARD
         self.ledger.cut()
         self.micro_batches.append(MicroBatch())
+
+
+def _shows_harm(reading: Screening) -> bool:
+    return reading.place.role not in ("input", "target") and (reading.place is LOSS or reading.kinds != NEGINF)
 
 
 def _replace(stretch: list[Screening], old: list[Screening], new: list[Screening]) -> None:

@@ -141,3 +141,5 @@ class Turns:
         finally:
             self._variables.written.clear()
             self._keeper.end_step()
+            if not is_late:  # Or else the loop has prepared its next batch already.
+                self._keeper.trail.end_step()

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import random
+import re
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+
+_RANDOM = re.compile("rand|dropout|^normal_?$|bernoulli|uniform|gumbel|poisson|exponential|rrelu|gamma|dirichlet")
 
 
 class RandomState:
@@ -52,3 +56,8 @@ class Ambient(NamedTuple):
             if self.random_state:
                 self.random_state.restore()
             yield
+
+
+@functools.lru_cache(maxsize=1024)
+def is_random(op: str) -> bool:
+    return bool(_RANDOM.search(op))

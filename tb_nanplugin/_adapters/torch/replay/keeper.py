@@ -12,6 +12,7 @@ from tb_nanplugin._adapters.torch.observe.compiled import UNSEEN_IN_COMPILED
 from tb_nanplugin._adapters.torch.observe.round import Round
 from tb_nanplugin._adapters.torch.observe.variables import Variables
 from tb_nanplugin._adapters.torch.replay.tape import Tape
+from tb_nanplugin._adapters.torch.replay.trail import Trail
 from tb_nanplugin._adapters.torch.setting import accelerators_among
 from tb_nanplugin._watch.protocol import Core, describe_error
 
@@ -29,6 +30,7 @@ class ReplayKeeper:
         self.refusal: str | None = None
         self.accelerators: list[torch.device] = []
         """One list for good, since the first tape is made before `start`."""
+        self.trail = Trail(self.accelerators)
         self._core, self._variables = core, variables
         self._is_compiled_whole = False
         self._state_after_step: Mapping[str, torch.Tensor] | None = None
@@ -46,7 +48,7 @@ class ReplayKeeper:
 
     def new_tape(self) -> Tape:
         is_weight = self._variables.inventory.is_weight
-        return Tape(self.accelerators, is_weight, self._core.replays.budget_bytes, self.is_armed)
+        return Tape(self.accelerators, is_weight, self.trail.history_of, self._core.replays.budget_bytes, self.is_armed)
 
     def keep_state(self, round_: Round) -> None:
         round_.tape.copies &= self.is_armed

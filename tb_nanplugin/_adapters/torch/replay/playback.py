@@ -44,10 +44,15 @@ class Playback:
     ) -> None:
         self.calls = calls
         self.results: dict[TapedCall, list[torch.Tensor]] = {}
-        self._inventory, self._values, self._accelerators = inventory, values, accelerators
+        self._inventory, self._values, self.accelerators = inventory, values, accelerators
         self._stand_ins: dict[int, torch.Tensor] = {}
         self._given: dict[Given, torch.Tensor] = {}
         self._cells: list[Cell] = []
+
+    @property
+    def given(self) -> list[Given]:
+        """What it has taken from outside so far."""
+        return list(self._given)
 
     @contextlib.contextmanager
     def staged(self, onlooker: Onlooker) -> Iterator[None]:
@@ -57,7 +62,7 @@ class Playback:
         if has_scripted_weights(modules):
             raise CannotReplayError("a TorchScript module cannot be run on a copy of its weights")
         with (
-            sandbox.undisturbed(modules, self._accelerators) as self._cells,
+            sandbox.undisturbed(modules, self.accelerators) as self._cells,
             sandbox.stand_ins(modules, self._values) as self._stand_ins,
         ):
             yield
@@ -106,9 +111,7 @@ class Playback:
             return self._stand_ins[id(leaf)]
         if isinstance(leaf, Given):
             if leaf not in self._given:
-                role: Role = "output" if leaf.hides_graph else "input" if leaf.name else "target"
-                name = leaf.name or (UNSEEN if leaf.hides_graph else "target")
-                self._given[leaf] = self._copy_given(leaf.tensor, name, role, leaf.requires_grad)
+                self._given[leaf] = self._copy_given(leaf.tensor, *name_and_role(leaf), leaf.requires_grad)
             return self._given[leaf]
         if is_plain_object(leaf):
             return copy_object(leaf, lambda tensor: self._copy_given(tensor, type(leaf).__name__, "input", False))
@@ -119,6 +122,12 @@ class Playback:
             tensor = original.clone().requires_grad_(requires_grad)
         self._onlooker.give(tensor, name, role)
         return tensor
+
+
+def name_and_role(given: Given) -> tuple[str, Role]:
+    if given.hides_graph:
+        return given.name or UNSEEN, "output"
+    return (given.name, "input") if given.name else ("target", "target")
 
 
 def has_scripted_weights(modules: Iterable[nn.Module]) -> bool:

@@ -123,7 +123,7 @@ class StepReplayer:
                 raise CannotReplayError(f"{name} has changed during the step, and no copy was kept from before it")
         if not all(source.is_held for source in _given(calls)):
             raise CannotReplayError("it goes on from an earlier micro-batch, whose inputs were not held")
-        if any(internals.version(source.tensor) != source.version for source in _given(calls)):
+        if not all(source.is_unchanged for source in _given(calls)):
             raise CannotReplayError("an input that could not be copied has been overwritten since")
         return calls, values
 

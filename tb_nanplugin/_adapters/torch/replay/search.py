@@ -11,8 +11,10 @@ from torch import nn
 from tb_nanplugin._adapters.torch.names import Inventory, unwrap
 from tb_nanplugin._adapters.torch.observe.round_parts import Crash, Objective
 from tb_nanplugin._adapters.torch.replay.playback import UNSEEN, Playback
+from tb_nanplugin._adapters.torch.replay.retracing import retrace
 from tb_nanplugin._adapters.torch.replay.tape import Result, TapedCall, ancestors
 from tb_nanplugin._adapters.torch.replay.tracer import HarmFoundError, OpTracer
+from tb_nanplugin._adapters.torch.replay.unlisted import UnlistedNames
 from tb_nanplugin._records.model import Phase, Replay, Role
 from tb_nanplugin._watch.protocol import Inquiry
 from tb_nanplugin._watch.replay.lineage import Site
@@ -30,6 +32,7 @@ class BirthSearch:
         self._inventory, self._inquiry, self._playback = inventory, inquiry, playback
         self._variables: list[tuple[Role, str, torch.Tensor]] = [("weight", *named) for named in inventory.weights()]
         self._variables += [("state", *named) for named in inventory.state()]
+        self._unlisted = UnlistedNames()
         self._tracer = tracer(inquiry, self._owner)
 
     def find(self, objective: Objective | None, crash: Crash | None, spoiled_state: Collection[str]) -> Replay | None:
@@ -52,6 +55,8 @@ class BirthSearch:
                 replay = tracer.blame(tracer.latest_bad)
             else:
                 replay = tracer.blame(playback.results[playback.calls[-1]])
+            if replay and not replay.op:
+                replay = retrace(replay, playback, tracer)
             self.met_unsaved_state = replay is None and playback.has_changed_unsaved_state()
         return None if replay is None or replay.name == UNSEEN else replay
 
@@ -75,6 +80,8 @@ class BirthSearch:
         playback, tracer = self._playback, self._tracer
         if any(reading.kinds for _, reading in objective.losses):
             replay = tracer.blame([playback.value_of(source) for source, _ in objective.losses])
+            if replay and replay.name == UNSEEN:
+                replay = retrace(replay, playback, tracer)
             if replay and replay.name == UNSEEN:  # The model's outputs may still show where it began.
                 passes = [tensor for call in playback.calls if call.is_pass for tensor in playback.results[call]]
                 return tracer.blame(passes, spare_masks=True)
@@ -89,8 +96,10 @@ class BirthSearch:
     def _owner(self, modules: Sequence[nn.Module], op: str) -> tuple[str, Phase | None] | None:
         outputs = self._inventory.outputs
         module = next((module for module in reversed(modules) if module in outputs), None)
+        is_loss = any(word in op for word in _LOSS_OPS)  # Some models compute their own.
         if module is None:
-            return None
-        if any(word in op for word in _LOSS_OPS):  # Some models compute their own loss.
+            path = None if is_loss else self._unlisted.innermost(modules)
+            return (path, "forward") if path else None
+        if is_loss:
             return "loss" if module in map(unwrap, self._inventory.models) else outputs[module].name, "loss"
         return outputs[module].name, outputs[module].phase

@@ -24,7 +24,6 @@ MAX_CALLS = 20_000
 CallKind = Literal[
     "pass",  # of a watched module
     "op",  # on what comes from the model or its weights
-    "data",  # arithmetic on other tensors, between the pass and the loss
 ]
 
 _COPIED_BYTES = 16 << 20
@@ -40,16 +39,29 @@ class Given:
 
     def __init__(self, original: torch.Tensor, copied: bool) -> None:
         self.tensor, self.is_copy = original.detach(), False
-        if copied:
-            with contextlib.suppress(RuntimeError, MemoryError):  # It is then held like one that is too large.
-                self.tensor, self.is_copy = self.tensor.clone(), True
         self.version = internals.version(self.tensor)
+        if copied:
+            self.take_copy()
         self.requires_grad = original.requires_grad
         self.hides_graph = original.grad_fn is not None
         """It has a history that the tape did not see."""
         self.is_held = True
         self.name: str | None = None
         """Of a model's input. Any other is a target."""
+        self.history: Result | None = None
+        """Where the loop computed it, on the trail."""
+
+    @property
+    def is_unchanged(self) -> bool:
+        return self.is_held and internals.version(self.tensor) == self.version
+
+    def take_copy(self) -> None:
+        with contextlib.suppress(RuntimeError, MemoryError):  # It is then held like one that is too large.
+            self.tensor, self.is_copy = self.tensor.clone(), True
+            self.version = internals.version(self.tensor)
+
+    def let_go(self) -> None:
+        self.tensor, self.is_held, self.history = _NOTHING, False, None
 
 
 class Result:
@@ -98,6 +110,7 @@ class Tape:
         self,
         accelerators: Sequence[torch.device],
         is_weight: Callable[[torch.Tensor], bool],
+        history_of: Callable[[torch.Tensor], Result | None],
         budget_bytes: int,
         copies: bool,
     ) -> None:
@@ -107,8 +120,7 @@ class Tape:
         self.has_gap = False
         """A custom `autograd.Function` ran outside the modules: its forward is on the tape, its backward is not."""
         self.copies = copies
-        self.data_calls = 0
-        """Since the last pass."""
+        self._history_of = history_of
         self._accelerators, self._is_weight, self._budget_bytes = accelerators, is_weight, budget_bytes
         self._results: dict[int, tuple[weakref.ref[torch.Tensor], Result]] = {}
         self._given: dict[tuple[int, int], tuple[weakref.ref[torch.Tensor], Given]] = {}
@@ -120,8 +132,8 @@ class Tape:
 
     def made_any(self, tensors: Iterable[torch.Tensor]) -> bool:
         """Whether one of them comes from the model."""
-        for tensor in tensors:  # With no call, since this runs for each op of the loop's.
-            if (known := self._results.get(id(tensor))) and known[0]() is tensor and known[1].call.kind != "data":
+        for tensor in tensors:  # noqa: SIM110 (A generator costs a call, and this runs for each op of the loop's.)
+            if (known := self._results.get(id(tensor))) and known[0]() is tensor:
                 return True
         return False
 
@@ -136,7 +148,7 @@ class Tape:
             if isinstance(leaf, torch.Tensor):
                 if self._is_weight(leaf):
                     return leaf
-                sources.append(self.source_of(leaf, is_input=kind == "pass"))
+                sources.append(self.source_of(leaf))
                 return sources[-1]
             if self.copies and is_plain_object(leaf):
                 objects.append(leaf)
@@ -145,21 +157,19 @@ class Tape:
 
         arguments = (map_leaves(args, stand_in), map_leaves(kwargs, stand_in) if kwargs else {})
         ambient = Ambient.now(self._accelerators, random and self.copies)
-        callers = _callers(caller) if self.copies else []
+        callers = callers_of(caller) if self.copies else []
         return TapedCall(target, arguments, sources, ambient, callers, kind, bool(objects))
 
     def end(self, call: TapedCall, result: Any) -> None:
         if len(self.calls) >= MAX_CALLS or self._held_bytes > self._budget_bytes:
             self._give_up()
         self.calls.append(call)
-        self.data_calls = 0 if call.is_pass else self.data_calls + (call.kind == "data")
         for index, tensor in enumerate(tensors_in(result)):
             if is_inexact(tensor) and not self._is_weight(tensor):  # Masks and indices are simply given.
                 self._results[id(tensor)] = (weakref.ref(tensor), Result(call, index))
 
-    def source_of(self, tensor: torch.Tensor, is_input: bool = False) -> Given | Result:
-        """What a model gets is its input, however the loop has prepared it."""
-        if (result := self.result_of(tensor)) and not (is_input and result.call.kind == "data"):
+    def source_of(self, tensor: torch.Tensor) -> Given | Result:
+        if result := self.result_of(tensor):
             self.has_gap |= tensor.grad_fn is not None and not result.call.ambient.grad_enabled
             return result
         key = (id(tensor), internals.version(tensor))
@@ -168,6 +178,7 @@ class Tape:
         size = stored_bytes(tensor)
         self._held_bytes += size
         given = Given(tensor, copied=self.copies and size <= _COPIED_BYTES)
+        given.history = self._history_of(tensor)
         self._given[key] = (weakref.ref(tensor), given)
         return given
 
@@ -177,7 +188,7 @@ class Tape:
             for source in call.sources:
                 if isinstance(source, Given) and source.is_held:
                     self._held_bytes -= stored_bytes(source.tensor)
-                    source.tensor, source.is_held = _NOTHING, False
+                    source.let_go()
         self._given = {key: known for key, known in self._given.items() if known[1].is_held}
 
     def spoil(self, flaw: str) -> None:
@@ -206,7 +217,7 @@ def in_torch(code: CodeType) -> bool:
     return code.co_filename.startswith(_TORCH_DIRECTORY)
 
 
-def _callers(frame: FrameType | None) -> list[tuple[CodeType, int]]:
+def callers_of(frame: FrameType | None) -> list[tuple[CodeType, int]]:
     frames, wanted = [], _CALLERS
     while frame is not None and wanted:
         code = frame.f_code

@@ -34,12 +34,14 @@ def _compared(runs: Sequence[Run], comparison: Comparison) -> Iterator[str]:
     if any(len(group.runs) > 1 for group in comparison.groups):
         yield from (f"  {_group_line(group)}" for group in comparison.groups)
     yield from (f"  observed: {separation.text}" for separation in comparison.separations)
+    if comparison.no_separation:
+        yield f"  observed: {comparison.no_separation}"
     if len(runs) == 2 and runs[0].origin and not runs[1].origin:
         for difference in setting_differences(*runs):
             left, right = ("unset" if value is None else value for value in (difference.left, difference.right))
             yield f"  differs: {difference.key} is {left} in {runs[0].run} and {right} in {runs[1].run}"
     if short := comparison.too_short:
-        yield f"  no healthy control, having ended before the latest failure: {listing(short)}"
+        yield f"  healthy, but ended before the step of the latest failure: {listing(short)}"
 
 
 def _group_line(group: Group) -> str:

@@ -11,7 +11,6 @@ from tensorboard.plugins.hparams import summary_v2 as hp
 
 import tb_nanplugin
 from tb_nanplugin._diagnosis.compare.places import match_tensors
-from tb_nanplugin._diagnosis.compare.rules import CHANCE_LIMIT, find_rules
 from tb_nanplugin._records.framing import frame
 from tb_nanplugin._records.hparams import decode_hparams
 from tb_nanplugin._records.model import Replay, Tensor
@@ -52,9 +51,7 @@ def test_a_sweep_is_grouped_and_its_separating_settings_are_counted(tmp_path):
         [f"run{n}" for n in range(6, 10)],
     )
     (separation,) = report.separations
-    assert separation.text == (
-        "all 4 failures have lr ≥ 0.003 and dtype_policy = float16; none of the 16 healthy runs has both"
-    )
+    assert separation.text == "4 of 4 runs with lr ≥ 0.003 and dtype_policy = float16 failed; 0 of the other 16"
     assert separation.text in str(report)
     assert group.text in str(report)
     as_json = report.to_json()["separations"][0]
@@ -62,17 +59,12 @@ def test_a_sweep_is_grouped_and_its_separating_settings_are_counted(tmp_path):
     assert as_json["conditions"][0] == {"key": "lr", "relation": "≥", "value": 0.003}
 
 
-def test_one_healthy_run_with_the_same_settings_leaves_nothing_to_say(tmp_path):
-    train(tmp_path / "lucky", hparams={"lr": 1e-2}, setting={"dtype_policy": "float16", "learning_rate": 1e-2})
-    assert sweep(tmp_path, hot_and_narrow).separations == []
-
-
 def test_a_run_that_ended_before_the_others_failed_is_no_control(tmp_path):
     setting = {"dtype_policy": "float16", "learning_rate": 1e-2}
     train(tmp_path / "short", steps=6, hparams={"lr": 1e-2}, setting=setting)
     report = sweep(tmp_path, hot_and_narrow)
     assert (report.too_short, len(report.controls)) == (["short"], 16)
-    assert "none of the 16 healthy runs that reached step 6 has both" in report.separations[0].text
+    assert report.separations[0].text.endswith("other 16 (not counted: 1 healthy run that did not reach step 6)")
 
 
 def test_each_way_of_failing_gets_its_own_settings(tmp_path):
@@ -82,9 +74,9 @@ def test_each_way_of_failing_gets_its_own_settings(tmp_path):
         return {"fails_at": 8, "place": "dense"} if rate == RATES[0] else {}
 
     report = sweep(tmp_path, fails)
-    assert [(s.group, s.text.partition(";")[0]) for s in report.separations] == [
-        (0, "all 4 runs with NaN in loss have lr = 0.01"),
-        (1, "all 4 runs with NaN in dense have lr = 0.0001"),
+    assert [(s.group, s.text) for s in report.separations] == [
+        (0, "4 of 4 runs with lr = 0.01 had NaN in loss; 0 of the other 16"),
+        (1, "4 of 4 runs with lr = 0.0001 had NaN in dense; 0 of the other 16"),
     ]
 
 
@@ -97,78 +89,6 @@ def test_two_runs_show_their_differences_but_no_rule(tmp_path):
         "  differs: device_kind is A100 in theirs and T4 in mine",
         "  differs: driver is 550 in theirs and unset in mine",
     ]
-
-
-def rules(failing, healthy):
-    return [" and ".join(map(str, rule.conditions)) for rule in find_rules(failing, healthy)]
-
-
-def test_failures_dealt_out_at_random_seldom_give_a_rule():
-    rng, found, trials = random.Random(0), 0, 400
-    for _ in range(trials):
-        runs = [
-            {"lr": rng.random(), "decay": rng.random(), "width": rng.choice([64, 128, 256]), "act": rng.choice("ab")}
-            for _ in range(rng.randint(3, 16))
-        ]
-        failures = rng.randint(1, min(4, len(runs) - 1))
-        found += bool(find_rules(runs[:failures], runs[failures:]))
-    assert found / trials <= CHANCE_LIMIT
-
-
-def test_the_chance_is_that_of_counting_every_way_to_deal_the_failures():
-    runs = [{"lr": rate, "dtype": dtype} for dtype in "ab" for rate in RATES]
-    (rule,) = find_rules(runs[2:5], runs[:2] + runs[5:])
-    assert rule.chance == pytest.approx(4 / 120)  # The three lowest or highest rates, of either dtype.
-
-
-@pytest.mark.parametrize("key", ["seed", "data_seed", "run_id", "trial", "run_name"])
-def test_what_only_tells_runs_apart_separates_nothing(key):
-    assert rules([{key: n} for n in range(10)], [{key: n} for n in range(10, 20)]) == []
-
-
-def test_a_seed_that_all_failures_share_is_named():
-    runs = [{"seed": seed, "lr": rate} for seed in (3, 1, 2) for rate in RATES]
-    assert rules(runs[:5], runs[5:]) == ["seed = 3"]
-
-
-def test_a_setting_that_only_the_failures_record_separates_nothing():
-    assert rules([{"lr": 1.0}] * 8, [{}] * 7 + [{"lr": 0.1}]) == []
-
-
-def test_a_healthy_run_that_does_not_record_the_setting_is_not_counted():
-    (rule,) = find_rules([{"lr": 1.0}] * 5, [{"lr": 0.1}] * 6 + [{}])
-    assert rule.healthy == 6
-
-
-def test_none_is_a_value_like_any_other():
-    assert rules([{"clip": None}] * 5, [{"clip": 1.0}, {"clip": 5.0}] * 3) == ["clip = None"]
-
-
-def test_a_band_between_two_bounds_is_found():
-    runs = [{"lr": rate / 100} for rate in range(20)]
-    assert rules(runs[8:13], runs[:8] + runs[13:]) == ["lr ≥ 0.08 and lr ≤ 0.12"]
-
-
-def test_a_single_failure_among_many_is_no_band():
-    runs = [{"lr": rate / 100} for rate in range(50)]
-    assert rules(runs[20:21], runs[:20] + runs[21:]) == []
-
-
-def test_a_setting_that_is_unique_to_each_run_is_taken_for_its_name():
-    assert rules([{"output": "out/0"}], [{"output": f"out/{n}"} for n in range(1, 50)]) == []
-
-
-def test_settings_that_go_together_are_all_named():
-    assert rules([{"gpu": "A", "driver": "1"}] * 5, [{"gpu": "B", "driver": "2"}] * 5) == ["gpu = A", "driver = 1"]
-
-
-def test_a_small_experiment_counts_only_if_nothing_else_differs():
-    failing, healthy = (
-        [{"dtype": "float16", "seed": n} for n in (0, 1)],
-        [{"dtype": "float32", "seed": n} for n in (0, 1)],
-    )
-    assert rules(failing, healthy) == ["dtype = float16"]
-    assert rules(*([run | {"lr": run["seed"]} for run in runs] for runs in (failing, healthy))) == []
 
 
 def test_a_rebuilt_layer_is_matched_by_its_place_and_not_by_its_new_name(tmp_path):

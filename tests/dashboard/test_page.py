@@ -36,7 +36,7 @@ def test_the_answer_needs_no_click(tab, logdir):
             [*(f"fp16-{n}" for n in range(4)), *(f"fp32-{n}" for n in range(5)), "short"]
         )
         expect(page.runs.last).to_contain_text("only through step 49")
-        expect(page.frame.get_by_role("note")).to_contain_text("all 4 failures have dtype_policy = mixed_float16")
+        expect(page.frame.get_by_role("note")).to_contain_text("4 of 4 runs with dtype_policy = mixed_float16 failed")
         expect(page.cell).to_have_text(AT_ORIGIN)
         expect(page.frame.locator(".line.selected")).to_have_text("scores")
         expect(page.devices.locator("tbody tr")).to_have_text(

@@ -1,168 +1,182 @@
-"""Rules of one or two settings that hold for every failing run and for no healthy one, unless chance explains them."""
+"""The one or two conditions that go with the failures most strongly, unless chance explains that."""
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
-import operator
-import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from tb_nanplugin._records.model import Scalar
+import numpy as np
 
-Settings = Mapping[str, Scalar]
+from tb_nanplugin._diagnosis.compare.chance import deal
+from tb_nanplugin._diagnosis.compare.conditions import Column, Condition, Settings, is_label, tabulate
 
 CHANCE_LIMIT = 0.05
-_CHANCE_LIMIT_IF_ALL_ELSE_IS_EQUAL = 0.4
-"""Whoever varies nothing but the rule's settings has asked this very question, usually with a handful of runs."""
+"""For all the searches of a sweep together."""
 _MAX_RULES = 4
-_MAX_CONDITIONS_PAIRED = 400
-
-_LABEL = re.compile(
-    r"(^|[^a-z])(seed|random_state|timestamp|(run|job|trial|fold)(_?(id|name|number|index))?)$|^id$", re.IGNORECASE
-)
-"""Keys that tell repeats apart. Failures may share a seed, but they follow its size only by accident."""
+_MAX_CONDITIONS_PAIRED = 600
+_SHARE_OF_RUNS_PAIRED = 0.8
 
 
 @dataclass(frozen=True)
-class Condition:
-    """A bound on one setting, or its value."""
+class _Limit:
+    """The most chance that a search accepts. Random failures are seldom picked out exactly, so that may have more."""
 
-    key: str
-    relation: Literal["=", "≥", "≤"]
-    value: Scalar
+    with_exceptions: float
+    exact: float
 
-    def __str__(self) -> str:
-        return f"{self.key} {self.relation} {self.value}"
+    def admits(self, chance: float, is_exact: bool) -> bool:
+        return chance <= (self.exact if is_exact else self.with_exceptions)
+
+
+_FIRST_SEARCH = _Limit(0.025, CHANCE_LIMIT)
+_LATER_SEARCH = _Limit(0.004, 0.02)
+_SECOND_CONDITION = _Limit(0.004, 0.1)
+_IF_ALL_ELSE_IS_EQUAL = 0.4
+"""Whoever varies nothing but the rule's settings has asked this very question, usually with a handful of runs."""
 
 
 @dataclass(frozen=True)
 class Rule:
-    """Conditions that all the failures meet."""
+    """Conditions under which the runs fail more often."""
 
     conditions: tuple[Condition, ...]
-    healthy: int
-    """How many healthy runs record its settings. None of them meets it."""
     chance: float
-    """At most how often some rule as simple would be found if the failures were dealt out to the runs at random."""
+    """At most how often a rule as simple would do as well if the failures were dealt out to the runs at random."""
+
+    def is_met_by(self, settings: Settings) -> bool:
+        return all(condition.is_met_by(settings) for condition in self.conditions)
+
+    def is_recorded_by(self, settings: Settings) -> bool:
+        return all(condition.key in settings for condition in self.conditions)
 
 
 @dataclass(frozen=True)
-class _Column:
-    """One setting's values, each with the runs that have it. A set of runs is an int with one bit for each."""
+class _Find:
+    """A rule, and how it does among the runs that record its settings."""
 
-    runs: dict[Any, int]
-    rising: list[Any]
-    """Its numbers, if it is a quantity."""
-
-    def tightest(self, key: str, failures: int) -> Iterator[tuple[Condition, int]]:
-        """The narrowest conditions that all the failures meet, each with all the runs that meet it."""
-        values = [value for value, runs in self.runs.items() if runs & failures]
-        if self._having(values) & failures != failures:
-            return
-        if len(values) == 1 and self._is_a_choice(values[0]):
-            yield Condition(key, "=", values[0]), self._having(values)
-        elif self.rising and None not in values:
-            low, high = min(values), max(values)
-            yield Condition(key, "≥", low), self._having(self.rising[self.rising.index(low) :])
-            yield Condition(key, "≤", high), self._having(self.rising[: self.rising.index(high) + 1])
-
-    def every_selection(self) -> Iterator[int]:
-        """The runs that meet each condition there is."""
-        yield from (runs for value, runs in self.runs.items() if self._is_a_choice(value))
-        for values in (self.rising, self.rising[::-1]):
-            yield from itertools.accumulate(self.runs[value] for value in values)
-
-    @property
-    def recorded(self) -> int:
-        return self._having(self.runs)
-
-    def _having(self, values: Iterable[Any]) -> int:
-        return sum(self.runs[value] for value in values)
-
-    def _is_a_choice(self, value: Any) -> bool:
-        """A number that a single run has is only a point on a scale."""
-        return not self.rising or value is None or self.runs[value].bit_count() > 1
+    rule: Rule
+    tail: float
+    is_exact: bool
 
 
-def find_rules(failing: Sequence[Settings], healthy: Sequence[Settings], tries: int = 1) -> list[Rule]:
-    """The simplest rules that separate. `tries` is how many sets of failures are being put to this test."""
-    if not failing or not healthy:
+def find_rules(failing: Sequence[Settings], others: Sequence[Settings], tries: int = 0) -> list[Rule]:
+    """The strongest rule, then those that pick out the very same runs.
+
+    Args:
+        tries: how many sets of failures are put to this test after all failures together have been.
+    """
+    if not failing or not others:
         return []
-    runs = [*failing, *healthy]
-    labels = set(filter(_LABEL.search, set().union(*runs)))
-    unlabelled = [{key: value for key, value in settings.items() if key not in labels} for settings in runs]
-    rules = _find_rules(unlabelled, len(failing), tries, _CHANCE_LIMIT_IF_ALL_ELSE_IS_EQUAL)
-    return rules or (_find_rules(runs, len(failing), tries, CHANCE_LIMIT) if labels else [])
+    runs = [*failing, *others]
+    failed = np.arange(len(runs)) < len(failing)
+    columns = _columns(runs, failed)
+    plain = [column for column in columns if not is_label(column.key)]
+    searches = [(_best_single, plain, _LATER_SEARCH if tries else _FIRST_SEARCH), (_best_pair, plain, _LATER_SEARCH)]
+    if len(plain) < len(columns):
+        searches += [(_best_single, columns, _LATER_SEARCH), (_best_pair, columns, _LATER_SEARCH)]
+    doubtful: list[Rule] = []
+    for search, tried, limit in searches:
+        if not (found := search(tried, failed)):
+            continue
+        found = replace(found, rule=replace(found.rule, chance=min(1.0, max(tries, 1) * found.rule.chance)))
+        if limit.admits(found.rule.chance, found.is_exact):
+            return _with_equals(_narrowed(found, runs, failed), tried)
+        if found.is_exact and tried is plain and found.rule.chance <= _IF_ALL_ELSE_IS_EQUAL and not doubtful:
+            rules = _with_equals(found.rule, plain)
+            named = {condition.key for rule in rules for condition in rule.conditions}
+            if len(_partitions(plain)) == len(_partitions([column for column in plain if column.key in named])):
+                doubtful = rules
+    return doubtful
 
 
-def _find_rules(runs: Sequence[Settings], failing: int, tries: int, limit_if_all_else_is_equal: float) -> list[Rule]:
-    """The first `failing` of the runs are the failures."""
-    table, failures = _tabulate(runs), (1 << failing) - 1
-    recorded = {key: column.recorded for key, column in table.items()}
-    meeting = {
-        condition: met
-        for key, column in table.items()
-        for condition, met in column.tightest(key, failures)
-        if met != recorded[key]
-    }
-    for size in (1, 2):
-        candidates = itertools.combinations(meeting, size)
-        if rules := [rule for rule in candidates if _common(meeting[condition] for condition in rule) == failures]:
-            break
-    else:
-        return []
-
-    # A run that does not record a setting is no evidence about it, so it is left out of the count.
-    evidence = {rule: _common(recorded[condition.key] for condition in rule) for rule in rules}
-    witnesses = max(evidence.values(), key=int.bit_count)
-    healthy = witnesses.bit_count() - failing
-    if 2 * healthy < len(runs) - failing:
-        return []
-    rules = [rule for rule in rules if evidence[rule] == witnesses]
-    table = _tabulate([settings for number, settings in enumerate(runs) if witnesses >> number & 1])
-
-    chance = min(1.0, tries * _chance(table, failing + healthy, failing, size))
-    all_else_is_equal = table.keys() <= {condition.key for rule in rules for condition in rule}
-    if chance > (limit_if_all_else_is_equal if all_else_is_equal else CHANCE_LIMIT):
-        return []
-    # The same setting often comes twice, as the user's `lr` and as the adapter's `learning_rate`.
-    distinct: dict[frozenset[object], tuple[Condition, ...]] = {}
-    for rule in rules:
-        distinct.setdefault(frozenset((c.relation, c.value, meeting[c]) for c in rule), rule)
-    return [Rule(rule, healthy, chance) for rule in distinct.values()][:_MAX_RULES]
+def _columns(runs: Sequence[Settings], failed: np.ndarray) -> list[Column]:
+    """A run that does not record a setting is no evidence about it, and half of each side must."""
+    return [each for each in tabulate(runs) if min(each.recorded[side].mean() for side in (failed, ~failed)) >= 0.5]
 
 
-def _tabulate(runs: Sequence[Settings]) -> dict[str, _Column]:
-    """The settings that vary."""
-    by_key: dict[str, dict[Any, int]] = defaultdict(lambda: defaultdict(int))
-    for number, settings in enumerate(runs):
-        for key, value in settings.items():
-            by_key[key][value] |= 1 << number
-    table = {}
-    for key, values in by_key.items():
-        numbers = [value for value in values if value is not None]
-        is_quantity = all(type(value) in (int, float) for value in numbers) and not _LABEL.search(key)
-        if len(values) > 1 and (is_quantity or len(values) < len(runs)):  # Text that is unique to a run is its name.
-            table[key] = _Column(values, sorted(numbers) if is_quantity else [])
-    return table
+def _partitions(columns: Sequence[Column]) -> list[Column]:
+    """One of each."""
+    firsts: dict[bytes, Column] = {}
+    for column in columns:
+        firsts.setdefault(column.partition, column)
+    return list(firsts.values())
 
 
-def _chance(table: dict[str, _Column], runs: int, failing: int, size: int) -> float:
-    """The share of all sets of `failing` runs that some rule of up to `size` conditions would pick out exactly."""
-    sets = {met for column in table.values() for met in column.every_selection() if met.bit_count() >= failing}
-    if size == 2 and len(sets) > _MAX_CONDITIONS_PAIRED:
-        picked = math.comb(len(sets) + 1, 2)
-    else:
-        if size == 2:
-            sets |= set(itertools.starmap(operator.and_, itertools.combinations(sets, 2)))
-        picked = sum(met.bit_count() == failing for met in sets)
-    return picked / math.comb(runs, failing)
+def _best_single(columns: Sequence[Column], failed: np.ndarray) -> _Find | None:
+    """Each setting is one try, so that one with many values does not drown the others."""
+    distinct, finds = _partitions(columns), []
+    for column in distinct:
+        failures = int(failed[column.recorded].sum())
+        dealt = deal(int(column.recorded.sum()), failures)
+        sizes, held = column.met.sum(axis=1), column.met[:, failed].sum(axis=1)
+        tails = dealt.tail[sizes, held]
+        best = int(tails.argmin())
+        if len(distinct) * math.exp(tail := float(tails[best])) <= _IF_ALL_ELSE_IS_EQUAL:  # No limit is higher.
+            rule = Rule((column.conditions[best],), len(distinct) * dealt.any_of_chains(column.chains, tail))
+            finds.append(_Find(rule, tail, bool(sizes[best] == held[best] == failures)))
+    return min(finds, key=lambda found: (found.rule.chance, found.tail), default=None)
 
 
-def _common(sets: Iterable[int]) -> int:
-    return functools.reduce(operator.and_, sets)
+def _best_pair(columns: Sequence[Column], failed: np.ndarray) -> _Find | None:
+    """For two conditions of which neither stands out alone."""
+    counted, paired = np.ones(len(failed), bool), []
+    for column in sorted(_partitions(columns), key=lambda column: -column.recorded.sum()):
+        if (counted & column.recorded).mean() >= _SHARE_OF_RUNS_PAIRED:
+            counted &= column.recorded
+            paired.append(column)
+    conditions = [condition for column in paired for condition in column.conditions]
+    if len(conditions) < 2:
+        return None
+    met, failed = np.concatenate([column.met for column in paired])[:, counted].astype(np.float32), failed[counted]
+    dealt = deal(len(failed), int(failed.sum()))
+    alone = met.sum(axis=1).astype(int)
+    tails_alone = dealt.tail[alone, met[:, failed].sum(axis=1).astype(int)]
+    kept = np.sort(tails_alone.argsort(kind="stable")[:_MAX_CONDITIONS_PAIRED])
+    sizes, held = ((some @ some.T).astype(int) for some in (met[kept], met[kept][:, failed]))
+    first, second = np.triu(sizes < np.minimum.outer(alone[kept], alone[kept])).nonzero()
+    if not len(first):
+        return None
+    sizes, held = sizes[first, second], held[first, second]
+    tails = dealt.tail[sizes, held]
+    equals = np.flatnonzero(tails == (tail := float(tails.min())))
+    # Of those the tightest, whose bounds are values that failed runs have.
+    best = equals[(alone[kept[first[equals]]] + alone[kept[second[equals]]]).argmin()]
+    untried = math.comb(len(conditions), 2) - math.comb(len(kept), 2)
+    chance = dealt.any_of(np.concatenate([alone, sizes]), tail) + untried * math.exp(tail)
+    pair = conditions[kept[first[best]]], conditions[kept[second[best]]]
+    return _Find(Rule(pair, chance), tail, bool(sizes[best] == held[best] == failed.sum()))
+
+
+def _narrowed(found: _Find, runs: Sequence[Settings], failed: np.ndarray) -> Rule:
+    """With a second condition, if that stands out among the runs that meet the first, and fits all runs better."""
+    rule = found.rule
+    inside = np.array([rule.is_met_by(settings) for settings in runs])
+    if len(rule.conditions) > 1 or failed[inside].all():
+        return rule
+    columns = _columns(list(itertools.compress(runs, inside)), failed[inside])
+    if not (second := _best_single([column for column in columns if not is_label(column.key)], failed[inside])):
+        return rule
+    both = replace(rule, conditions=rule.conditions + second.rule.conditions)
+    counted = np.array([both.is_recorded_by(settings) for settings in runs])
+    met, failed = np.array([both.is_met_by(settings) for settings in runs])[counted], failed[counted]
+    fits_better = deal(len(failed), int(failed.sum())).tail[met.sum(), failed[met].sum()] < found.tail
+    return both if fits_better and _SECOND_CONDITION.admits(second.rule.chance, bool((met == failed).all())) else rule
+
+
+def _with_equals(rule: Rule, columns: Sequence[Column]) -> list[Rule]:
+    """The runs cannot tell which of several settings matters, if those always go together."""
+    by_key = {column.key: column for column in columns}
+    order = list(by_key)
+    alternatives = []
+    for condition in sorted(rule.conditions, key=lambda each: each.key in order and order.index(each.key)):
+        equals = {(condition.relation, condition.value): condition}  # Not both `lr` and `learning_rate`.
+        if (own := by_key.get(condition.key)) and condition in own.conditions:
+            met = own.met[own.conditions.index(condition)]
+            for column in columns:
+                if column is not own and (column.recorded == own.recorded).all():
+                    for equal in itertools.compress(column.conditions, (column.met == met).all(axis=1)):
+                        equals.setdefault((equal.relation, equal.value), equal)
+        alternatives.append(equals.values())
+    return [replace(rule, conditions=each) for each in itertools.islice(itertools.product(*alternatives), _MAX_RULES)]

@@ -10,14 +10,18 @@ if TYPE_CHECKING:
     from tb_nanplugin._adapters.keras.callback import NanCallback
     from tb_nanplugin._diagnosis.error import NonFiniteError
     from tb_nanplugin._surfaces.report import report
+    from tb_nanplugin._watch.capsules.loading import load_capsule
+    from tb_nanplugin._watch.explain.call import explain
     from tb_nanplugin._watch.probes import probe
     from tb_nanplugin._watch.watcher import watch
 
-__all__ = ["NanCallback", "NonFiniteError", "probe", "report", "summary", "watch"]
+__all__ = ["NanCallback", "NonFiniteError", "explain", "load_capsule", "probe", "report", "summary", "watch"]
 
 _HOMES = {
     "NanCallback": "_adapters.keras.callback",
     "NonFiniteError": "_diagnosis.error",
+    "explain": "_watch.explain.call",
+    "load_capsule": "_watch.capsules.loading",
     "probe": "_watch.probes",
     "report": "_surfaces.report",
     "watch": "_watch.watcher",

@@ -56,6 +56,16 @@ class Origin:
     member: int | None = None
     turn: int | None = None
     watched_role: Role = "output"
+    stack: list[Source] = field(default_factory=list)
+    """From the user's outermost line to the op."""
+    library_source: Source | None = None
+    """Where the op lies deeper in a library than `source`."""
+    columns: list[int] | None = None
+    """Of a bad input, the indices on its last axis."""
+    position: int | None = None
+    """In the sequence of the first row at fault."""
+    inference: bool = False
+    """No training step dates it, but `batch`, which counts the calls."""
 
 
 @dataclass(frozen=True)
@@ -103,6 +113,9 @@ class Attempt:
     read_in_full: list[list[int]] | None = None
     """None if every step was."""
     steps_in_full: int | None = None
+    calls: int | None = None
+    """How many there were, if it did not train."""
+    calls_in_full: int | None = None
 
 
 @dataclass(frozen=True)

@@ -15,13 +15,23 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\
 
 
 def headline(origin: Origin) -> str:
-    earliest, step = origin.step_range
-    when = f"at step {step:,}" if earliest == step else f"between steps {earliest:,} and {step:,}"
-    marks = [mark for mark in (origin.phase, "validation" if origin.split == "validation" else None) if mark]
+    is_validation = origin.split == "validation" and not origin.inference
+    marks = [mark for mark in (origin.phase, "validation" * is_validation) if mark]
     is_watched = (origin.tensor, origin.phase) == (origin.watched_tensor, origin.watched_phase)
     name = label(origin.tensor, origin.watched_role) if is_watched else origin.tensor
     place = f"{name} ({', '.join(marks)})" if marks else name
-    return f"first {KIND_LABELS[origin.kind]} {when} in {place} on {listing(origin.devices or [origin.device])}"
+    return f"first {KIND_LABELS[origin.kind]}{_when(origin)} in {place} on {listing(origin.devices or [origin.device])}"
+
+
+def _when(origin: Origin) -> str:
+    if origin.inference:
+        return "" if origin.batch is None else f" at call {origin.batch:,}"
+    earliest, step = origin.step_range
+    return f" at step {step:,}" if earliest == step else f" between steps {earliest:,} and {step:,}"
+
+
+def occasion(origin: Origin) -> str:
+    return "call" if origin.inference else "step"
 
 
 def tensor_label(tensor: Tensor) -> str:
@@ -55,9 +65,9 @@ def printable(text: str) -> str:
 
 
 def explanation_lines(origin: Origin | None, facts: Sequence[str], advice: Sequence[Advice]) -> list[str]:
-    """What stands below a verdict in plain text: the source line, then facts, then advice."""
+    """What stands below a verdict in plain text: the source lines, then facts, then advice."""
     lines = []
-    if origin and (source := origin.source):
+    for source in filter(None, (origin.source, origin.library_source) if origin else ()):
         lines += [f"--> {source.file}:{source.line} in {source.function}", f"    {source.code}"]
     lines += [f"note: {fact}" for fact in facts]
     lines += [f"help: {item.text}" for item in advice]

@@ -18,6 +18,7 @@ Role = Literal[
     "output",  # of a layer, or a probe
     "loss",
     "gradient",
+    "learning_rate",
     "weight",
     "slot",
     "state",
@@ -40,12 +41,17 @@ Scalar = str | int | float | bool | None
 
 VARIABLE_ROLES: tuple[Role, ...] = ("weight", "slot", "state")
 """What a step hands on to the next, so that harm to it lasts."""
+VITAL_ROLES: tuple[Role, ...] = ("loss", "learning_rate", *VARIABLE_ROLES)
+"""A non-finite value in one of these is harm by itself."""
+LEARNING_RATE = "learning_rate"
+"""The name of the tensor of that role."""
 PHASE_OF_ROLE: dict[Role, Phase] = {
     "input": "input",
     "target": "input",
     "output": "forward",
     "loss": "loss",
     "gradient": "backward",
+    "learning_rate": "update",
     "weight": "update",
     "slot": "update",
     "state": "state",
@@ -130,6 +136,8 @@ class Start:
     local_ranks: int | None = None
     """How many of them share its machine, where a launcher has announced it."""
     revision: int = 0
+    capsule: bool = False
+    """Whether capsules were asked for."""
 
 
 @dataclass(frozen=True)
@@ -159,6 +167,10 @@ class Progress:
     """Which those were, as runs of first, last and stride. Of many runs, the first and the latest are kept."""
     file_stamp: int | None = None
     """The time in its files' names, which rises from one writer of a directory to the next whatever the clocks say."""
+    calls: int = 0
+    """How many calls with no update there have been since the last training step."""
+    tripwire_calls: int = 0
+    """How many of those were not read in full."""
 
 
 @dataclass(frozen=True)
@@ -199,6 +211,10 @@ class BatchPart:
     """What the first axes are. The rows follow them, unless "row" is among them."""
     turn: int | None = None
     """Of the `scan` over batches in which the tensor was computed, from 0. Nested ones are counted through."""
+    positions: int | None = None
+    """The length of its sequences."""
+    first_position: int = 0
+    """How many positions came before them, in a cache."""
 
 
 @dataclass(frozen=True)
@@ -232,6 +248,8 @@ class Spell:
     trend: Trend | None = None
     weight_trend: Trend | None = None
     """Of the weight that grew most."""
+    input_trend: Trend | None = None
+    """Of the input or the state that was largest."""
     part: BatchPart | None = None
     raised: str | None = None
     """The exception that ended the step."""
@@ -257,6 +275,8 @@ class Notes:
     """The one that they were chosen for."""
     of_whole_step: tuple[str, ...] = ()
     """The keys that were noted before an earlier micro-batch, and not again."""
+    call: int | None = None
+    """They are not the training step's, but those of this call before it."""
 
 
 @dataclass(frozen=True)
@@ -277,6 +297,8 @@ class Course:
     """When a variable was first left bad."""
     untested: bool = False
     """It ended because the run did, after a dropped step: the variables were finite, but no healthy step ran."""
+    calls: int = 0
+    """How many calls with no update it has harmed."""
 
 
 @dataclass(frozen=True)
@@ -287,7 +309,7 @@ class Harmless:
     split: Split
     tensor: Tensor
     kinds: int
-    reason: Literal["expected", "initial", "loss_scale", "absorbed"]
+    reason: Literal["expected", "initial", "loss_scale", "absorbed", "mask"]
     others: tuple[tuple[Tensor, int], ...] = ()
     """More tensors and their kinds, first seen in the same step for the same reason."""
 
@@ -316,6 +338,7 @@ class Operand:
     """The largest finite absolute value in the whole input."""
     masked_row: bool = False
     """The row of the first bad element holds nothing but -Inf."""
+    shape: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -345,6 +368,22 @@ class Replay:
     """Of the op's result, where that is not the spell's."""
     spared: int = 0
     """The kinds in `measurement` that did not reach the harm."""
+    stack: tuple[Source, ...] = ()
+    """From the user's outermost line to the op, with no context."""
+    library_source: Source | None = None
+    """Where the op lies deeper in a library than `source`."""
+    composite: str | None = None
+    """The framework's function that the op is a part of."""
+    error: str | None = None
+    """What the op raises where it is not compiled."""
+    gradient: Operand | None = None
+    """For a birth in the update, that of the weight."""
+    first_slot: str | None = None
+    """The slot that went bad before the weight."""
+    reconstructed: bool = False
+    """The update was run again on state that had to be rebuilt, or in another kernel."""
+    capsule_lacks: str | None = None
+    """What the capsule does not hold as it was before the step, as a clause."""
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,8 @@ class Step:
     epoch: int | None = None
     batch: int | None = None
     """Like `epoch`, counted from 1 as a progress bar does."""
+    results: Collection[int] = ()
+    """The positions of what a call returned, if no loss has followed."""
     batch_size: int | None = None
     """Rows on each device."""
     slots_clean_at: int | None = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from tb_nanplugin._records.kinds import ANY
-from tb_nanplugin._records.model import VARIABLE_ROLES, Role
+from tb_nanplugin._records.model import VITAL_ROLES, Role
 from tb_nanplugin._records.step import Step
 from tb_nanplugin._watch.options import Options
 
@@ -13,7 +13,7 @@ MAX_DROPS_IN_A_ROW = 20
 
 
 class GuardRule:
-    """The rule implements `Guard`: the loss must be finite, and no variable may gain a kind that it began without."""
+    """The rule implements `Guard`: the loss and the rate must be finite, and no variable may gain a new kind."""
 
     def __init__(self, options: Options) -> None:
         self.is_on = options.on_nan != "continue"
@@ -24,7 +24,7 @@ class GuardRule:
         self._at_start: dict[tuple[str, Role], int] = defaultdict(int)
 
     def forbidden(self, name: str, role: Role) -> int:
-        if role != "loss" and role not in VARIABLE_ROLES:
+        if role not in VITAL_ROLES:
             return 0
         return ANY & ~self._options.expected_in(name) & ~self._at_start.get((name, role), 0)
 

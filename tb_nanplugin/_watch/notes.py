@@ -16,6 +16,7 @@ class NoteKeeper:
 
     def __init__(self) -> None:
         self._steps: dict[int, dict[int, dict[str, Any]]] = {}
+        self._calls: dict[tuple[int, int], dict[str, Any]] = {}
 
     def add(self, step: int, micro_batch: int, notes: Mapping[str, Any]) -> None:
         self._steps.setdefault(step, {}).setdefault(micro_batch, {}).update(notes)
@@ -27,6 +28,17 @@ class NoteKeeper:
         noted = self._steps.get(step, {})
         for number in [number for number in noted if number > micro_batches]:
             self.add(step + 1, number - micro_batches, noted.pop(number))
+
+    def hand_to_call(self, step: int, call: int) -> None:
+        """A note holds until it is replaced, since one `generate` makes many calls."""
+        if noted := self._steps.get(step):
+            self._calls[step, call] = {key: value for notes in noted.values() for key, value in notes.items()}
+            if len(self._calls) > _STEPS_HELD:
+                del self._calls[next(iter(self._calls))]
+
+    def record_for_call(self, step: int, call: int) -> Notes | None:
+        values = {key: plain_note(value) for key, value in self._calls.get((step, call), {}).items()}
+        return Notes(step, values, call=call) if values else None
 
     def record_for(self, step: int, micro_batch: int | None) -> Notes | None:
         """A micro-batch's own notes and those of the whole step, but never another micro-batch's."""

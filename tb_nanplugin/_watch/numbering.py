@@ -12,6 +12,7 @@ class StepCounter:
     def __init__(self, initial_step: int | None, notes: NoteKeeper) -> None:
         self.current = initial_step or 0
         self.micro_batch = 1
+        self.calls = 0
         self._initial, self._notes = initial_step, notes
         self._ahead_of_trainer: int | None = None
 
@@ -36,6 +37,11 @@ class StepCounter:
             self._notes.hand_on(number, micro_batches)
         return number
 
+    def count_call(self) -> int:
+        self.calls += 1
+        self._notes.hand_to_call(self.current, self.calls)
+        return self.calls
+
     def give_back(self, last: int) -> None:
         self.move_to(last + 1)
 
@@ -44,4 +50,4 @@ class StepCounter:
 
     def move_to(self, number: int) -> None:
         if number != self.current:
-            self.current, self.micro_batch = number, 1
+            self.current, self.micro_batch, self.calls = number, 1, 0

@@ -6,18 +6,20 @@ It hands its readings over as they were read, and never edits one to steer the v
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from tb_nanplugin._diagnosis.error import NonFiniteError
-from tb_nanplugin._records.model import Replay, Role, Spell, Split
+from tb_nanplugin._records.model import BatchPart, Replay, Role, Spell, Split, Tensor
 from tb_nanplugin._records.step import Step
+from tb_nanplugin._watch.capsules.contents import Fields, SavedStep, SavedVariable, StepContents, Stored
 from tb_nanplugin._watch.log import describe_error
-from tb_nanplugin._watch.replay.lineage import Lineage, Site
+from tb_nanplugin._watch.replay.lineage import Lineage, Site, Value
+from tb_nanplugin._watch.replay.source import Frame
 
-__all__ = ["NonFiniteError", "describe_error"]
+__all__ = ["Fields", "NonFiniteError", "SavedStep", "SavedVariable", "StepContents", "Stored", "describe_error"]
 
 Array = Any
 """Whatever `numpy.asarray` takes."""
@@ -75,6 +77,9 @@ class Core(Protocol):
     def replay_ahead(self, inquiry: Inquiry, replayer: Replayer) -> None:
         """Runs the foreseen replay now. If the step then opens that spell, `observe` uses the result."""
 
+    def is_harmless(self, tensor: Tensor, kinds: int) -> bool:
+        """Whether these kinds are known to be meant in this place, so that they need not trip a tripwire."""
+
     def await_validation(self) -> None:
         """A validation batch has run that will be observed only later. Until then the run is not called finite."""
 
@@ -118,6 +123,9 @@ class StepNumbers(Protocol):
 
         `micro_batches` is for a step whose end shows late: what the user has noted after so many is the next step's.
         """
+
+    def count_call(self) -> int:
+        """A call with no update begins. Returns its `Step.batch`. What the user has noted so far belongs to it."""
 
     def give_back(self, last: int) -> None:
         """The steps after this one were dispatched but changed nothing, so they do not count."""
@@ -218,10 +226,24 @@ class Inquiry(Protocol):
         """Whether nothing was seen to be bad before the weights or the slots."""
 
     def traces(self, role: Role) -> bool:
-        """Whether a bad value of this role is the harm. If `spell.raised`, it is the last before the exception."""
+        """Whether a bad value of this role is the harm. If `spell.raised`, it is the last before the exception.
+
+        Otherwise `output` stands for the call's results: see `Lineage.blame_result`.
+        """
 
     def lineage(self, plumbing: Sequence[str]) -> Lineage:
         """A new one, to report a rerun's values and ops to. `plumbing`: see `choose_frame`."""
+
+
+class UpdateEvidence(NamedTuple):
+    """What else was seen of a birth in the update."""
+
+    gradient: Value | None = None
+    """Of the weight, as the optimizer got it."""
+    first_slot: str | None = None
+    """The slot that went bad before the weight."""
+    reconstructed: bool = False
+    """The update ran again on state that had to be rebuilt, or in another kernel."""
 
 
 @dataclass(frozen=True)
@@ -239,26 +261,45 @@ class Rerun:
     """Runs a step from an accelerator once more, on the CPU."""
     locate_compiled: Callable[[], Site | None] | None = None
     """Runs it compiled with more probes, to find a fault that only the compiler makes."""
-
-
-class SavedVariable(NamedTuple):
-    """A variable as it was before a step."""
-
-    name: str
-    role: Role | Literal["seed", "carried"]
-    """`carried` is state that the framework does not list among a model's weights, such as a stateful RNN's."""
-    value: Array
+    update: UpdateEvidence | None = None
+    error: str | None = None
+    """What the blamed op raises where it is not compiled. It was followed with the result that it has when it is."""
+    callers: Sequence[Frame] | None = None
+    """The stack outside the step, from the inside out, where the present one is not it."""
 
 
 @dataclass(frozen=True)
-class StepContents:
-    """What a step was given."""
+class TracedCall:
+    """What the `explain.trace_call(inquiry, function, args, kwargs)` of an adapter's package has seen.
 
-    batch: Mapping[str, Array]
-    variables: Sequence[SavedVariable]
-    """In the order in which the model takes its weights back."""
-    is_one_state: bool = False
-    """The step takes them all in one argument, as in JAX."""
+    It runs the call op by op and leaves no trace. It blames the results; if they are finite, the gradients of a
+    scalar among them; and then the state that the call wrote.
+    """
+
+    rerun: Rerun
+    device: str
+    reached: Role = "output"
+    """Which of the three `rerun.birth` has harmed."""
+    part: BatchPart | None = None
+    raised: str | None = None
+    """The exception that the birth has led to. Any other is left to propagate."""
+    compiled_kinds: int = 0
+    """The kinds in the results when the function ran compiled."""
+    has_gradients: bool = False
+    """Whether any were taken."""
+
+
+class Restorer(Protocol):
+    """The module `capsules` of an adapter's package turns what a capsule holds into the framework's own."""
+
+    def tensor(self, stored: Stored) -> Any:
+        """On its own device, if this machine has that."""
+
+    def may_build(self, cls: type) -> bool:
+        """Whether a class that was saved as `Fields` is nothing but its attributes."""
+
+    def restore(self, saved: SavedStep, model: Any, optimizer: Any) -> Any:
+        """Assigns nothing unless all fits. Returns the state, where the framework passes that in."""
 
 
 @dataclass(frozen=True)

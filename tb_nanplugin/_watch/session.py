@@ -29,7 +29,8 @@ from tb_nanplugin._watch.options import Options
 from tb_nanplugin._watch.plain import plain_hparams
 from tb_nanplugin._watch.protocol import Inquiry, Replayer, TrainingSetting
 from tb_nanplugin._watch.recording.recorder import Outcome, Recorder
-from tb_nanplugin._watch.replay.policy import ReplayPolicy, SpellInquiry
+from tb_nanplugin._watch.replay.inquiry import SpellInquiry
+from tb_nanplugin._watch.replay.policy import ReplayPolicy
 from tb_nanplugin._watch.schedule import ReadingSchedule
 from tb_nanplugin._watch.settings import setting_values
 
@@ -97,7 +98,10 @@ class Session:
             self._announcer.introduce(step)
             if self.steps.follows_trainer:
                 recorder.judge.leap_to(step.number)
-            outcome = recorder.add_step(self._with_expected(step))
+            step = self._with_expected(step)
+            if step.results and step.kinds is not None:
+                self._look_for_mask(recorder, step, replayer)
+            outcome = recorder.add_step(step)
             if step.received:  # This stream alone would blame its own weights.
                 if outcome.opened:
                     self.warn_once(self._elsewhere)
@@ -135,6 +139,10 @@ class Session:
             outcome = recorder.add_logged(name, device, dtype, expected | self.options.expected_in(name), step, seen)
             self._announce(recorder, outcome, None)
         return outcome.harm is not None and self._halt(outcome)
+
+    def is_harmless(self, tensor: model.Tensor, kinds: int) -> bool:
+        kinds &= ~self.options.expected_in(tensor.name)
+        return not (self._recorder.judge.known.unmasked(tensor, kinds) if self._recorder else kinds)
 
     def await_validation(self) -> None:
         with self._recording("a validation batch could not be recorded") as recorder:
@@ -195,6 +203,7 @@ class Session:
             sink,
             self._worker,
             on_nan=self.options.on_nan,
+            capsule=self.options.capsule,
             session=self._id,
             gaps=sink.gaps,
             file_stamp=lambda: sink.stamp,
@@ -230,6 +239,8 @@ class Session:
             if spell.split == "train" and spell.step not in self._noted_steps and has_room:
                 self._noted_steps[spell.step] = spell.part.micro_batch if spell.part else None
                 self._write_notes(spell.step)
+            elif spell.split == "validation" and spell.batch and is_news:
+                self._write_notes(spell.step, spell.batch)
             if not is_news:
                 continue
             if replayer and self.replays.wanted and not spell.inherited:
@@ -240,6 +251,12 @@ class Session:
             with self.contained("a verdict could not be put into words"):
                 self._announcer.announce(recorder.writer.log, spell)
 
+    def _look_for_mask(self, recorder: Recorder, step: Step, replayer: Replayer | None) -> None:
+        if draft := recorder.judge.untried_mask(step):
+            is_first_call = not recorder.coverage.calls
+            if self.replays.finds_mask(replayer, self._inquiry(recorder, draft, is_first_call), is_first_call):
+                recorder.judge.accept_mask(step)
+
     def _inquiry(self, recorder: Recorder, spell: model.Spell, is_first_step: bool) -> SpellInquiry:
         def standing(name: str, role: model.Role, kinds: int) -> masks.Standing:
             known = self.options.expected_in(name) | recorder.judge.known.under_name(name, role)
@@ -248,9 +265,14 @@ class Session:
 
         return SpellInquiry(spell, standing)
 
-    def _write_notes(self, step: int) -> None:
+    def _write_notes(self, step: int, call: int | None = None) -> None:
         with self._recording("the notes could not be recorded") as recorder:
-            if notes := self._notes.record_for(step, self._noted_steps[step]):
+            keeper = self._notes
+            if (
+                notes := keeper.record_for_call(step, call)
+                if call
+                else keeper.record_for(step, self._noted_steps[step])
+            ):
                 recorder.add_record(notes)
 
     def _halt(self, outcome: Outcome) -> bool:

@@ -95,7 +95,7 @@ def test_a_capsule_loads_without_pickle(tmp_path):
     training = Training(tmp_path, capsule=True)
     run = training.train(1, spreading("x"), replay=lambda spell: Replay("reproduced")).finish()
     with np.load(tmp_path / run.origin.capsule) as capsule:
-        assert {name: capsule[name].tolist() for name in capsule} == {
+        assert {name: capsule[name].tolist() for name in capsule if name != "manifest"} == {
             "batch/x": [0, 1, 2],
             "batch/text": [b"a"],
             "weights/dense/kernel": [[1, 0], [0, 1]],

@@ -22,6 +22,8 @@ def find_birthplace(step: Step, suspects: Mapping[int, int], harmed: Collection[
     reached, frontier = set(harmed), list(harmed)
     while frontier:
         position = frontier.pop()
+        if tensors[position].role == "learning_rate":  # It does not depend on the batch.
+            continue
         if position in feeds:
             sources = {source for source in feeds[position] if source in suspects}
         else:

@@ -14,7 +14,7 @@ def as_left(step: Step) -> Step:
         return step
     kinds, bad = step.left_kinds.copy(), step.bad_positions()
     roles = {position: step.layout.tensors[position].role for position in bad}
-    if not {"loss", "gradient"} & set(roles.values()):
+    if not {"loss", "gradient", "learning_rate"} & set(roles.values()):
         for position, role in roles.items():
             if role in VARIABLE_ROLES:
                 kinds[position] |= bad[position]

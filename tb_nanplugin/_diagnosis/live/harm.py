@@ -11,8 +11,8 @@ from tb_nanplugin._diagnosis.live.drafts import draft_spell
 from tb_nanplugin._diagnosis.live.known import HABIT, KnownValues, Place, place_of
 from tb_nanplugin._diagnosis.live.masks import looks_like_mask
 from tb_nanplugin._diagnosis.live.spells import SpellBook
-from tb_nanplugin._records.kinds import INFINITE
-from tb_nanplugin._records.model import VARIABLE_ROLES, Harmless, Role, Spell, Split, Tensor
+from tb_nanplugin._records.kinds import INFINITE, NEGINF
+from tb_nanplugin._records.model import VARIABLE_ROLES, VITAL_ROLES, Harmless, Role, Spell, Split, Tensor
 from tb_nanplugin._records.step import Layout, Step
 
 SCALER_SKIP_LIMIT = 30
@@ -123,7 +123,7 @@ class HarmJudge:
             return None
         unexcused = {p: self.known.unexcused(tensors[p], kinds) for p, kinds in step.bad_positions().items()}
         fresh = {position: kinds for position, kinds in unexcused.items() if kinds and keys[position] not in held}
-        harmed = [position for position in fresh if tensors[position].role in ("loss", *VARIABLE_ROLES)]
+        harmed = [position for position in fresh if tensors[position].role in VITAL_ROLES]
         if step.update != "scaler_skipped":
             harmed += [position for position in self._suspects(step, fresh, []) if tensors[position].role == "gradient"]
         if not harmed:
@@ -131,6 +131,18 @@ class HarmJudge:
         suspects = self._suspects(step, fresh, harmed)
         draft = draft_spell(step, suspects, find_birthplace(step, suspects, harmed), harmed, self._last_clean(step))
         return replace(draft, id=len(self._book.spells), grave=draft.reached != ("loss",))
+
+    def untried_mask(self, step: Step) -> Spell | None:
+        """The spell that a call would open, if all that is wrong with its results is a -Inf that is new there."""
+        tensors, bad = step.layout.tensors, step.bad_positions()
+        new = {p: kinds for p in step.results if (kinds := self.known.unmasked(tensors[p], bad.get(p, 0)))}
+        if set(new.values()) != {NEGINF} or self._unbroken.get(step.split) in self._open:
+            return None
+        return draft_spell(step, new, [min(new)], new, None)
+
+    def accept_mask(self, step: Step) -> None:
+        bad = step.bad_positions()
+        self.known.masks.update(place_of(step.layout.tensors[p]) for p in step.results if bad.get(p, 0) & NEGINF)
 
     @property
     def is_quiet(self) -> bool:
@@ -212,6 +224,8 @@ class HarmJudge:
         for spell, state in list(self._open.items()):
             if spell == blamed:
                 self._extend(spell, step, [tensors[position].role for position in harmed + metrics])
+                if step.split == "validation":
+                    self._book.count_call(spell)
             elif state.holds:
                 if state.split == step.split:
                     self._extend(spell, step, [])
@@ -221,8 +235,10 @@ class HarmJudge:
     def _harmed(self, step: Step, fresh: dict[int, int]) -> list[int]:
         """The positions at which this step did more harm than to a metric."""
         tensors = step.layout.tensors
-        if harmed := [position for position in fresh if tensors[position].role in ("loss", *VARIABLE_ROLES)]:
+        if harmed := [position for position in fresh if tensors[position].role in VITAL_ROLES]:
             return [position for position in harmed if self._is_left(step, position)] or harmed
+        if results := [p for p in step.results if self.known.unmasked(tensors[p], fresh.get(p, 0))]:
+            return results
         if step.raised and (fatal := self._cause_of_exception(step, fresh)):
             return fatal
         if step.update == "dropped" or self._skips >= SCALER_SKIP_LIMIT:
@@ -293,8 +309,11 @@ class HarmJudge:
         for position, kinds in fresh.items():
             tensor = tensors[position]
             self.known.note_absorbed(tensor)
-            is_scaled = self._skips and tensor.role == "gradient"
-            sight = Harmless(step.number, step.split, tensor, kinds, "loss_scale" if is_scaled else "absorbed")
+            sight = Harmless(step.number, step.split, tensor, kinds, "absorbed")
+            if self._skips and tensor.role == "gradient":
+                sight = replace(sight, reason="loss_scale")
+            elif kinds == NEGINF and step.results:
+                sight = replace(sight, reason="mask")
             judgement.harmless += self.known.note(sight)
 
     def _suspects(self, step: Step, fresh: dict[int, int], harmed: list[int]) -> dict[int, int]:

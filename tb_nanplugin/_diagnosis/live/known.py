@@ -19,6 +19,8 @@ class KnownValues:
 
     def __init__(self) -> None:
         self.initial: dict[Place, int] = defaultdict(int)
+        self.masks: set[Place] = set()
+        """The results whose -Inf is meant."""
         self._seen: dict[Place, int] = defaultdict(int)
         self._absorbed: Counter[Place] = Counter()
 
@@ -35,6 +37,10 @@ class KnownValues:
 
     def unexcused(self, tensor: Tensor, kinds: int) -> int:
         return kinds & ~tensor.expected & ~self.initial.get(place_of(tensor), 0)
+
+    def unmasked(self, tensor: Tensor, kinds: int) -> int:
+        """The kinds that are harm in a call's result."""
+        return self.unexcused(tensor, kinds) & ~(NEGINF if place_of(tensor) in self.masks else 0)
 
     def habitual(self, tensor: Tensor, steps: int, steps_in_full: int) -> int:
         """The kinds that an input or a layer has held so regularly, in so many steps, that they explain no harm."""

@@ -63,6 +63,9 @@ class SpellBook:
             damage_step=damage_step,
         )
 
+    def count_call(self, spell: int) -> None:
+        self._change(spell, calls=self.courses[spell].calls + 1)
+
     def close(self, spell: int, step: int, untested: bool = False) -> None:
         self.turned = True
         self._change(spell, healthy_at=step, holds=(), untested=untested)

@@ -41,6 +41,8 @@ class _Sequel:
         self._inherits_damage = bool(self.inherited) and all(each.lasting for each in self.inherited)
         sights = (sight for stream in attempt.streams for sight in stream.harmless)
         self._initial = {sight.tensor.name for sight in sights if sight.reason == "initial"}
+        untrained = [progress.calls for progress in attempt.progress if progress.last_trained_step is None]
+        self._calls = max(untrained, default=None)
         self._reaches: dict[_Harmed, tuple[int, float] | None] = {}
 
     def reach(self, harmed: _Harmed) -> tuple[int, float] | None:
@@ -66,6 +68,8 @@ class _Sequel:
             return "does not watch what was harmed"
         if reach is None or reach[0] < outbreak.latest_start:
             return "has not passed that step yet"
+        if outbreak.first.is_inference and self._calls is not None and self._calls < (outbreak.first.spell.batch or 0):
+            return "has not come as far as that call yet"
         if reach[1] < charge.attempt.last_heard[outbreak.first.stream.id]:
             return "ran beside it"
         return None

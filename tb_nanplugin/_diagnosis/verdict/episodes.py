@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tb_nanplugin._records.model import VARIABLE_ROLES, Course, Replay, Role, Spell, Split
+from tb_nanplugin._records.model import VARIABLE_ROLES, Course, Measurement, Replay, Role, Spell, Split
 from tb_nanplugin._records.read.logs import StreamLog
 
 
@@ -31,6 +31,19 @@ class Episode:
         # Watched validation at step n follows n training steps, so it precedes the training step n.
         part = 2 + (self.split == "validation") if self.is_logged else int(self.split == "train")
         self.moment = spell.step, part, -1 if spell.inherited else spell.tensor.order
+
+    @property
+    def measurement(self) -> Measurement | None:
+        """Of the op's result after a replay that found it, else of the watched tensor."""
+        return (self.replay and self.replay.measurement) or self.spell.measurement
+
+    @property
+    def is_inference(self) -> bool:
+        """Whether it lies in a call of a model that is not being trained, so that no step dates it."""
+        spell, progress = self.spell, self.stream.progress
+        if spell.split != "validation" or (progress and (progress.last_trained_step is not None or not progress.calls)):
+            return False
+        return not (spell.has_loss and spell.step)
 
     @property
     def damage_step(self) -> int | None:

@@ -12,11 +12,13 @@ from tb_nanplugin._diagnosis.growth import growth_phrase, steady_factor
 from tb_nanplugin._diagnosis.live.drafts import is_unplaced
 from tb_nanplugin._diagnosis.live.harm import SCALER_SKIP_LIMIT
 from tb_nanplugin._diagnosis.results import Origin, to_json
+from tb_nanplugin._diagnosis.verdict.axes import axis_facts
+from tb_nanplugin._diagnosis.verdict.birth_facts import birth_facts, capsule_facts
 from tb_nanplugin._diagnosis.verdict.episodes import Outbreak
-from tb_nanplugin._diagnosis.verdict.origin import blamed_measurement, notes_of
+from tb_nanplugin._diagnosis.verdict.origin import notes_of
 from tb_nanplugin._diagnosis.verdict.rows import blamed_cells, find_samples, sample_facts
-from tb_nanplugin._diagnosis.wording import KIND_LABELS, counted, listing, tensor_label
-from tb_nanplugin._records.kinds import NEGINF, kind_names
+from tb_nanplugin._diagnosis.wording import KIND_LABELS, counted, listing, occasion, tensor_label
+from tb_nanplugin._records.kinds import NEGINF
 from tb_nanplugin._records.model import Scalar, Trend
 
 _ROLE_NOUNS = {"weight": "the weights", "slot": "the optimizer's slots", "state": "the layers' state"}
@@ -26,37 +28,16 @@ _NAMES_VARIABLE = re.compile(r"kernel|weight|bias|gamma|beta|embedding|grad|para
 
 def incident_facts(outbreak: Outbreak, origin: Origin, setting: dict[str, Scalar]) -> list[str]:
     return [
-        *_the_op(outbreak, origin),
+        *birth_facts(outbreak.first, origin),
         *_the_values(outbreak, origin),
         *sample_facts(find_samples(outbreak.first), origin, notes_of(outbreak.first)),
-        *[f"the batch and the weights from before the step are in {origin.capsule}"] * bool(origin.capsule),
+        *axis_facts(origin),
         *_the_lead_up(outbreak, setting),
         *_the_spread(outbreak, origin),
         *_the_outcome(outbreak, origin),
         *_the_limits(outbreak, origin),
+        *capsule_facts(outbreak.first, origin),
     ]
-
-
-def _the_op(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
-    replay = outbreak.first.replay
-    if outbreak.first.spell.inherited:
-        yield "the value was there before the first watched step, so it was made earlier"
-    if replay and replay.op:
-        op = f"{replay.op}, in the derivative of {replay.forward_op}," if replay.forward_op else replay.op
-        if replay.operands and all(operand.value for operand in replay.operands):
-            given = " from " + listing([operand.value for operand in replay.operands])
-        elif any(operand.masked_row for operand in replay.operands):
-            given = " from a row that holds only -Inf"
-        elif largest := [operand.largest for operand in replay.operands if operand.largest is not None]:
-            given = f" from inputs of up to {max(largest):.4g}"
-        else:
-            given = ""
-        mixed = origin.counts is not None and len(kind_names(origin.counts.kinds)) > 1
-        yield f"{op} made {'its first bad value' if mixed else KIND_LABELS[origin.kind]}{given}"
-        if replay.hidden_by_select:
-            yield "a `where` kept the forward pass finite here, but its unselected branch is differentiated too"
-    if replay and replay.outcome == "differs":
-        yield f"the replay differs: {replay.reason}"
 
 
 def _the_values(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
@@ -69,8 +50,8 @@ def _the_values(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
         yield f"all of {tensor} is bad: {kinds}"
         return
     yield f"{kinds} among the {size:,} values of {tensor}, the first at {origin.first_index}"
-    measurement = blamed_measurement(outbreak.first)
-    if (cells := blamed_cells(measurement, outbreak.first)) is None or origin.counts.total == 1:
+    measurement = outbreak.first.measurement
+    if (cells := blamed_cells(measurement, outbreak.first)) is None or origin.counts.total == 1 or origin.columns:
         return
     named_axes = len(find_samples(outbreak.first).part.leading_axes) + bool(origin.rows)
     for axis, (length, hits) in enumerate(zip(origin.shape, np.nonzero(cells), strict=False)):
@@ -90,6 +71,8 @@ def _the_lead_up(outbreak: Outbreak, setting: dict[str, Scalar]) -> Iterator[str
         yield f"before that {_movement(spell.trend, tensor_label(spell.tensor))}"
     if spell.weight_trend and spell.weight_trend.name != spell.tensor.name and diverged(spell.weight_trend):
         yield _movement(spell.weight_trend, spell.weight_trend.name)
+    if spell.input_trend and spell.input_trend.name != spell.tensor.name and diverged(spell.input_trend):
+        yield _movement(spell.input_trend, spell.input_trend.name)
 
 
 def diverged(trend: Trend) -> bool:
@@ -138,7 +121,7 @@ def _the_spread(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
     moved = (origin.tensor, origin.phase) != (origin.watched_tensor, origin.watched_phase)
     if followers := list(dict.fromkeys([tensor_label(spell.tensor)] * moved + list(spell.followers))):
         rest = spell.bad_tensors - (not moved) - len(followers)
-        yield f"in the same step it spread to {listing(followers + [f'{rest:,} more'] * (rest > 0), 5)}"
+        yield f"in the same {occasion(origin)} it spread to {listing(followers + [f'{rest:,} more'] * (rest > 0), 5)}"
     loss_steps = [episode.course.loss_step for episode in outbreak.episodes if episode.course.loss_step is not None]
     if loss_steps and origin.phase != "loss":
         yield "the loss showed it " + ("at once" if min(loss_steps) == origin.step else f"at step {min(loss_steps):,}")
@@ -149,8 +132,16 @@ def _the_spread(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
 def _the_outcome(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
     spell = outbreak.first.spell
     damaged = [noun for role, noun in _ROLE_NOUNS.items() if role in outbreak.reached]
+    if origin.inference and not spell.raised:
+        if "output" in outbreak.reached:
+            yield "it reached the result"
+        elif outbreak.reached == ["gradient"]:
+            yield "the result is finite, but its gradients are not"
+    progress = outbreak.first.stream.progress
+    if origin.inference and progress and (harmed := outbreak.first.course.calls) > 1:
+        yield f"{harmed:,} of the {progress.calls:,} calls were harmed"
     if spell.raised:
-        yield f"the step ended in an exception: {spell.raised}"
+        yield f"the {occasion(origin)} ended in an exception: {spell.raised}"
     if was_kept_out(outbreak):
         yield "the step was dropped, so it did not reach the weights, the optimizer's slots or the layers' state"
     elif damaged and (step := outbreak.damage_step) is not None and not spell.inherited:
@@ -160,7 +151,6 @@ def _the_outcome(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
             why = (
                 ": it was born in the update, so it could not be kept out" if is_late else ": it could not be kept out"
             )
-        progress = outbreak.first.stream.progress
         is_dated = step != origin.step and not (progress and any(last == step - 1 for _, last in progress.missed))
         yield f"it reached {listing(damaged)}{f', from step {step:,} on' * is_dated}{why}"
     elif is_collapsed_scale(outbreak):
@@ -168,7 +158,6 @@ def _the_outcome(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
     elif spell.update == "scaler_skipped":
         yield "the loss scaler skipped the update"
     if outbreak.recurrences or outbreak.latest_start != origin.step:
-        progress = outbreak.first.stream.progress
         least = "at least " * bool(progress and progress.missed)
         times = f" {least}{counted(outbreak.recurrences, 'time')}" if outbreak.recurrences else ""
         lasts = ", and has lasted since" if outbreak.lasting else ""
@@ -190,15 +179,16 @@ def _the_limits(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
         yield f"this is the first among the watched tensors, and no replay could look closer: {origin.replay_reason}"
     progress = outbreak.first.stream.progress
     is_first_read = progress is not None and origin.step_range[0] <= (progress.first_step or 0)
+    is_first_read &= not origin.inference or origin.batch == 1
     if is_first_read and origin.replay != "reproduced":
         if (origin.watched_role, origin.kind) == ("target", "nan"):
-            yield "no earlier step was read, so it is not known whether the loss leaves these labels out by design"
+            yield "nothing earlier was read, so it is not known whether the loss leaves these labels out by design"
         elif origin.watched_role in ("input", "output") and outbreak.first.spell.kinds == NEGINF:
-            yield "no earlier step was read, so it is not known whether this is a mask, and the fault a later one"
+            yield "nothing earlier was read, so it is not known whether this is a mask, and the fault a later one"
     if is_unplaced(outbreak.first.spell) and origin.op is None:
         yield (
-            "the modules' outputs were not read in this step, so it may have been born in any module before this "
-            "place. Every later step is read in full"
+            f"the modules' outputs were not read in this {occasion(origin)}, so it may have been born in any module "
+            f"before this place. Every later {occasion(origin)} is read in full"
         )
     if outbreak.first.spell.received:
         yield "this worker's own pass was finite, and the value arrived with the other workers' gradients"

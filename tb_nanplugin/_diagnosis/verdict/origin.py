@@ -7,6 +7,7 @@ import contextlib
 import numpy as np
 
 from tb_nanplugin._diagnosis.results import Origin, to_json
+from tb_nanplugin._diagnosis.verdict.axes import find_columns, find_position
 from tb_nanplugin._diagnosis.verdict.episodes import Episode, Outbreak
 from tb_nanplugin._diagnosis.verdict.rows import find_samples, spared_kinds
 from tb_nanplugin._records.codec import DamagedRecordError
@@ -19,7 +20,7 @@ def describe_origin(outbreak: Outbreak, attempt: int) -> Origin:
     episode = outbreak.first
     spell, tensor, start = episode.spell, episode.spell.tensor, episode.stream.start
     replay = episode.replay or Replay("unavailable")
-    measurement = blamed_measurement(episode)
+    measurement = episode.measurement
     kinds = replay.measurement.counts.kinds & ~replay.spared if replay.measurement else spell.kinds
     first_index = _first_index(measurement, spared_kinds(episode))
     notes, samples = notes_of(episode), find_samples(episode)
@@ -61,18 +62,18 @@ def describe_origin(outbreak: Outbreak, attempt: int) -> Origin:
         member=samples.member,
         turn=samples.turn,
         watched_role=tensor.role,
+        stack=list(replay.stack),
+        library_source=replay.library_source,
+        columns=find_columns(episode),
+        position=find_position(episode),
+        inference=episode.is_inference,
     )
-
-
-def blamed_measurement(episode: Episode) -> Measurement | None:
-    """Of the op's result after a replay that found it, else of the watched tensor."""
-    return (episode.replay and episode.replay.measurement) or episode.spell.measurement
 
 
 def notes_of(episode: Episode) -> Notes | None:
     """Those of its step, unless they were chosen for another micro-batch."""
     spell = episode.spell
-    notes = episode.stream.notes.get(spell.step) if spell.split == "train" else None
+    notes = episode.stream.notes.get((spell.step, None if spell.split == "train" else spell.batch or 0))
     return notes if notes and notes.micro_batch == (spell.part and spell.part.micro_batch) else None
 
 

@@ -113,7 +113,8 @@ def _locate(measurement: Measurement | None, part: BatchPart, episode: Episode) 
 
 def sample_facts(samples: Samples, origin: Origin, notes: Notes | None) -> Iterator[str]:
     part, rows = samples.part, samples.rows
-    batch = f"batch {origin.batch:,}" if origin.batch is not None else "the batch"
+    is_counted = origin.batch is not None and not origin.inference
+    batch = f"batch {origin.batch:,}" if is_counted else "the batch"
     batch += f" of epoch {origin.epoch:,}" if origin.epoch is not None else ""
     within = [
         f"{text} {number:,}{rest}"
@@ -130,17 +131,17 @@ def sample_facts(samples: Samples, origin: Origin, notes: Notes | None) -> Itera
     if rows and 1 < len(rows) == part.rows:
         yield f"every row of {place} is affected"
     elif rows:
-        where = f"{_numbered('row', rows)} of {place}"
+        where = f"{numbered('row', rows)} of {place}"
         if samples.batch_rows and is_share:
-            where = f"{_numbered('row', samples.batch_rows)} of {whole} ({_numbered('row', rows)} on {origin.device})"
+            where = f"{numbered('row', samples.batch_rows)} of {whole} ({numbered('row', rows)} on {origin.device})"
         elif samples.batch_rows and part.micro_batch is not None:
-            where += f" ({_numbered('row', samples.batch_rows)} of the whole batch)"
+            where += f" ({numbered('row', samples.batch_rows)} of the whole batch)"
         if samples.examples:
-            where += f", which is {_numbered('example', samples.examples)} of your data"
+            where += f", which is {numbered('example', samples.examples)} of your data"
         elif part.shuffled:
             where += ". The batch was shuffled, so it is not known which example of your data that is"
         yield f"at fault: {where}"
-    elif within or origin.batch is not None:
+    elif within or is_counted:
         yield f"in {place}"
     is_everywhere = rows is not None and 1 < len(rows) == part.rows and origin.phase != "input" and not origin.op
     if is_everywhere or origin.step_range[0] < origin.step:  # Nothing then points to these samples.
@@ -165,5 +166,5 @@ def _note(samples: Samples, notes: Notes, key: str) -> str:
     return f"[{listing(value, 8)}]"
 
 
-def _numbered(noun: str, numbers: list[int]) -> str:
+def numbered(noun: str, numbers: list[int]) -> str:
     return f"{noun}{'s' * (len(numbers) > 1)} {listing(numbers, 8)}"

@@ -20,6 +20,7 @@ _HARMLESS_REASONS = {
     "initial": "there from the start",
     "loss_scale": "skipped by the loss scaler",
     "absorbed": "never reached the loss, a metric or a variable",
+    "mask": "a mask",
 }
 _EARLIER_INCIDENTS_NAMED = 3
 _RUNS_NAMED = 4
@@ -136,6 +137,7 @@ def _describe_attempt(log: AttemptLog) -> Attempt:
         status = "benign" if any(stream.harmless for stream in log.streams) else "finite"
     last_steps = [p.last_validation_step if p.last_step is None else p.last_step for p in progress]
     sparsest = min((p for p in progress if p.tripwire_steps), key=lambda p: p.steps_in_full, default=None)
+    calls = 0 if any(p.last_step is not None for p in progress) else sum(p.calls for p in progress)
     opened = [stream.start for stream in log.streams if stream.start]
     return Attempt(
         attempt=log.number,
@@ -151,6 +153,8 @@ def _describe_attempt(log: AttemptLog) -> Attempt:
         missed=missed_ranges(log),
         read_in_full=[list(run) for run in sparsest.read_in_full] if sparsest else None,
         steps_in_full=sparsest.steps_in_full if sparsest else None,
+        calls=calls or None,
+        calls_in_full=calls - sum(p.tripwire_calls for p in progress) if calls else None,
         revision=min((stream.revision for stream in log.streams), default=0),
     )
 
@@ -185,7 +189,7 @@ def _forecasts(log: AttemptLog) -> list[OverflowForecast]:
 def _all_clear(status: Status, attempt: Attempt, harmless: list[HarmlessValue]) -> str:
     if attempt.first_step is None:
         return "nothing is known"
-    steps = step_span(attempt.first_step, attempt.last_step or 0)
+    steps = counted(attempt.calls, "call") if attempt.calls else step_span(attempt.first_step, attempt.last_step or 0)
     if status == "unknown":
         return f"nothing harmful in what was read of {steps}"
     if status == "finite":
@@ -193,10 +197,15 @@ def _all_clear(status: Status, attempt: Attempt, harmless: list[HarmlessValue]) 
     example = harmless[0]
     where = f"{listing([KIND_LABELS[kind] for kind in example.kinds])} in {label(example.tensor, example.role)}"
     others = f", and harmless values in {counted(len(harmless) - 1, 'other tensor')}" if len(harmless) > 1 else ""
-    return f"nothing harmful over {steps}: {where} ({_HARMLESS_REASONS[example.reason]}){others}"
+    is_unreached = attempt.calls and example.reason == "absorbed"
+    reason = "never reached the result" if is_unreached else _HARMLESS_REASONS[example.reason]
+    return f"nothing harmful over {steps}: {where} ({reason}){others}"
 
 
 def _what_was_read_when(attempt: Attempt) -> Iterator[str]:
+    if attempt.calls and attempt.calls_in_full != attempt.calls:
+        which = counted(attempt.calls_in_full or 0, "call")
+        yield f"read in full: {which}. In the others, the inputs and the results were read"
     if attempt.read_in_full is None:
         return
     runs, count = attempt.read_in_full, attempt.steps_in_full or 0

@@ -32,7 +32,7 @@ class StreamLog:
     spells: dict[int, model.Spell] = field(default_factory=dict)
     courses: dict[int, model.Course] = field(default_factory=dict)
     replays: dict[int, model.Replay] = field(default_factory=dict)
-    notes: dict[int, model.Notes] = field(default_factory=dict)
+    notes: dict[tuple[int, int | None], model.Notes] = field(default_factory=dict)
     harmless: list[model.Harmless] = field(default_factory=list)
     forecasts: list[model.Forecast] = field(default_factory=list)
     roster: bytes = b""
@@ -48,7 +48,7 @@ class StreamLog:
         elif isinstance(head, model.Replay):
             self.replays[head.spell] = head
         elif isinstance(head, model.Notes):
-            self.notes[head.step] = head
+            self.notes[head.step, head.call] = head
         elif isinstance(head, model.Harmless):
             self.harmless.append(replace(head, others=()) if head.others else head)
             for tensor, kinds in head.others:

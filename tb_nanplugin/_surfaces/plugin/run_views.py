@@ -10,7 +10,6 @@ from typing import Any
 from tb_nanplugin._diagnosis.compare.settings import settings_of
 from tb_nanplugin._diagnosis.results import Attempt, Incident, Run, to_json
 from tb_nanplugin._diagnosis.verdict.episodes import Episode, find_outbreaks
-from tb_nanplugin._diagnosis.verdict.origin import blamed_measurement
 from tb_nanplugin._records.history.detail import split_of
 from tb_nanplugin._records.model import Split
 from tb_nanplugin._records.read.logs import StreamLog
@@ -166,7 +165,7 @@ def _incident_json(incident: Incident, firsts: list[Episode]) -> dict[str, Any]:
         if (tensor := episode.spell.tensor)
         and (tensor.name, tensor.phase, tensor.order, episode.spell.step, episode.split) == born
     )
-    measurement = blamed_measurement(episode)
+    measurement = episode.measurement
     return {
         # The facts give the notes and the rows in short; in full they can be very long.
         "origin": to_json(replace(origin, notes={}, rows=None, batch_rows=None, examples=None)),

@@ -61,13 +61,16 @@ class Recorder:
         *,
         own_directory: bool = True,
         on_nan: str = "continue",
+        capsule: bool = False,
         session: str | None = None,
         gaps: Callable[[], tuple[Steps, ...]] = tuple,
         file_stamp: Callable[[], int | None] = lambda: None,
         voice: Voice | None = None,
     ) -> None:
         host, (rank, ranks, local_ranks) = socket.gethostname(), worker
-        start = model.Start(time.time(), host, rank, own_directory, on_nan, session, ranks, local_ranks, model.REVISION)
+        start = model.Start(
+            time.time(), host, rank, own_directory, on_nan, session, ranks, local_ranks, model.REVISION, capsule
+        )
         self.writer = StreamWriter(sink, start)
         self._own_directory = own_directory
         self._gaps, self._file_stamp = gaps, file_stamp
@@ -301,6 +304,7 @@ class Recorder:
             spell,
             trend=self._trends.of_tensor(recent, self._registry.id_of(spell.tensor), spell.step),
             weight_trend=self._trends.of_fastest_weight(self._history["train"].recent, spell.step),
+            input_trend=self._trends.of_largest_input(self._history["train"].recent, spell.step),
         )
 
     def _queue_catalogue(self) -> None:
@@ -346,6 +350,8 @@ class Recorder:
                 steps_in_full=self.coverage.steps_in_full,
                 read_in_full=tuple(self.coverage.read_in_full),
                 file_stamp=self._file_stamp(),
+                calls=self.coverage.calls,
+                tripwire_calls=self.coverage.tripwire_calls,
             )
         )
 

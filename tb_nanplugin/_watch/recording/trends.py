@@ -42,3 +42,10 @@ class TrendKeeper:
             return None
         growth = magnitudes[weights, -1] / np.fmax(np.fmin.reduce(magnitudes[weights], axis=1), 1.0)
         return self.of_tensor(windows, weights[int(np.argmax(np.nan_to_num(growth)))], step)
+
+    def of_largest_input(self, recent: Iterable[Window], step: int) -> Trend | None:
+        """A state that the loop carries from batch to batch is an input of each."""
+        windows = [window for window in recent if window.first_step < step]
+        last = windows[-1].magnitudes if windows else np.empty(0)
+        inputs = [index for index in range(len(last)) if self._tensors[index].role in ("input", "state")]
+        return self.of_tensor(windows, inputs[int(np.argmax(np.nan_to_num(last[inputs])))], step) if inputs else None

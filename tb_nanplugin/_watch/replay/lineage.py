@@ -15,12 +15,12 @@ from typing import Literal
 import numpy as np
 
 from tb_nanplugin._diagnosis.live.masks import Standing, is_used_as_mask
-from tb_nanplugin._records.kinds import ANY, INFINITE, NAN
-from tb_nanplugin._records.measure import measure
+from tb_nanplugin._records.kinds import ANY, INFINITE, NAN, NEGINF
+from tb_nanplugin._records.measure import largest_finite, measure
 from tb_nanplugin._records.model import PHASE_OF_ROLE, BatchPart, Measurement, Operand, Phase, Replay, Role
 from tb_nanplugin._records.slabs import Elements, Slab, as_elements, index_in, slabs_of
 from tb_nanplugin._watch.replay.operands import broadcasts, describe_operand, slab_under
-from tb_nanplugin._watch.replay.source import Frame, choose_source
+from tb_nanplugin._watch.replay.source import Frame, with_lines
 from tb_nanplugin._watch.replay.taints import NEW_BIRTH, NO_BIRTH, Taint
 
 REPLAY_SECONDS = 120.0
@@ -74,6 +74,8 @@ class Site:
     """That of `forward_op`."""
     part: BatchPart | None = None
     """Where the op does not work on the same part of the batch as the watched tensors, as inside a `scan`."""
+    composite: str | None = None
+    """The framework's function that the op is a part of, where one call of it makes many ops."""
 
 
 @dataclass
@@ -98,6 +100,9 @@ class _Birth:
 class Lineage:
     """The lineage of one rerun. An adapter gets it from its `Inquiry`."""
 
+    wants_every_op = False
+    """Whether no op may be left out of `follow`."""
+
     def __init__(self, plumbing: Sequence[str], standing: Callable[[str, Role, int], Standing]) -> None:
         self._plumbing, self._standing = plumbing, standing
         self._births: list[_Birth] = []
@@ -107,17 +112,24 @@ class Lineage:
         self._gated: set[Hashable] = set()
         """Gradients that come from a select's derivative, which is zero wherever a branch was not taken."""
         self._second_opinions = 0
+        self.blamed: Site | None = None
         self._deadline = time.monotonic() + REPLAY_SECONDS
 
     def give(
-        self, value: Value, name: str, role: Role, part_on: Callable[[str | None], BatchPart | None] = lambda _: None
+        self,
+        value: Value,
+        name: str,
+        role: Role,
+        part_on: Callable[[str | None], BatchPart | None] = lambda _: None,
+        frames: Sequence[Frame] = (),
     ) -> None:
         """An input or a variable of the step. A value that is never reported counts as a deliberate constant.
 
-        `part_on` gives its part of the batch, on one of its devices where it has `shards`.
+        `part_on` gives its part of the batch, on one of its devices where it has `shards`. `frames` are those of the
+        plain Python that made it, if that is known.
         """
         self.forget(value.key)
-        for birth in self._enter(value, Site(name, PHASE_OF_ROLE[role])):
+        for birth in self._enter(value, Site(name, PHASE_OF_ROLE[role], frames=frames)):
             birth.site = replace(birth.site, part=part_on(next(iter(birth.devices), None)))
             birth.standing = self._standing(name, role, birth.measurement.counts.kinds)
             birth.deliberate = birth.standing != "suspect"
@@ -186,22 +198,38 @@ class Lineage:
             birth for value in harmed if value.key in self._taints for birth in self._taints[value.key].first.values()
         ]
         suspects = [birth for birth in suspects if not (spare_masks and self._births[birth].deliberate)]
-        if not suspects:
-            return None
-        birth = self._births[number := min(suspects, key=self._rank)]
-        site, source = birth.site, choose_source(birth.site.frames, self._plumbing)
+        return self._describe(min(suspects, key=self._rank)) if suspects else None
+
+    def blame_result(self, results: Sequence[Value]) -> Replay | None:
+        """For what a call returns, where a -Inf that was written down is a mask as long as it leaves something."""
+        suspects = [
+            birth
+            for value in results
+            if (taint := self._taints.get(value.key))
+            for kind, birth in taint.first.items()
+            if kind != NEGINF or not self._births[birth].deliberate or largest_finite(value.fetch()) is None
+        ]
+        return self._describe(min(suspects, key=self._rank)) if suspects else None
+
+    @property
+    def has_births(self) -> bool:
+        return bool(self._births)
+
+    def _describe(self, number: int) -> Replay:
+        birth = self._births[number]
+        site = self.blamed = birth.site
         selected_out = any(
             other == number or (site.frames and self._births[other].site.frames == site.frames)
             for other in self._selected_out
         )
-        return Replay(
+        replay = Replay(
             "differs" if birth.finite_on_cpu else "reproduced",
             FINITE_ON_CPU if birth.finite_on_cpu else None,
             name=site.name or None,
             phase=site.phase,
             op=site.op,
             forward_op=site.forward_op,
-            source=source,
+            composite=site.composite,
             dtype=birth.dtype,
             measurement=birth.measurement,
             operands=birth.operands,
@@ -210,6 +238,7 @@ class Lineage:
             part=site.part,
             spared=birth.spared & birth.measurement.counts.kinds,
         )
+        return with_lines(replay, site.frames, self._plumbing)
 
     def _enter(self, value: Value, site: Site) -> list[_Birth]:
         """Its infinities have a birth apart from its NaN, which may be missing labels that the loss leaves out."""

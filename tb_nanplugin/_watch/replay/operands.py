@@ -17,14 +17,14 @@ def describe_operand(
 ) -> Operand:
     """`shape` is that of the op's result, and `index` that of its first bad element."""
     value, is_masked_row = None, False
-    if broadcasts(elements.shape, shape):
+    if broadcasts(elements.shape, shape) and 0 not in elements.shape:
         at = slab_under(tuple(slice(i, i + 1) for i in index), elements.shape)
         number = elements.values(at).ravel()[0]
         value = _spell_number(number) if is_elementwise or not elements.shape else None
         if elements.shape and elements.shape[-1] > 1 and number == -np.inf:
             row = (elements.kinds((*at[:-1], *part)) for part in slabs_of(elements.shape[-1:]))
             is_masked_row = all(kinds is not None and (kinds == NEGINF).all() for kinds in row)
-    return Operand(dtype, value, largest_finite(elements), is_masked_row)
+    return Operand(dtype, value, largest_finite(elements), is_masked_row, tuple(elements.shape))
 
 
 def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:

@@ -1,58 +1,25 @@
-"""When a step is run again, what the rerun looks for, and what its outcome means."""
+"""When a step is run again."""
 
 from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from tb_nanplugin._diagnosis.live.masks import Standing
-from tb_nanplugin._records.model import Replay, Role, Spell
+from tb_nanplugin._records.model import Replay, Spell
+from tb_nanplugin._watch.capsules.saving import save_capsule
 from tb_nanplugin._watch.log import Voice, describe_error, logger
 from tb_nanplugin._watch.options import Options
-from tb_nanplugin._watch.protocol import CannotReplayError, Replayer, Rerun
-from tb_nanplugin._watch.replay.capsule import save_capsule
-from tb_nanplugin._watch.replay.lineage import FINITE_ON_CPU, Lineage, ReplayTimeoutError
-from tb_nanplugin._watch.replay.source import choose_source
+from tb_nanplugin._watch.protocol import CannotReplayError, Replayer
+from tb_nanplugin._watch.replay.inquiry import SpellInquiry
+from tb_nanplugin._watch.replay.lineage import ReplayTimeoutError
+from tb_nanplugin._watch.replay.meaning import is_mask, meaning_of
 from tb_nanplugin._watch.replay.time_limit import time_limit
 
 BUDGET_BYTES = 1 << 30
 """The largest copy of the weights, per device, that `replay="auto"` will hold."""
 MAX_REPLAYS = 5
 """Of an attempt's grave incidents, and as many of its others, so that passing faults cannot use up a fatal one's."""
-
-_BORN_IN_UPDATE = "the value was born in the update, which overwrites its own inputs"
-
-
-@dataclass
-class SpellInquiry:
-    """The inquiry into one spell implements `Inquiry`."""
-
-    spell: Spell
-    standing: Callable[[str, Role, int], Standing]
-    plumbing: Sequence[str] = ()
-
-    @property
-    def is_in_update(self) -> bool:
-        return self.spell.tensor.role in ("weight", "slot")
-
-    @property
-    def is_in_variable(self) -> bool:
-        """Whether a layer's state or a metric was the first to go bad."""
-        return self.spell.tensor.role in ("state", "metric")
-
-    def traces(self, role: Role) -> bool:
-        if self.is_in_variable:
-            return role == self.spell.tensor.role
-        reached = set(self.spell.reached)
-        if reached & {"weight", "slot"}:  # Beside harm to a buffer alone, a bad gradient is a scaler's overflow.
-            reached.add("gradient")
-        return role == "loss" if "loss" in reached else role in reached
-
-    def lineage(self, plumbing: Sequence[str]) -> Lineage:
-        self.plumbing = plumbing
-        return Lineage(plumbing, self.standing)
 
 
 class ReplayPolicy:
@@ -99,50 +66,31 @@ class ReplayPolicy:
         self._spent[spell.grave] += has_run
         return replace(result, spell=spell.id)
 
+    def finds_mask(self, replayer: Replayer | None, inquiry: SpellInquiry, is_first_call: bool) -> bool:
+        """Whether the -Inf that a result holds for the first time is meant."""
+        if replayer and self.wanted:
+            with contextlib.suppress(Exception), time_limit():  # If it is harm, its own replay says what went wrong.
+                return is_mask(replayer.rerun(inquiry), is_first_call)
+        return is_first_call
+
     def _run(self, replayer: Replayer, inquiry: SpellInquiry) -> tuple[Replay, bool]:
         """With whether it has cost anything."""
-        capsule = self._capsule(replayer, inquiry.spell)
+        capsule, lacks = self._capsule(replayer, inquiry.spell)
         try:
             with time_limit():
-                result = self._meaning(replayer.rerun(inquiry), inquiry)
+                result = meaning_of(replayer.rerun(inquiry), inquiry, self._voice)
         except CannotReplayError as obstacle:
-            return Replay("unavailable", str(obstacle), capsule=capsule), False
+            return Replay("unavailable", str(obstacle), capsule=capsule, capsule_lacks=lacks), False
         except ReplayTimeoutError as error:
             result = Replay("unavailable", str(error))
         except Exception as error:
             logger.debug("tb_nanplugin: the replay's fault in full", exc_info=True)
             result = Replay("unavailable", describe_error(error))
-        return replace(result, capsule=capsule), True
+        return replace(result, capsule=capsule, capsule_lacks=lacks), True
 
-    def _capsule(self, replayer: Replayer, spell: Spell) -> str | None:
+    def _capsule(self, replayer: Replayer, spell: Spell) -> tuple[str | None, str | None]:
+        """Its path, and what it lacks."""
         if self.saves_capsules:
             with self._voice.contained("the capsule could not be saved"), contextlib.suppress(CannotReplayError):
                 return save_capsule(self._options.logdir, spell.step, replayer.contents(spell))
-        return None
-
-    def _meaning(self, rerun: Rerun, inquiry: SpellInquiry) -> Replay:
-        if birth := rerun.birth:
-            if inquiry.is_in_variable and birth.op and birth.phase != "backward":
-                # The variable's name says more than that of the code around the op.
-                birth = replace(birth, name=None, phase=None)
-            elif inquiry.spell.metric and birth.op and birth.phase == "loss":  # It has reached no loss.
-                birth = replace(birth, name=inquiry.spell.metric, phase="metric")
-            if not inquiry.traces("gradient"):  # A select can hide a value only from the loss.
-                birth = replace(birth, hidden_by_select=False)
-            if birth.op and not rerun.doubt and rerun.is_finite_on_cpu and rerun.is_finite_on_cpu():
-                return replace(birth, outcome="differs", reason=FINITE_ON_CPU)
-            return birth
-        if inquiry.is_in_update and not rerun.includes_update:
-            return Replay("unavailable", _BORN_IN_UPDATE)
-        if rerun.doubt:
-            return Replay("unavailable", f"the step is finite when run again, but {rerun.doubt}")
-        if not rerun.compiled:
-            return Replay(
-                "differs", "the same step, with the same batch, weights and random state, is finite when run again"
-            )
-        result = Replay("differs", "the step fails when compiled, but the same step is finite op by op")
-        with self._voice.contained("the place where the compiled step fails could not be found"):
-            if site := rerun.locate_compiled and rerun.locate_compiled():
-                source = choose_source(site.frames, inquiry.plumbing)
-                return replace(result, name=site.name or None, phase=site.phase, source=source)
-        return result
+        return None, None

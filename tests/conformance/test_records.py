@@ -21,7 +21,7 @@ def test_a_capsule_holds_the_batch_and_the_weights_from_before_the_step(driver, 
         for key, array in capsule.items():
             folder, _, name = key.partition("/")
             folders.setdefault(folder, {})[name] = array
-    assert folders.keys() <= {"batch", "weights", "seeds", "slots", "metrics"}
+    assert folders.keys() <= {"batch", "weights", "seeds", "slots", "metrics", "call", "manifest"}
     np.testing.assert_equal(folders["batch"], {"x": ZERO_ROW.x[STEP], trainer.tensor("y"): ZERO_ROW.y[STEP]})
 
     saved, expected = folders["weights"], driver(program).train_unwatched(ZERO_ROW[:STEP]).weights()

@@ -21,6 +21,8 @@ class SavedVariable(NamedTuple):
     role: Role | Literal["seed", "carried"]
     """`carried` is state that the framework does not list among a model's weights, such as a stateful RNN's."""
     value: Any
+    dtype: str | None = None
+    """See `Stored.dtype`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +32,8 @@ class Stored:
     value: Any
     device: str | None = None
     requires_grad: bool = False
+    dtype: str | None = None
+    """One that NumPy lacks, such as bfloat16, where `value` holds the numbers as float32. A loaded value always does."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +46,7 @@ class Fields:
 
 @dataclass(frozen=True)
 class StepContents:
-    """What a step was given. Arrays are whatever `numpy.asarray` takes, in their own dtypes.
+    """What a step was given. Arrays are whatever `numpy.asarray` takes.
 
     A structure is made of dicts, lists, tuples, dataclasses, `Fields`, `Stored`, NumPy arrays, numbers, text and None.
     """
@@ -74,6 +78,8 @@ class SavedStep:
     """The variables by name, in the order in which they were saved."""
     ambient: Mapping[str, Any]
     """Its `Stored` have become tensors."""
+    dtypes: Mapping[str, str]
+    """By key, as in `slots/name`: see `Stored.dtype`."""
 
     def fit(
         self, folder: Folder, wanted: Sequence[tuple[str, Sequence[int]]], renames: bool = False

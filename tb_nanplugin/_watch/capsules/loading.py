@@ -10,7 +10,6 @@ import zipfile
 from collections import defaultdict
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from tb_nanplugin._diagnosis.verdict.runs import diagnose_runs
@@ -51,8 +50,6 @@ class Capsule:
 
     def __init__(self, path: str, arrays: dict[str, np.ndarray]) -> None:
         manifest = json.loads(arrays[MANIFEST_KEY].tobytes()) if MANIFEST_KEY in arrays else manifest_from_keys(arrays)
-        for key, dtype in manifest["dtypes"].items():
-            arrays[key] = arrays[key].astype(getattr(ml_dtypes, dtype))
         self.path, self._arrays, self._manifest = path, arrays, manifest
         self.step: int | None = manifest["step"]
         self.lacks: str | None = manifest["lacks"]
@@ -91,7 +88,7 @@ class Capsule:
         for key, array in self._arrays.items():
             folder, _, name = key.partition("/")
             folders[folder][name] = array
-        saved = SavedStep(self.path, dict(folders), self._read("ambient"))
+        saved = SavedStep(self.path, dict(folders), self._read("ambient"), self._manifest["dtypes"])
         return _restorer(self._package).restore(saved, model, optimizer)
 
     def __repr__(self) -> str:
@@ -103,13 +100,12 @@ class Capsule:
     def _read(self, part: str) -> Any:
         """A capsule that names no framework gives NumPy arrays, unless `restore` or the imports tell which it is."""
         if package := self._package or package_for():
-            reader = StructureReader(self._copy, _restorer(package).tensor, _restorer(package).may_build)
+            reader = StructureReader(
+                self._arrays, self._manifest["dtypes"], _restorer(package).tensor, _restorer(package).may_build
+            )
         else:
-            reader = StructureReader(self._copy, lambda stored: stored.value, lambda _: False)
+            reader = StructureReader(self._arrays, {}, lambda stored: stored.value, lambda _: False)
         return reader.read(self._manifest[part])
-
-    def _copy(self, key: str) -> np.ndarray:
-        return self._arrays[key].copy()
 
 
 @functools.cache

@@ -19,16 +19,19 @@ MANIFEST_KEY = "manifest"
 class StructureWriter:
     """The writer turns structures into JSON, whose tensors are keys that `store` gives out."""
 
-    def __init__(self, store: Callable[[Any], str]) -> None:
+    def __init__(self, store: Callable[[Any, str | None], str]) -> None:
         self.unsaved: list[str] = []
         """The classes of the objects that it has left out."""
         self._store = store
 
     def write(self, value: Any) -> Any:
         if isinstance(value, Stored):
-            return {"tensor": self._store(value.value), "device": value.device, "requires_grad": value.requires_grad}
+            key = self._store(value.value, value.dtype)
+            return {"tensor": key, "device": value.device, "requires_grad": value.requires_grad}
         if isinstance(value, np.ndarray | np.generic):
-            return {"array": self._store(value), "is_scalar": isinstance(value, np.generic)}
+            if value.dtype.type.__module__ == "ml_dtypes":  # Only the framework is sure to have that package.
+                return self.write(Stored(value))
+            return {"array": self._store(value, None), "is_scalar": isinstance(value, np.generic)}
         if value is None or isinstance(value, bool | int | float | str):
             return value
         if isinstance(value, list):
@@ -51,7 +54,8 @@ class StructureWriter:
 class StructureReader:
     """The reader rebuilds what `StructureWriter` wrote. An object whose class is not imported becomes a dict."""
 
-    array: Callable[[str], np.ndarray]
+    arrays: Mapping[str, np.ndarray]
+    dtypes: Mapping[str, str]
     tensor: Callable[[Stored], Any]
     may_build: Callable[[type], bool]
 
@@ -61,9 +65,10 @@ class StructureReader:
         if not isinstance(node, dict):
             return node
         if "tensor" in node:
-            return self.tensor(Stored(self.array(node["tensor"]), node["device"], node["requires_grad"]))
+            value, dtype = self.arrays[node["tensor"]].copy(), self.dtypes.get(node["tensor"])
+            return self.tensor(Stored(value, node["device"], node["requires_grad"], dtype))
         if "array" in node:
-            return self.array(node["array"])[()] if node["is_scalar"] else self.array(node["array"])
+            return self.arrays[node["array"]][()] if node["is_scalar"] else self.arrays[node["array"]].copy()
         if "tuple" in node:
             return tuple(self.read(node["tuple"]))
         if "dict" in node:

@@ -35,16 +35,21 @@ class _Arrays:
         self._keys: dict[int, tuple[str, Any]] = {}
         """By a value's id, its key, and the value itself, so that the id stays its own."""
 
-    def add(self, key: str, value: Any) -> str:
+    def add(self, key: str, value: Any, dtype: str | None = None) -> str:
         array = np.asarray(value)
         if array.dtype.type.__module__ == "ml_dtypes":  # float32 holds these exactly.
-            self.dtypes[key], array = array.dtype.name, array.astype(np.float32)
+            dtype, array = array.dtype.name, array.astype(np.float32)
+        if dtype:
+            self.dtypes[key] = dtype
         self.saved[key] = array.astype(bytes) if array.dtype == object else array
         self._keys.setdefault(id(value), (key, value))
         return key
 
-    def key_of(self, value: Any) -> str:
-        return self._keys[id(value)][0] if id(value) in self._keys else self.add(f"call/{len(self.saved)}", value)
+    def key_of(self, value: Any, dtype: str | None) -> str:
+        key = self._keys[id(value)][0] if id(value) in self._keys else self.add(f"call/{len(self.saved)}", value)
+        if dtype:
+            self.dtypes[key] = dtype
+        return key
 
 
 def save_capsule(logdir: str, step: int, contents: StepContents) -> tuple[str, str | None]:
@@ -52,10 +57,10 @@ def save_capsule(logdir: str, step: int, contents: StepContents) -> tuple[str, s
     arrays = _Arrays()
     for name, value in contents.batch.items():
         arrays.add(f"batch/{name}", value)
-    for name, role, value in contents.variables:
-        arrays.add(f"{_FOLDERS[role]}/{name}", value)
+    for name, role, value, dtype in contents.variables:
+        arrays.add(f"{_FOLDERS[role]}/{name}", value, dtype)
         if contents.is_one_state:  # So that the argument can be rebuilt from one prefix.
-            arrays.add(f"weights/{name}", value)
+            arrays.add(f"weights/{name}", value, dtype)
     writer = StructureWriter(arrays.key_of)
     parts = {part: writer.write(getattr(contents, part)) for part in ("args", "kwargs", "targets", "ambient")}
     unsaved = writer.unsaved and f"None stands for what cannot be saved ({listing(sorted(set(writer.unsaved)))})"

@@ -74,7 +74,7 @@ class ReportCheck:
         ):
             findings.lacks("the first harmful step was missed")
             incident = replace(whole, entries=[each for each in whole.entries if each.step >= entry.step])
-        if any(fact.startswith("no earlier step was read") for fact in reported["facts"]):
+        if any(fact.startswith("nothing earlier was read") for fact in reported["facts"]):
             findings.lacks("whether the value was meant is left open", reported["facts"])
             return [whole, *self._recurrences(incident, reported)]
         series = [incident, *self._recurrences(incident, reported)]

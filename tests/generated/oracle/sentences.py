@@ -181,7 +181,7 @@ RULES: list[tuple[str, Callable[..., bool]]] = [
     (r"it came back(?: (at least )?(\d+) times?)?, last at step (\d+)", _came_back),
     (r"has lasted since", lambda s: s.series[-1].lasting),
     (r"ended in an exception", lambda s: any(entry.raised for entry in s.series[-1].entries)),
-    (r"there before the first watched step", _never),
+    (r"there before the watching began", _never),
     (r"the modules' outputs were not read in this step", _may_be_unread),
     (r"the replay differs", _never),
     (r"another worker|other workers|of the vmap", _never),

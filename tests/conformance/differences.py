@@ -29,6 +29,8 @@ _LACKING = {
     "replicas": {"torch", "keras-torch"},
     # Elsewhere each call of the step counts, whether it updates or not.
     "micro-batches": _ALL - {"torch"},
+    # JAX replays a jaxpr, when the Python that made it has long returned.
+    "live frames": {"jax", "keras-jax"},
     "vmap and scan": _ALL - {"jax"},
 }
 

@@ -68,6 +68,26 @@ def take_root(ops, h):
     return ops.sqrt(h)  # No where(h > 0, ...) stands here, whatever a search of this line may find.
 
 
+def take_safe_log(ops, h):
+    return ops.log(h + 1)
+
+
+def take_exp(ops, h):
+    return ops.exp(h)
+
+
+def take_power(ops, h):
+    return h**1.5
+
+
+def take_safe_power(ops, h):
+    return ops.where(h > 1e-7, h, 1e-7) ** 1.5
+
+
+def mask_large(ops, h):
+    return ops.where(h > 0.9, -INF, h)
+
+
 def guarded_log(ops, h):
     return ops.where(h > 0, ops.log(h), 0.0)
 
@@ -135,6 +155,22 @@ def lowest(ops, memory, h):
     return ops.minimum(memory, ops.mean(h, 0))
 
 
+def amplified(ops, memory, h):
+    return 1e9 * memory + 1e-3
+
+
+def ignore_memory(ops, h, memory):
+    return h + 0 * memory
+
+
+def root_schedule(ops, step):
+    return LEARNING_RATE * ops.sqrt(STEP - 0.5 - step)
+
+
+def bounded_root_schedule(ops, step):
+    return LEARNING_RATE * ops.sqrt(STEP - 0.5 - ops.minimum(step, step * 0 + STEP - 1))
+
+
 def last_seen(ops, memory, h):
     return 0.1 * h
 
@@ -163,6 +199,10 @@ class Program:
     has_mask: bool = False
     """The model has a second input, which the layer's function gets after `h`."""
     has_batch_norm: bool = False
+    has_head: bool = True
+    """Without it the model returns what `middle` does."""
+    schedule: Callable | None = None
+    """From `(ops, step)` to the learning rate, where the step is a tensor of float32."""
     optimizer: Literal["SGD", "Adam", "RMSprop"] = "SGD"
     """SGD has momentum, so that it has slots."""
     updates_by_hand: bool = False

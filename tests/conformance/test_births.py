@@ -12,6 +12,7 @@ from tests.conformance.programs import INF, NAN, ROW, STEP, Data, Memory, Progra
 
 HEALTHY = Data.healthy()
 ZERO_ROW = HEALTHY.plant("x", (STEP, ROW), 0)
+NEGATIVE_ROW = HEALTHY.plant("x", (STEP, ROW), -1)
 LARGE_ROW = HEALTHY.plant("x", (STEP, ROW), 100)
 
 
@@ -61,10 +62,15 @@ BIRTHS = {
         Program(programs.guarded_log_in_two_lines), ZERO_ROW, "middle", "backward", None, ["where_trap"], [ROW],
         code="logarithm = ops.log(h)",
     ),
-    # The advice needs the op, which only a replay that includes the optimizer can give.
+    "fractional_power": Birth(
+        Program(programs.take_power), NEGATIVE_ROW, "middle", "forward", "nan", ["outside_domain"], [ROW], code="h**1.5"
+    ),
+    "learning_rate": Birth(
+        Program(schedule=programs.root_schedule), HEALTHY, "learning_rate", "update", "nan", ["bad_learning_rate"]
+    ),
     "update_of_a_weight": Birth(
         Program(optimizer="Adam", epsilon=0.0), HEALTHY.plant("x", np.s_[0, :, 3], 0),
-        "hidden/kernel", "update", "nan", None, step=0,
+        "hidden/kernel", "update", "nan", ["zero_gradient"], step=0,
     ),
     "update_of_a_slot": Birth(
         Program(programs.steepen, optimizer="Adam"), LARGE_ROW, "hidden/kernel/velocity", "update", "+inf", []
@@ -115,8 +121,41 @@ def test_birth(driver, logdir, birth):
     if birth.code:
         assert origin.source.file == programs.__file__
         assert birth.code in origin.source.code
+        lines = [(frame.file, frame.line) for frame in origin.stack]
+        assert lines[0][0] == __file__ and (origin.source.file, origin.source.line) in lines
+    if birth.phase == "update":
+        assert origin.source and origin.replay == "reproduced"
+    if birth.advice == ["zero_gradient"]:
+        assert origin.op and says(run, "exactly 0")
+    if birth.tensor == "x":
+        assert origin.columns == [1] and says(run, "one feature of one example")
     assert not trainer.is_finite()
     assert not says(run, "did not reach")
+
+
+REMEDIES = {
+    "fractional_power": Program(programs.take_safe_power),
+    "learning_rate": Program(schedule=programs.bounded_root_schedule),
+    "update_of_a_weight": Program(optimizer="Adam", epsilon=1e-8),
+}
+
+
+@pytest.mark.parametrize("birth", REMEDIES)
+def test_with_its_remedy_the_run_is_healthy(driver, logdir, birth):
+    assert driver(REMEDIES[birth]).train(logdir, BIRTHS[birth].data).status == "finite"
+
+
+def test_a_bad_learning_rate_is_kept_from_the_weights(driver, logdir):
+    trainer = driver(BIRTHS["learning_rate"].program)
+    run = trainer.train(logdir, HEALTHY, on_nan="stop")
+    assert place(run) == (STEP, "learning_rate", "update")
+    assert trainer.is_finite()
+
+
+def test_a_recurrent_state_that_grows_across_batches_is_the_cause(driver, logdir):
+    memory = Memory(programs.amplified, held_as="recurrent state")
+    run = driver(Program(programs.ignore_memory, memory=memory)).train(logdir, Data.healthy(8))
+    assert causes(run) == ["growing_state"]
 
 
 @pytest.mark.needs("metrics")

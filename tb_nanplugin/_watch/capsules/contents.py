@@ -33,7 +33,7 @@ class Stored:
     device: str | None = None
     requires_grad: bool = False
     dtype: str | None = None
-    """One that NumPy lacks, such as bfloat16, where `value` holds the numbers as float32. A loaded value always does."""
+    """One that NumPy lacks, such as bfloat16, where `value` holds the numbers as float32, as a loaded one does."""
 
 
 @dataclass(frozen=True, eq=False)

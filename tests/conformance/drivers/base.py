@@ -40,6 +40,18 @@ class Driver(abc.ABC):
         """Like `training`, with no gradient and no update."""
 
     @abc.abstractmethod
+    def predict(self, logdir, data, **options):
+        """Calls the model on each batch under a watcher that knows no optimizer."""
+
+    @abc.abstractmethod
+    def explain(self, batch, with_loss=False):
+        """`explain` on the model, or on a function that calls it and returns the loss."""
+
+    @abc.abstractmethod
+    def explain_again(self, capsule):
+        """Restores the capsule, and explains its call."""
+
+    @abc.abstractmethod
     def rebuild_optimizer(self):
         """Call `training` again afterwards."""
 
@@ -61,6 +73,10 @@ class Driver(abc.ABC):
             self.run(self.training(watcher.wrap), data)
             if validation:
                 self.run(self.evaluation(watcher.wrap), validation)
+        return report(logdir)
+
+    def infer(self, logdir, data, **options):
+        self.predict(logdir, data, **options)
         return report(logdir)
 
     def train_unwatched(self, data):

@@ -59,14 +59,15 @@ def predict(program, params, buffers, x, mask):
         if program.memory and program.memory.update:
             buffers["middle"] = {"memory": program.memory.update(OPS, memory, OPS.stop_gradient(h))}
     with jax.named_scope("head"):
-        return result @ params["head"]["kernel"], buffers
+        return result @ params["head"]["kernel"] if program.has_head else result, buffers
 
 
 def build_optimizer(program):
+    rate = (lambda step: program.schedule(OPS, jnp.float32(step))) if program.schedule else LEARNING_RATE
     if program.optimizer == "SGD":
-        optimizer = optax.sgd(LEARNING_RATE, momentum=0.5)
+        optimizer = optax.sgd(rate, momentum=0.5)
     else:
-        optimizer = getattr(optax, program.optimizer.lower())(LEARNING_RATE, eps=program.epsilon)
+        optimizer = getattr(optax, program.optimizer.lower())(rate, eps=program.epsilon)
     return optax.apply_if_finite(optimizer, 100) if program.scales_loss else optimizer
 
 
@@ -119,7 +120,8 @@ class PlainLoop(Driver):
             return jax.lax.scan(lambda state, half: step(state, *half), state, (x, y))
 
         function = {"members": jax.vmap(step), "turns": in_turns}.get(program.halves, step)
-        watched = wrap(jax.jit(function), state=(0, 0))
+        self.step = jax.jit(function)
+        watched = wrap(self.step, state=(0, 0))
 
         def train(batch):
             self.state, _ = watched(self.state, *map(self._placed, self.arguments(batch)))
@@ -134,6 +136,25 @@ class PlainLoop(Driver):
         watched = wrap(jax.jit(step))
         return lambda batch: watched(self.state, *self.arguments(batch))
 
+    def predict(self, logdir, data, **options):
+        with tb_nanplugin.watch(logdir, **options) as watcher:
+            serve = watcher.wrap(jax.jit(self._model))
+            for batch in data:
+                serve(self.state["params"], batch.x)
+
+    def explain(self, batch, with_loss=False):
+        def loss(params, x, y):
+            return self.program.loss(OPS, y, self._model(params, x))
+
+        if with_loss:
+            return tb_nanplugin.explain(jax.jit(loss), self.state["params"], batch.x, batch.y)
+        return tb_nanplugin.explain(self._model, self.state["params"], batch.x)
+
+    def explain_again(self, capsule):
+        self.state = capsule.restore(self.state)
+        self.training(lambda step, **options: step)
+        return tb_nanplugin.explain(self.step, *capsule.args, **capsule.kwargs)
+
     def weights(self):
         leaves = jax.tree.leaves_with_path({"state": {key: self.state[key] for key in ("params", "buffers")}})
         return {jax.tree_util.keystr(path, simple=True, separator="/"): np.array(leaf) for path, leaf in leaves}
@@ -143,6 +164,9 @@ class PlainLoop(Driver):
 
     def hookable(self):
         return [jax, jax.lax]
+
+    def _model(self, params, x):
+        return predict(self.program, params, self.state["buffers"], x, None)[0]
 
     def _placed(self, array):
         if self.program.halves == "replicas":

@@ -60,12 +60,23 @@ def build_model(ops, program):
         h = keras.layers.RNN(MiddleCell(ops, program), stateful=True, unroll=True, name="middle")(h[:, None])
     else:
         h = Middle(ops, program, name="middle")(h, *mask)
-    return keras.Model(inputs if mask else inputs[0], dense("head")(h))
+    return keras.Model(inputs if mask else inputs[0], dense("head")(h) if program.has_head else h)
+
+
+class Schedule(keras.optimizers.schedules.LearningRateSchedule):
+    """The program's schedule, as Keras takes it."""
+
+    def __init__(self, function):
+        self.function = function
+
+    def __call__(self, step):
+        return self.function(keras.ops, keras.ops.cast(step, "float32"))
 
 
 def build_optimizer(program, model):
     options = {"momentum": 0.5} if program.optimizer == "SGD" else {"epsilon": program.epsilon}
-    optimizer = getattr(keras.optimizers, program.optimizer)(LEARNING_RATE, **options)
+    rate = Schedule(program.schedule) if program.schedule else LEARNING_RATE
+    optimizer = getattr(keras.optimizers, program.optimizer)(rate, **options)
     if program.scales_loss:
         optimizer = keras.optimizers.LossScaleOptimizer(optimizer, initial_scale=LOSS_SCALE)
     optimizer.build(model.trainable_variables)
@@ -80,6 +91,13 @@ def build_metrics(ops, program):
 
 class KerasVariables(Driver):
     """A driver whose `model` and `optimizer` are Keras's."""
+
+    def explain(self, batch, with_loss=False):
+        def loss(x, y):
+            return self.program.loss(keras.ops, y, self.model(x, training=True))
+
+        x, y = map(keras.ops.convert_to_tensor, (batch.x, batch.y))
+        return tb_nanplugin.explain(loss, x, y) if with_loss else tb_nanplugin.explain(self.model, x)
 
     def weights(self):
         named = {f"{layer.name}/{weight.name}": weight for layer in self.model.layers for weight in layer.weights}
@@ -127,6 +145,14 @@ class Fit(KerasVariables):
     def train_unwatched(self, data):
         self._fit(data, shuffle=False)
         return self
+
+    def predict(self, logdir, data, **options):
+        callback = tb_nanplugin.NanCallback(logdir, **options)
+        self.model.predict(self._arrays(data)[0], batch_size=ROWS, verbose=0, callbacks=[callback])
+
+    def explain_again(self, capsule):
+        capsule.restore(self.model, self.optimizer)
+        return tb_nanplugin.explain(self.model, *capsule.args, **capsule.kwargs)
 
     def watch(self, logdir, **options):
         return tb_nanplugin.watch(logdir, self.model, self.optimizer, **options)

@@ -73,10 +73,22 @@ class PlainLoop(on_keras.KerasVariables):
                 self.optimizer.apply(gradients, weights)
             return {"loss": loss} | {metric.name: metric.result() for metric in self.metrics}
 
+        self.step = step
         return self._over_batches(step, wrap)
 
     def evaluation(self, wrap):
         return self._over_batches(lambda x, y, mask=None: {"loss": self._loss(x, y, mask, training=False)}, wrap)
+
+    def predict(self, logdir, data, **options):
+        with tb_nanplugin.watch(logdir, self.model, **options) as watcher:
+            serve = watcher.wrap(tf.function(lambda x: self.model(x), autograph=False))
+            for batch in data:
+                serve(tf.constant(batch.x))
+
+    def explain_again(self, capsule):
+        capsule.restore(self.model, self.optimizer)
+        self.training(lambda step: step)
+        return tb_nanplugin.explain(self.step, *capsule.args, **capsule.kwargs)
 
     def _loss(self, x, y, mask, training):
         prediction = self.model(x if mask is None else [x, mask], training=training)

@@ -69,10 +69,12 @@ class Model(nn.Module):
         super().__init__()
         self.norm = nn.BatchNorm1d(WIDTH, momentum=0.5, affine=False) if program.has_batch_norm else None
         self.hidden, self.middle, self.head = Dense("hidden"), Middle(program), Dense("head")
+        self.has_head = program.has_head
 
     def forward(self, x, mask=None):
         h = self.hidden(self.norm(x) if self.norm else x)
-        return self.head(self.middle(h) if mask is None else self.middle(h, mask))
+        h = self.middle(h) if mask is None else self.middle(h, mask)
+        return self.head(h) if self.has_head else h
 
 
 class PlainLoop(Driver):
@@ -91,6 +93,9 @@ class PlainLoop(Driver):
         options = {"momentum": 0.5} if self.program.optimizer == "SGD" else {"eps": self.program.epsilon}
         weights = [self.model.hidden.kernel, self.model.head.kernel]
         self.optimizer = getattr(torch.optim, self.program.optimizer)(weights, LEARNING_RATE, **options)
+        self.scheduler = self.program.schedule and torch.optim.lr_scheduler.LambdaLR(
+            self.optimizer, lambda step: self.program.schedule(OPS, torch.tensor(float(step))).item() / LEARNING_RATE
+        )
 
     def watch(self, logdir, **options):
         return tb_nanplugin.watch(logdir, self.model, self.optimizer, **options)
@@ -109,6 +114,8 @@ class PlainLoop(Driver):
             else:
                 self.scaler.step(self.optimizer)
                 self.scaler.update()
+            if self.scheduler:
+                self.scheduler.step()
 
         return wrap(step)
 
@@ -119,6 +126,19 @@ class PlainLoop(Driver):
                 self._loss(*map(torch.tensor, self.arguments(batch)))
 
         return wrap(step)
+
+    def predict(self, logdir, data, **options):
+        with tb_nanplugin.watch(logdir, self.model.eval(), **options), torch.no_grad():
+            for batch in data:
+                self.model(torch.tensor(batch.x))
+
+    def explain(self, batch, with_loss=False):
+        x, y = torch.tensor(batch.x), torch.tensor(batch.y)
+        return tb_nanplugin.explain(self._loss, x, y) if with_loss else tb_nanplugin.explain(self.model, x)
+
+    def explain_again(self, capsule):
+        capsule.restore(self.model, self.optimizer)
+        return tb_nanplugin.explain(self.model, *capsule.args, **capsule.kwargs)
 
     def weights(self):
         return {name: value.numpy().copy() for name, value in self.model.state_dict().items()}

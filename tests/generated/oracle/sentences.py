@@ -91,6 +91,12 @@ def _all_lie(subject: Subject, index: str, axis: str = "-1") -> bool:
     return set(bad.nonzero()[int(axis)]) == {int(index)}
 
 
+def _columns(subject: Subject, columns: str) -> bool:
+    if (bad := subject.check.bad_elements) is None:
+        return subject.check.origin["first_index"][-1] in _numbers(columns)
+    return set(bad.nonzero()[-1]) == set(_numbers(columns))
+
+
 def _reached(subject: Subject, nouns: str, step: str | None) -> bool:
     entries = [entry for each in subject.series for entry in each.entries if bad_roles(entry.left)]
     return _roles(nouns) <= subject.damaged and (step is None or int(step) == entries[0].step)
@@ -159,6 +165,7 @@ RULES: list[tuple[str, Callable[..., bool]]] = [
     (r"all lie at index (\d+) of axis (\d+)", _all_lie),
     (r"^at fault: (.*)", _rows),
     (rf"\bexamples? ({_LIST})", _examples),
+    (rf"\bcolumns? ({_LIST}) of", _columns),
     (r"^every row of", lambda s: len(s.check.origin["rows"] or ()) in (HALF, ROWS)),
     (r"micro-batch (\d+)", lambda s, number: int(number) == s.check.origin["micro_batch"]),
     (r"turn (\d+)", lambda s, number: int(number) == s.check.origin["turn"]),
@@ -190,7 +197,9 @@ RULES: list[tuple[str, Callable[..., bool]]] = [
     (r"a row that holds only -Inf", _never),
 ]
 
-NO_CLAIM = re.compile(r"magnitude of|^before that .* grew|first among the watched|is unknown|not known|shuffled")
+NO_CLAIM = re.compile(
+    r"magnitude of|^before that .* grew|first among the watched|is unknown|not known|shuffled|capsule"
+)
 """Sentences on what is unknown, and on finite magnitudes, which the twin does not follow."""
 
 

@@ -37,9 +37,9 @@ def test_skip_on_two_replicas(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:The model does not have any trainable weights")
 def test_the_loss_tracker_that_overflows_by_itself(tmp_path):
-    with mirrored(8).scope():
+    with mirrored(4).scope():
         model = keras.Sequential([keras.Input((1,)), keras.layers.Identity()])
         model.compile("sgd", "mae")
-    run = watched_fit(tmp_path, model, np.ones((400, 1), "float32"), np.full((400, 1), 0.5, "float32"))
-    assert (run.origin.step, run.origin.phase, run.origin.tensor) == (42, "metric", "loss/total")
+    run = watched_fit(tmp_path, model, np.ones((560, 1), "float32"), np.full((560, 1), 0.5, "float32"))
+    assert (run.origin.step, run.origin.phase, run.origin.tensor) == (63, "metric", "loss/total")
     assert "only a metric is broken" in run.verdict

@@ -1,7 +1,9 @@
 import gc
 import logging
 import os
+import random
 
+import numpy as np
 import pytest
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -11,7 +13,7 @@ import tensorflow as tf
 
 # Real replicas on one CPU. It must be set before TensorFlow's first op.
 tf.config.set_logical_device_configuration(
-    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 8
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
 )
 
 pytest.register_assert_rewrite("tests.on_tensorflow.support")
@@ -20,7 +22,9 @@ pytest.register_assert_rewrite("tests.on_tensorflow.support")
 @pytest.fixture(autouse=True)
 def fresh_keras():
     keras.mixed_precision.set_global_policy("float32")
-    keras.utils.set_random_seed(0)
+    # These seed Keras's initializers. TensorFlow's own seed would empty its cache of kernels, at 0.4 s a test.
+    random.seed(0)
+    np.random.seed(0)
     gc.freeze()  # TensorFlow takes longer to free a model's graphs than most tests take to run.
 
 

@@ -13,7 +13,7 @@ def _data(steps=8, features=4):
     return x, x[:, :1] - x[:, 1:2]
 
 
-def _model(*stack, optimizer="adam", loss="mse", shape=(4,), **options):
+def _model(*stack, optimizer="sgd", loss="mse", shape=(4,), **options):
     model = keras.Sequential([keras.Input(shape), *stack], name="net")
     model.compile(optimizer, loss, **{"jit_compile": False, **options})
     return model
@@ -68,7 +68,7 @@ def distance_of_zero(fixed):
     inputs, embed = [keras.Input((4,)), keras.Input((4,))], layers.Dense(4, name="embed")
     y[4 * BATCH + 3] = 1.0
     model = keras.Model(inputs, layers.Lambda(distance, (1,), name="distance")([embed(side) for side in inputs]))
-    model.compile("rmsprop", "mse", jit_compile=False)
+    model.compile("sgd", "mse", jit_compile=False)
     return model, [left, right], y
 
 
@@ -160,10 +160,10 @@ def runaway_accumulator(fixed):
         def result(self):
             return self.total
 
-    with mirrored(8).scope():
+    with mirrored(4).scope():
         line = layers.Dense(1, kernel_initializer="zeros")
         model = _model(line, optimizer=keras.optimizers.SGD(1e-4), metrics=[ErrorSum()])
-    return model, np.ones((50 * BATCH, 4), "float32"), np.full((50 * BATCH, 1), 0.5, "float32")
+    return model, np.ones((66 * BATCH, 4), "float32"), np.full((66 * BATCH, 1), 0.5, "float32")
 
 
 def fails_only_under_xla(fixed):

@@ -24,8 +24,15 @@ def prices(steps=10, zero_at=(), row=5):
     return x, y
 
 
-def price_model(optimizer="adam", **compile_options):
-    """Takes the log of its input, and has weights, slots, running statistics and a random stream."""
+def price_model(optimizer="sgd", **compile_options):
+    """Takes the log of its input. A test's time goes into tracing, and this takes a third of `full_model`'s."""
+    model = keras.Sequential([keras.Input((4,)), Log(name="log"), layers.Dense(1, name="head")], name="net")
+    model.compile(optimizer, "mse", **{"jit_compile": False, **compile_options})
+    return model
+
+
+def full_model(**compile_options):
+    """Takes the log of its input too, and has slots, running statistics, a random stream and a metric."""
     model = keras.Sequential(
         [
             keras.Input((4,)),
@@ -37,7 +44,7 @@ def price_model(optimizer="adam", **compile_options):
         ],
         name="net",
     )
-    model.compile(optimizer, "mse", metrics=["mae"], **{"jit_compile": False, **compile_options})
+    model.compile("adam", "mse", metrics=["mae"], **{"jit_compile": False, **compile_options})
     return model
 
 

@@ -20,7 +20,7 @@ EXPECTED = [
     (faults.epsilon_lost_in_float16, (0, "update", "line/kernel", "nan", None), "float16_epsilon"),
     (faults.poisoned_statistics, (4, "state", "norm/moving_variance", "+inf", "Square"), "running_statistics"),
     (faults.metric_zero_by_zero, (0, "metric", "recall", "nan", "RealDiv"), "metric_zero_by_zero"),
-    (faults.runaway_accumulator, (42, "metric", "error_sum/total", "+inf", None), "runaway_accumulator"),
+    (faults.runaway_accumulator, (63, "metric", "error_sum/total", "+inf", None), "runaway_accumulator"),
     (faults.fails_only_under_xla, (3, "backward", "unit", "nan", None), "compiler_or_device"),
 ]
 NAMES = [fault.__name__ for fault, _, _ in EXPECTED]
@@ -50,7 +50,9 @@ def test_the_birth_and_the_advice(failed, fault, birth, cause):
 
 @pytest.mark.parametrize("fault", [fault for fault, _, _ in EXPECTED], ids=NAMES)
 def test_the_remedy_works(tmp_path, fault):
-    run = watched_fit(tmp_path, *fault(fixed=True))
+    model, x, y = fault(fixed=True)
+    model.run_eagerly = fault is not faults.runaway_accumulator  # A few steps take less time than their trace.
+    run = watched_fit(tmp_path, model, x, y)
     assert run.status in ("finite", "benign")
     assert run.forecasts == []
 
@@ -86,6 +88,6 @@ def test_a_broken_metric_is_called_only_that(failed):
 
 def test_an_overflow_is_seen_coming(failed):
     (forecast,) = failed(faults.runaway_accumulator).forecasts
-    assert forecast.step <= 22
-    assert abs(forecast.overflow_step - 42) <= 2
-    assert "8× a step, which is the number of replicas" in forecast.message
+    assert forecast.step <= 33
+    assert abs(forecast.overflow_step - 63) <= 2
+    assert "4× a step, which is the number of replicas" in forecast.message

@@ -16,7 +16,7 @@ def attention_model(mask_value, **options):
     mask = np.array([0, 0, 0, mask_value], "float32")
     weights = layers.Softmax()(layers.Lambda(lambda v: v + mask, (4,), name="mask")(layers.Dense(4)(x)))
     model = keras.Model(x, layers.Dense(1)(layers.Concatenate()([weights, Log(name="log")(x)])))
-    model.compile("adam", "mse", **{"jit_compile": False, **options})
+    model.compile("sgd", "mse", **{"jit_compile": False, **options})
     return model
 
 
@@ -44,7 +44,7 @@ def test_masked_nan_labels_are_never_blamed(tmp_path, zero_at, tensor):
     x, y = prices(zero_at=zero_at)
     y[::3] = np.nan
     model = keras.Sequential([keras.Input((4,)), Log(name="log"), layers.Dense(1)])
-    model.compile("adam", masked_labels, jit_compile=False)
+    model.compile("sgd", masked_labels, jit_compile=False)
     run = watched_fit(tmp_path, model, x, y)
     assert (run.origin and run.origin.tensor) == tensor
     assert run.status == ("failed" if zero_at else "benign")
@@ -62,7 +62,7 @@ class RunningMinimum(layers.Layer):
 @pytest.mark.parametrize("options", [{}, {"run_eagerly": True}])
 def test_a_buffer_that_starts_infinite(tmp_path, options):
     model = keras.Sequential([RunningMinimum(), layers.Dense(1)])
-    model.compile("adam", "mse", **{"jit_compile": False, **options})
+    model.compile("sgd", "mse", **{"jit_compile": False, **options})
     run = watched_fit(tmp_path, model, *prices(), on_nan="raise")
     assert (run.status, [value.reason for value in run.harmless]) == ("benign", ["initial"])
 
@@ -70,7 +70,7 @@ def test_a_buffer_that_starts_infinite(tmp_path, options):
 def test_values_whose_squares_overflow_are_finite(tmp_path):
     x, y = prices()
     model = keras.Sequential([keras.Input((4,)), layers.Rescaling(1e30), layers.Rescaling(1e-30), layers.Dense(1)])
-    model.compile("adam", "mse", jit_compile=False)
+    model.compile("sgd", "mse", jit_compile=False)
     assert watched_fit(tmp_path, model, x, y, on_nan="raise").status == "finite"
 
 

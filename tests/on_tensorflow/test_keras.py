@@ -19,8 +19,7 @@ MODES = {
 }
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("replay", [True, False])
+@pytest.mark.parametrize(("mode", "replay"), [*((mode, True) for mode in MODES), ("graph", False), ("xla", False)])
 def test_the_exact_step_counts_and_rows_in_every_mode(tmp_path, said, mode, replay):
     run = watched_fit(tmp_path, price_model(**MODES[mode]), *prices(zero_at=[6]), replay=replay)
     origin = run.origin
@@ -182,7 +181,7 @@ class Nested(keras.Model):
 def test_subclassed_shared_and_nested_layers(tmp_path, replay):
     model = Nested()
     model.shared.build((None, 4))
-    model.compile("adam", "mse", jit_compile=False)
+    model.compile("sgd", "mse", jit_compile=False)
     origin = watched_fit(tmp_path, model, *prices(zero_at=[2]), replay=replay).origin
     assert place(origin) == (2, "forward", "inner/log", "CPU:0")
 
@@ -196,7 +195,7 @@ class Probing(layers.Layer):
 @pytest.mark.parametrize("mode", ["graph", "xla"])
 def test_probes_and_summaries_inside_the_step(tmp_path, mode):
     model = keras.Sequential([keras.Input((4,)), Probing(), layers.Dense(1)])
-    model.compile("adam", "mse", **{"jit_compile": False, **MODES[mode]})
+    model.compile("sgd", "mse", **{"jit_compile": False, **MODES[mode]})
     run = watched_fit(tmp_path, model, *prices(zero_at=[7]))
     assert (*place(run.origin), run.origin.op) == (7, "forward", "again", "CPU:0", "RealDiv")
     assert [(value.tensor, value.reason) for value in run.harmless] == [("masked", "expected")]

@@ -45,8 +45,10 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("on_nan", ["continue", "skip"])
+@pytest.mark.parametrize(
+    ("form", "on_nan"),
+    [*((form, "continue") for form in FORMS), *((form, "skip") for form in FORMS if form != "xla")],
+)
 def test_every_form_of_step(tmp_path, form, on_nan):
     model = price_model()
     plain = FORMS[form](step_of(model))

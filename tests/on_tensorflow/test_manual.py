@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import tb_nanplugin
 from tests.manual import examples, run
-from tests.on_tensorflow.support import assert_identical, fit, price_model, prices, run_in, watched_fit
+from tests.on_tensorflow.support import assert_identical, fit, full_model, price_model, prices, run_in, watched_fit
 from tests.on_tensorflow.test_loops import batches, step_of
 
 README_FIT, _, _ = examples("README.md")
@@ -35,8 +35,8 @@ def test_loop():
 
 def test_a_capsule_reproduces_the_failure():
     x, y = prices(steps=6, zero_at=[5])
-    watched_fit("logs/run1", failed := price_model(), x, y, capsule=True)
+    watched_fit("logs/run1", failed := full_model(), x, y, capsule=True)
     keras.utils.set_random_seed(1)
-    fit(again := price_model(), *prices(steps=1))
+    fit(again := full_model(), *prices(steps=1))
     assert np.isnan(run(CAPSULE, model=again, np=np, tb_nanplugin=tb_nanplugin)["logs"]["loss"])
     assert_identical(*([model.get_layer("drop").seed_generator.state.numpy()] for model in (again, failed)))

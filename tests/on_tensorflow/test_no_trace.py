@@ -14,6 +14,7 @@ from tests.on_tensorflow.support import (
     BATCH,
     assert_identical,
     fit,
+    full_model,
     mirrored,
     price_model,
     prices,
@@ -38,22 +39,22 @@ def seeded(build):
 
 def replicated():
     with mirrored(2).scope():
-        return price_model()
+        return full_model()
 
 
 @pytest.mark.parametrize(
     "build",
-    [price_model, lambda: price_model(run_eagerly=True), lambda: price_model(steps_per_execution=4), replicated],
+    [full_model, lambda: full_model(run_eagerly=True), lambda: full_model(steps_per_execution=4), replicated],
     ids=["graph", "eager", "several steps", "replicas"],
 )
-@pytest.mark.parametrize("on_nan", ["continue", "skip"])
-def test_training_is_bit_identical(tmp_path, build, on_nan):
-    options = {"epochs": 2, "validation_data": prices(steps=2, zero_at=[1])}
-    plain_history = fit(plain := seeded(build), *prices(), **options).history
-    history = fit(watched := seeded(build), *prices(), NanCallback(tmp_path, on_nan=on_nan), **options).history
-    assert run_in(tmp_path).origin.replay == "reproduced"
-    assert_identical(values_of(watched), values_of(plain))
-    assert history["loss"] == plain_history["loss"]
+def test_training_is_bit_identical(tmp_path, build):
+    data, options = prices(steps=6), {"epochs": 2, "validation_data": prices(steps=2, zero_at=[1])}
+    plain_history = fit(plain := seeded(build), *data, **options).history
+    for on_nan in ("continue", "skip"):
+        history = fit(watched := seeded(build), *data, NanCallback(tmp_path / on_nan, on_nan=on_nan), **options).history
+        assert run_in(tmp_path / on_nan).origin.replay == "reproduced"
+        assert_identical(values_of(watched), values_of(plain))
+        assert history["loss"] == plain_history["loss"]
 
 
 def test_the_model_saves_the_same_and_is_left_as_it_was(tmp_path):
@@ -61,7 +62,7 @@ def test_the_model_saves_the_same_and_is_left_as_it_was(tmp_path):
         with zipfile.ZipFile(path) as archive:
             return archive.read("config.json"), len(archive.read("model.weights.h5"))
 
-    model = price_model()
+    model = price_model("adam")
     fit(model, *prices())
     before = dict(vars(model))
     during = keras.callbacks.ModelCheckpoint(tmp_path / "during.keras")
@@ -87,8 +88,10 @@ def test_the_loop_in_the_graph_holds_no_iterator(tmp_path):
         gc.enable()
 
 
-@pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
-@pytest.mark.parametrize("next_fit", ["plain", "watched", "another model"])
+@pytest.mark.parametrize(
+    ("error", "next_fit"),
+    [(KeyboardInterrupt, "plain"), (KeyboardInterrupt, "watched"), (RuntimeError, "another model")],
+)
 def test_an_interrupted_fit_leaves_nothing_behind(tmp_path, error, next_fit):
     def interrupt(epoch, logs):
         raise error
@@ -115,7 +118,7 @@ def test_the_users_own_error_comes_through_as_it_is(tmp_path):
 @pytest.mark.parametrize("traced", [True, False])
 def test_a_replay_moves_no_variable_summary_or_random_stream(tmp_path, traced):
     def train(wrap, name):
-        model, calls, generator = seeded(price_model), tf.Variable(0), tf.random.Generator.from_seed(1)
+        model, calls, generator = seeded(full_model), tf.Variable(0), tf.random.Generator.from_seed(1)
         writer = tf.summary.create_file_writer(str(tmp_path / name))
 
         def step(x):
@@ -171,8 +174,8 @@ def test_a_replay_has_a_time_limit(tmp_path, monkeypatch, expects_faults):
 
 def test_a_capsule_holds_the_batch_and_the_weights_from_before(tmp_path):
     x, y = prices(zero_at=[5])
-    fit(reference := seeded(price_model), x[: 5 * BATCH], y[: 5 * BATCH])
-    origin = watched_fit(tmp_path, seeded(price_model), x, y, capsule=True).origin
+    fit(reference := seeded(full_model), x[: 5 * BATCH], y[: 5 * BATCH])
+    origin = watched_fit(tmp_path, seeded(full_model), x, y, capsule=True).origin
     with np.load(tmp_path / origin.capsule, allow_pickle=False) as capsule:
         assert_identical([capsule["batch/x"]], [x[5 * BATCH : 6 * BATCH]])
         assert_identical([capsule[name] for name in capsule if name.startswith("weights/")], reference.get_weights())

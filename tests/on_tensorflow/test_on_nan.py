@@ -13,6 +13,7 @@ from tests.on_tensorflow.support import (
     all_finite,
     assert_identical,
     fit,
+    full_model,
     mirrored,
     price_model,
     prices,
@@ -25,13 +26,13 @@ from tests.on_tensorflow.support import (
 @pytest.fixture(scope="module")
 def after_five_steps():
     keras.utils.set_random_seed(0)
-    fit(model := price_model(), *(array[: 5 * BATCH] for array in prices()))
+    fit(model := full_model(), *(array[: 5 * BATCH] for array in prices()))
     return values_of(model)
 
 
 @pytest.mark.parametrize("options", [{}, {"steps_per_execution": 4}], ids=str)
 def test_stop_ends_normally_with_nothing_spoiled(tmp_path, after_five_steps, options):
-    ended, model = [], price_model(**options)
+    ended, model = [], full_model(**options)
     observer = keras.callbacks.LambdaCallback(on_train_end=ended.append)
     fit(model, *prices(zero_at=[5]), NanCallback(tmp_path, on_nan="stop"), observer, epochs=2)
     assert_identical(values_of(model), after_five_steps)
@@ -80,7 +81,7 @@ def test_stop_warns_beside_a_backup(tmp_path, said):
 def _plain_model(**options):
     """With no random stream, so that a skipped batch is the same as one left out."""
     keras.utils.set_random_seed(0)
-    model = price_model(**options)
+    model = full_model(**options)
     model.get_layer("drop").rate = 0.0
     return model
 
@@ -97,7 +98,7 @@ def test_skip_is_as_if_the_batch_had_not_come(tmp_path, said, options):
 
 def test_skip_acts_on_all_replicas_alike(tmp_path):
     with mirrored(2).scope():
-        model = price_model()
+        model = full_model()
     run = watched_fit(tmp_path, model, *prices(zero_at=[3], row=6), on_nan="skip")
     assert (run.status, run.origin.device, int(model.optimizer.iterations.numpy())) == ("recovered", "CPU:1", 9)
     for variable in model.weights:

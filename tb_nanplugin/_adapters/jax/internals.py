@@ -7,12 +7,13 @@ import functools
 import inspect
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
 import jax
 from jax._src import config, core
+from jax._src.mesh import get_concrete_mesh
 
 from tb_nanplugin._watch.patching import patched
 
@@ -49,8 +50,8 @@ def static_arguments(step: Callable[..., Any]) -> tuple[tuple[int, ...], tuple[s
 
 def jit_options(traced: Any) -> JitOptions:
     """An outer `jit` drops these, and `Traced` publishes only the donation."""
-    params = traced._params
-    if traced.jaxpr.is_high or any(params["in_layouts"]) or any(params["out_layouts"]):
+    params = traced._params if hasattr(traced, "_params") else traced._lower_callable.keywords  # Early in JAX 0.7.
+    if traced.jaxpr.jaxpr.is_high or any(params["in_layouts"]) or any(params["out_layouts"]):
         raise NotImplementedError("the step has explicit layouts or mutable arguments")
     return JitOptions(
         tuple(index for index, donated in enumerate(params["donated_invars"]) if donated),
@@ -58,6 +59,37 @@ def jit_options(traced: Any) -> JitOptions:
         tuple(map(as_sharding, params["out_shardings"])),
         dict(params["compiler_options_kvs"]) or None,
     )
+
+
+def result_tree(traced: Any) -> Any:
+    """The structure of a traced function's results, which is public from late in JAX 0.8."""
+    return traced.out_tree if hasattr(traced, "out_tree") else traced._out_tree
+
+
+def current_mesh() -> Any:
+    """That of `jax.set_mesh`: empty or None if there is none. It is public from late in JAX 0.8."""
+    return get_concrete_mesh()
+
+
+def bind_again(eqn: Equation, operands: Sequence[Array]) -> Any:
+    """Applies an equation's primitive. Before JAX 0.10 the functions that it calls go in front of the operands."""
+    params = eqn.primitive.get_bind_params(eqn.params)
+    functions, params = params if isinstance(params, tuple) else ((), params)
+    return eqn.primitive.bind(*functions, *operands, **params)
+
+
+def mapped_axes(eqn: Equation) -> frozenset[Any]:
+    """The axes of its mesh that a `shard_map` maps over. The parameter got its name in JAX 0.10."""
+    return eqn.params["newly_manual_axes" if "newly_manual_axes" in eqn.params else "manual_axes"]
+
+
+def varying_over(value: Array, axes: Sequence[Any]) -> Array:
+    """Inside a `shard_map`, the value with a type that varies over all these axes."""
+    kind = jax.typeof(value)
+    varying = kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma  # Before JAX 0.10.
+    if not (missing := tuple(axis for axis in axes if axis not in varying)):
+        return value
+    return jax.lax.pcast(value, missing, to="varying") if hasattr(jax.lax, "pcast") else jax.lax.pvary(value, missing)
 
 
 def as_sharding(sharding: Any) -> Any:

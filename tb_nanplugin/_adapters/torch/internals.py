@@ -222,9 +222,19 @@ def is_compiled(module: nn.Module) -> bool:
 def never_compile_alone(hook: Function) -> Function:
     """Keeps Dynamo from compiling a hook that eager code calls. `torch.compiler.disable` would break the graph."""
     frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    frames.set_code_exec_strategy(hook.__code__, skip)
+    if hasattr(frames, "_FrameExecStrategy"):
+        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        frames.set_code_exec_strategy(hook.__code__, skip)
+    else:  # PyTorch 2.6.
+        frames.skip_code(hook.__code__)
     return hook
+
+
+def is_exporting() -> bool:
+    """PyTorch 2.6 does not tell, but only its export sets this flag."""
+    return (
+        torch.compiler.is_exporting() if hasattr(torch.compiler, "is_exporting") else torch.compiler._is_compiling_flag
+    )
 
 
 def is_tracing_subgraph() -> bool:

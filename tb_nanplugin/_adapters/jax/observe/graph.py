@@ -8,7 +8,7 @@ from typing import Any
 
 from jax.extend import core
 
-from tb_nanplugin._adapters.jax.internals import Equation, Jaxpr, scan_counts, scopes_and_transforms
+from tb_nanplugin._adapters.jax.internals import Equation, Jaxpr, mapped_axes, scan_counts, scopes_and_transforms
 
 Path = tuple[int, ...]
 """An equation's index, then that of one of its bodies, then an equation's in that body, and so on."""
@@ -29,7 +29,7 @@ def bodies(eqn: Equation) -> list[Jaxpr]:
     name, params = eqn.primitive.name, eqn.params
     if name in _CALLS:
         found = [params[_CALLS[name]]]
-    elif name == "scan" or (name == "shard_map" and set(params["mesh"].axis_names) == params["newly_manual_axes"]):
+    elif name == "scan" or (name == "shard_map" and set(params["mesh"].axis_names) == mapped_axes(eqn)):
         found = [params["jaxpr"]]
     elif name == "while":
         found = [params["cond_jaxpr"], params["body_jaxpr"]]

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from tb_nanplugin._adapters.jax.internals import Array, JitOptions, Spec
+from tb_nanplugin._adapters.jax.internals import Array, JitOptions, Spec, current_mesh
 from tb_nanplugin._adapters.jax.observe.graph import Graph
 from tb_nanplugin._adapters.jax.observe.plan import Tap
 from tb_nanplugin._records.slabs import Elements, slabs_of
@@ -180,5 +180,5 @@ class Placement:
         constraints = [node.eqn.params["sharding"] for node in nodes if node.op == "sharding_constraint"]
         meshes = [node.eqn.params["mesh"] for node in nodes if node.op == "shard_map"]
         meshes += [getattr(each, "mesh", None) for each in (*self._in_shardings, *self._out_shardings, *constraints)]
-        meshes.append(jax.sharding.get_mesh())
+        meshes.append(current_mesh())
         return next((mesh for mesh in meshes if isinstance(mesh, Mesh) and not mesh.empty), None)

@@ -64,8 +64,8 @@ class CompiledStep:
             )
             self._variants.insert(0, (key, None, None))
             return output
-        self._variants.insert(0, (key, program, traced.out_tree))
-        return traced.out_tree.unflatten(flat)
+        self._variants.insert(0, (key, program, results := internals.result_tree(traced)))
+        return results.unflatten(flat)
 
     def _separate(self, args: Args, kwargs: Kwargs) -> tuple[tuple[Args, Kwargs], list[tuple[object, ...]]]:
         if not self._static_positions and not self._static_names:

@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend import core, source_info_util
 from jax.sharding import PartitionSpec
 
-from tb_nanplugin._adapters.jax.internals import Array, Equation, Jaxpr, Spec, as_sharding
+from tb_nanplugin._adapters.jax.internals import Array, Equation, Jaxpr, Spec, as_sharding, bind_again, varying_over
 from tb_nanplugin._adapters.jax.observe.graph import Node, Path, bodies, split_scan, split_while
 from tb_nanplugin._adapters.jax.observe.placement import Placement
 from tb_nanplugin._adapters.jax.observe.plan import Plan, Tap
@@ -39,7 +39,7 @@ def bind(eqn: Equation, operands: Sequence[Array]) -> list[Array]:
     """Applies one equation, under its own source location so that profiles and errors still point there."""
     stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
     with source_info_util.user_context(eqn.source_info.traceback, name_stack=stack), eqn.ctx.manager:
-        results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+        results = bind_again(eqn, operands)
     return results if eqn.primitive.multiple_results else [results]
 
 
@@ -118,9 +118,7 @@ class Instrumented:
             spec = self._placement.spec_of(self._taps[key]) if jnp.ndim(value) else PartitionSpec()
             return self._placement.on_each_device(self._look, [value], [spec])
         if mapping.eqn.params["check_vma"]:  # All readings must be of one type to be carried through loops.
-            varying = jax.typeof(value).manual_axis_type.varying
-            axes = tuple(axis for axis in mapping.eqn.params["mesh"].axis_names if axis not in varying)
-            value = lax.pcast(value, axes, to="varying") if axes else value
+            value = varying_over(value, mapping.eqn.params["mesh"].axis_names)
         return jax.tree.map(lambda part: part[None], self._look(value))
 
     def _look(self, part: Array) -> Sighting:

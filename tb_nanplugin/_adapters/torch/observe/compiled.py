@@ -30,7 +30,7 @@ def _in_subgraph() -> bool:
 @torch.compiler.assume_constant_result
 def is_exporting() -> bool:
     """Asked for real: in traced code PyTorch 2.11 answers True for every compilation."""
-    return torch.compiler.is_exporting()
+    return internals.is_exporting()
 
 
 class Traced(NamedTuple):

@@ -6,17 +6,16 @@ import math
 import os
 import sys
 from collections.abc import Mapping
+from types import FrameType
 from typing import Any
 
-from transformers import TrainerCallback
+from torch import nn
+from transformers import Trainer, TrainerCallback
 
 from tb_nanplugin._adapters.torch.trainers import DrivenWatch
 from tb_nanplugin._watch.options import Every, Expected, OnNan, Options, ReplayOption
 
 __all__ = ["NanCallback"]
-
-_FRAMES_TO_TRAINER = 3
-"""From a callback's method, through the callback handler's two."""
 
 
 class NanCallback(TrainerCallback):
@@ -43,8 +42,9 @@ class NanCallback(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if self._watch:
             self._watch.close(interrupted=True)
-        frame = sys._getframe(_FRAMES_TO_TRAINER)
-        self._watch = DrivenWatch(self._options, parts["model"], [parts["optimizer"]], frame)
+        model, frame = parts["model"], _training_frame()
+        helpers = _helpers_of(frame.f_locals["self"], model) if frame else {}
+        self._watch = DrivenWatch(self._options, "transformers", model, [parts["optimizer"]], helpers, frame)
         self._watch.begin_step(state.global_step, None, None)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
@@ -65,3 +65,21 @@ class NanCallback(TrainerCallback):
         watch, self._watch = self._watch, None
         if watch:
             watch.close()
+
+
+def _training_frame() -> FrameType | None:
+    """That of the trainer's `train`. A callback is given neither the trainer, nor word of an exception."""
+    frame: FrameType | None = sys._getframe()
+    while frame and not (frame.f_code.co_name == "train" and isinstance(frame.f_locals.get("self"), Trainer)):
+        frame = frame.f_back
+    return frame
+
+
+def _helpers_of(trainer: Trainer, model: nn.Module) -> dict[str, nn.Module]:
+    """The models that a trainer keeps beside the trained one, such as TRL's `ref_model`."""
+    held = {name: value for name, value in vars(trainer).items() if isinstance(value, nn.Module)}
+    return {
+        name: module
+        for name, module in held.items()
+        if model not in module.modules() and any(True for _ in module.parameters())
+    }

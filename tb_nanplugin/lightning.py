@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from typing import Any
 
 from tb_nanplugin._adapters.torch.trainers import DrivenWatch
 from tb_nanplugin._watch.options import Every, Expected, OnNan, Options, ReplayOption
+from tb_nanplugin._watch.patching import patched
 
 # Lightning comes under two names, and a trainer takes only its own package's callbacks.
 if "pytorch_lightning" in sys.modules and "lightning" not in sys.modules:
@@ -42,26 +44,33 @@ class NanCallback(Callback):
     ) -> None:
         self._options = Options(logdir, on_nan, initial_step, hparams, replay, capsule, expected, every)
         self._watch: DrivenWatch | None = None
+        self._minimums = contextlib.ExitStack()
         self._global_step = 0
+        self._uncounted = 0
+        """Steps that `global_step` has missed, since the module stepped an optimizer past Lightning's wrapper."""
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._watch = DrivenWatch(self._options, pl_module, trainer.optimizers)
+        self._watch = DrivenWatch(self._options, _package_of(trainer), pl_module, trainer.optimizers)
+        never_counts = not (trainer.global_step or pl_module.automatic_optimization)
+        self._uncounted = trainer.fit_loop.epoch_loop.batch_progress.total.processed if never_counts else 0
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._watch:
             self._global_step = trainer.global_step
-            self._watch.begin_step(trainer.global_step, trainer.current_epoch + 1, batch_idx + 1)
+            self._watch.begin_step(trainer.global_step + self._uncounted, trainer.current_epoch + 1, batch_idx + 1)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if self._watch and trainer.global_step != self._global_step:  # Else the gradients are still accumulating.
+        is_counted = trainer.global_step != self._global_step
+        if self._watch and (is_counted or self._watch.has_updated):  # Else the gradients are still accumulating.
+            self._uncounted += not is_counted
             self._watch.end_step()
-            self._watch.begin_step(trainer.global_step, trainer.current_epoch + 1, None)
-            trainer.should_stop |= self._watch.stop_wanted
+            self._watch.begin_step(trainer.global_step + self._uncounted, trainer.current_epoch + 1, None)
+            self._stop_if_wanted(trainer)
 
     def on_validation_batch_end(self, trainer: Any, pl_module: Any, *batch: Any, **where: Any) -> None:
         if self._watch:
             self._watch.end_validation()
-            trainer.should_stop |= self._watch.stop_wanted
+            self._stop_if_wanted(trainer)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._close(None)
@@ -69,7 +78,19 @@ class NanCallback(Callback):
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._close(exception)
 
+    def _stop_if_wanted(self, trainer: Any) -> None:
+        """Lightning ignores `should_stop` until it has trained for its minimum, so that is lifted."""
+        if self._watch and self._watch.stop_wanted:
+            trainer.should_stop = True
+            self._minimums.enter_context(patched(trainer.fit_loop, "min_epochs", 0))
+            self._minimums.enter_context(patched(trainer.fit_loop.epoch_loop, "min_steps", None))
+
     def _close(self, error: BaseException | None) -> None:
         watch, self._watch = self._watch, None
+        self._minimums.close()
         if watch:
             watch.close(error)
+
+
+def _package_of(trainer: Any) -> str:
+    return type(trainer.fit_loop).__module__.partition(".")[0]

@@ -33,6 +33,8 @@ class Voice:
     """The voice of one attempt gives each warning once."""
 
     def __init__(self) -> None:
+        self.is_excused = False
+        """One warning has explained all faults to come."""
         self._topics: set[str] = set()
 
     def warn_once(self, message: str, topic: str | None = None) -> bool:
@@ -43,7 +45,9 @@ class Voice:
         return is_new
 
     @contextlib.contextmanager
-    def contained(self, consequence: str, on_fault: Callable[[], None] = lambda: None) -> Iterator[None]:
+    def contained(
+        self, consequence: str, on_fault: Callable[[], None] = lambda: None, risk: str = ""
+    ) -> Iterator[None]:
         """Turns a fault in the block into one warning that says what is missing because of it."""
         try:
             yield
@@ -51,7 +55,8 @@ class Voice:
             raise
         except Exception as error:
             logger.debug("tb_nanplugin: the fault in full", exc_info=True)
-            self.warn_once(f"{consequence}, and training goes on ({describe_error(error)})", consequence)
+            if not self.is_excused:
+                self.warn_once(f"{consequence}, and training goes on ({describe_error(error)}){risk}", consequence)
             on_fault()
 
 

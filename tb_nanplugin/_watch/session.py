@@ -168,7 +168,15 @@ class Session:
         return self._voice.contained(consequence)
 
     def reading(self, consequence: str, number: int | None = None) -> contextlib.AbstractContextManager[None]:
-        return self._voice.contained(consequence, lambda: self._miss(self.steps.current if number is None else number))
+        risk = f'. on_nan="{self.options.on_nan}" cannot act on what is not seen' if self.guard.is_on else ""
+        return self._voice.contained(
+            consequence, lambda: self._miss(self.steps.current if number is None else number), risk
+        )
+
+    def excuse_faults(self, reason: str) -> None:
+        """Gives one warning in the place of all about faults."""
+        self.narrow(reason)
+        self._voice.is_excused = True
 
     def close(self, interrupted: bool = False) -> None:
         with self._lock:

@@ -182,6 +182,7 @@ def test_no_iterator_outlives_the_fit(logdir):
 
     gc.disable()
     try:
-        assert (is_alive_after([]), is_alive_after([tb_nanplugin.NanCallback(logdir)])) == (False, False)
+        # In some releases Keras keeps it alive by itself.
+        assert is_alive_after([tb_nanplugin.NanCallback(logdir)]) == is_alive_after([])
     finally:
         gc.enable()

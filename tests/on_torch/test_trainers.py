@@ -1,9 +1,10 @@
 """The callbacks for the Hugging Face Trainer, on a pretrained distilgpt2, and for Lightning."""
 
 import copy
+import importlib.util
 
-import lightning
 import pytest
+import pytorch_lightning
 import torch
 import transformers
 from torch.nn import functional as F
@@ -25,6 +26,9 @@ from tests.on_torch.helpers import (
     state_of,
 )
 
+# The oldest environment has Lightning under its older name alone.
+lightning = importlib.import_module("lightning") if importlib.util.find_spec("lightning") else pytorch_lightning
+
 SENTENCES = [f"On day {day} the loss of the model went down a little more." for day in range(10, 22)]
 
 
@@ -43,21 +47,23 @@ def tiny_gpt2():
     return transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2))
 
 
-def make_trainer(tmp_path, model, examples, options=None, callbacks=(), **arguments):
+class InOrder(transformers.Trainer):
+    def _get_train_sampler(self, *dataset):
+        return torch.utils.data.SequentialSampler(self.train_dataset)
+
+
+def make_trainer(tmp_path, model, examples, options=None, callbacks=(), kind=InOrder, watcher=None, **arguments):
     arguments = {"num_train_epochs": 1, "save_strategy": "no", "per_device_train_batch_size": 2} | arguments
     arguments = transformers.TrainingArguments(
-        tmp_path / "out",
+        str(tmp_path / "out"),
         use_cpu=DEVICE == "cpu",
         dataloader_pin_memory=False,
         report_to=[],
         disable_tqdm=True,
-        train_sampling_strategy="sequential",
         **arguments,
     )
-    callback = tb_nanplugin.huggingface.NanCallback(tmp_path / "logs", **options or {})
-    return transformers.Trainer(
-        model, arguments, train_dataset=examples, eval_dataset=examples[:2], callbacks=[callback, *callbacks]
-    )
+    callback = (watcher or tb_nanplugin.huggingface.NanCallback)(tmp_path / "logs", **options or {})
+    return kind(model, arguments, train_dataset=examples, eval_dataset=examples[:2], callbacks=[callback, *callbacks])
 
 
 def divide_by_token(module, embedding, token):
@@ -107,7 +113,9 @@ def test_on_nan_under_the_trainer(tmp_path, examples, on_nan, global_step):
     assert all(weight.isfinite().all() for weight in model.parameters())
 
 
-def test_a_resume_after_ctrl_c_goes_on_from_the_global_step(tmp_path, examples):
+def test_a_resume_after_ctrl_c_goes_on_from_the_global_step(tmp_path, examples, monkeypatch):
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")  # Or Transformers 4.46 cannot read its own checkpoint.
+
     class Interrupt(transformers.TrainerCallback):
         def on_save(self, args, state, control, **parts):
             raise KeyboardInterrupt
@@ -123,6 +131,48 @@ def test_a_resume_after_ctrl_c_goes_on_from_the_global_step(tmp_path, examples):
     make_trainer(tmp_path, model, examples).train(resume_from_checkpoint=True)
     run = run_in(tmp_path / "logs")
     assert ([attempt.first_step for attempt in run.attempts], run.origin.step) == ([0, 3], 4)
+
+
+def test_a_subclass_of_the_callback_that_calls_super(tmp_path, examples):
+    class Own(tb_nanplugin.huggingface.NanCallback):
+        def on_train_begin(self, *args, **kwargs):
+            super().on_train_begin(*args, **kwargs)
+
+    model = tiny_gpt2()
+    divide_by_token(model.transformer.ln_f, model.transformer.wte, examples[5]["input_ids"][2])
+    make_trainer(tmp_path, model, examples[:6], watcher=Own).train()
+    assert place(run_in(tmp_path / "logs").origin) == (2, "forward", "transformer.ln_f", "aten.div")
+
+
+@pytest.mark.parametrize("guilty", ["model", "ref_model"])
+def test_a_reference_model_that_the_trainer_keeps(tmp_path, examples, guilty):
+    class Preference(InOrder):
+        def compute_loss(self, model, inputs, **unused):
+            with torch.no_grad():
+                reference = self.ref_model(**inputs).logits
+            return (model(**inputs).logits - reference).square().mean()
+
+    trainer = make_trainer(tmp_path, tiny_gpt2(), examples[:6], kind=Preference)
+    trainer.ref_model = tiny_gpt2().to(DEVICE).eval()
+    inner = getattr(trainer, guilty).transformer
+    divide_by_token(inner.ln_f, inner.wte, examples[5]["input_ids"][2])
+    trainer.train()
+    name = "transformer.ln_f" if guilty == "model" else "ref_model.transformer.ln_f"
+    assert place(run_in(tmp_path / "logs").origin) == (2, "forward", name, "aten.div")
+
+
+def test_an_attach_that_fails_leaves_nothing_behind(tmp_path, examples, said, monkeypatch, caplog):
+    def refuse(optimizer, hook):
+        raise RuntimeError("no hooks here")
+
+    monkeypatch.setattr(torch.optim.Optimizer, "register_step_pre_hook", refuse)
+    trainer = make_trainer(tmp_path, tiny_gpt2(), examples[:4], {"on_nan": "raise"})
+    trainer.train()
+    (warning,) = said("")
+    assert "on_nan does not protect it (RuntimeError: no hooks here)" in warning
+    assert (trainer.state.global_step, run_in(tmp_path / "logs").status) == (2, "unknown")
+    assert not leftovers(trainer.model)
+    caplog.clear()
 
 
 class Module(lightning.LightningModule):
@@ -212,6 +262,45 @@ def test_two_optimizers_under_lightning_make_one_exact_step(tmp_path):
 
     fit(tmp_path, batches(mine_at=3), module=Manual())
     assert run_in(tmp_path).origin.step_range == [6, 6]
+
+
+@pytest.mark.parametrize("minimum", [{"min_epochs": 2}, {"min_steps": 10}])
+def test_stop_overrides_lightning_s_minimum(tmp_path, minimum):
+    trainer = fit(tmp_path, batches(mine_at=3), options={"on_nan": "stop"}, max_epochs=3, **minimum)
+    assert trainer.global_step == 4
+    assert {name: getattr(trainer, name) for name in minimum} == minimum
+
+
+def test_an_optimizer_that_steps_past_lightning_s_count(tmp_path):
+    class Bare(Module):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+
+        def training_step(self, batch, index):
+            self.manual_backward(F.mse_loss(self.net(batch[0]), batch[1]))
+            if index % 2:
+                optimizer = self.optimizers(use_pl_optimizer=False)
+                optimizer.step()
+                optimizer.zero_grad()
+
+    assert fit(tmp_path, batches(8, mine_at=6), module=Bare()).global_step == 0
+    assert place(run_in(tmp_path).origin) == (3, "forward", "net.mine", "aten.log")
+
+
+def test_a_subclass_of_the_callback_under_lightning_s_other_name(tmp_path):
+    class Own(tb_nanplugin.lightning.NanCallback):
+        def on_train_start(self, *args):
+            super().on_train_start(*args)
+
+    class Older(pytorch_lightning.LightningModule):
+        training_step, configure_optimizers = Module.training_step, Module.configure_optimizers
+
+    module, quiet = Older(), {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    module.net = Net()
+    trainer = pytorch_lightning.Trainer(accelerator=DEVICE, callbacks=Own(tmp_path), max_epochs=1, **quiet)
+    trainer.fit(module, torch.utils.data.DataLoader(batches(mine_at=3), batch_size=None))
+    assert place(run_in(tmp_path).origin) == (3, "forward", "net.mine", "aten.log")
 
 
 def test_an_exception_under_lightning_leaves_nothing_behind(tmp_path):

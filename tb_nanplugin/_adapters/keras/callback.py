@@ -11,11 +11,9 @@ import keras
 from tb_nanplugin._adapters.keras import tuner
 from tb_nanplugin._adapters.keras.fit import FitProgress
 from tb_nanplugin._adapters.keras.internals import LoopCall, WithoutBatchHooks, running_trial
-from tb_nanplugin._watch.attach import attach_to_models, open_core
+from tb_nanplugin._watch.attach import attach_for_callback, open_core
 from tb_nanplugin._watch.options import Every, Expected, OnNan, Options, ReplayOption
-from tb_nanplugin._watch.protocol import Core, describe_error
 
-_UNWATCHED = "this model cannot be watched"
 _running: list[FitProgress] = []
 
 
@@ -73,7 +71,7 @@ class NanCallback(WithoutBatchHooks, keras.callbacks.Callback):
         for progress in [progress for progress in _running if progress.abandoned or progress is self._progress]:
             progress.close()
         core, call = open_core(self._options_here()), next(iter(LoopCall.all_running()), None)
-        adapter = self._attach(core)
+        adapter: Any = attach_for_callback(core, self.model)
 
         def close() -> None:
             if self._progress is progress:
@@ -104,13 +102,3 @@ class NanCallback(WithoutBatchHooks, keras.callbacks.Callback):
         if trial is None or self._has_directory_of_trial:
             return self._options
         return self._options.below(tuner.directory_of(trial, self.model), trial.hyperparameters.values)
-
-    def _attach(self, core: Core) -> Any:
-        """The adapter, or None if there can be none."""
-        with core.reading(_UNWATCHED):
-            try:
-                return attach_to_models(core, [self.model], [])
-            except Exception as error:
-                core.narrow(f"{_UNWATCHED}, and on_nan does not protect it ({describe_error(error)})", _UNWATCHED)
-                raise
-        return None

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
 
+from tb_nanplugin._adapters.torch.deepspeed import DeepSpeedZero, is_engine
 from tb_nanplugin._adapters.torch.guard import UpdateGuard
 from tb_nanplugin._adapters.torch.names import Inventory
 from tb_nanplugin._adapters.torch.observe.attention import Attention
@@ -39,7 +41,10 @@ class TorchAdapter:
                 raise TypeError(f"watch got a {type(model).__name__} among its models; give only torch.nn.Modules")
         if core.guard.is_on and not core.guard.halts and not optimizers:
             raise ValueError('on_nan="skip" drops updates, so it needs the optimizer: watch(logdir, model, optimizer)')
-        inventory = Inventory(models, [inner for given in optimizers for inner in optimizers_in(given)])
+        stepping = [inner for given in optimizers for inner in optimizers_in(given)]
+        if any(isinstance(optimizer, DeepSpeedZero) for optimizer in stepping):
+            core.schedule.read_everything()  # ZeRO takes each gradient away as it is made, so only a hook sees it.
+        inventory = Inventory(models, stepping, trainer.helpers if trainer else None)
         attention, variables, ranks = Attention(core), Variables(inventory, Screen()), Ranks(core)
         guard, keeper = UpdateGuard(core, variables, ranks), ReplayKeeper(core, variables)
         tripwire = Tripwire(core, variables, keeper, ranks, attention)
@@ -51,10 +56,17 @@ class TorchAdapter:
         updates = Updates(core, variables, self._loop, turns, checker, reporter)
         self._outside = OutsideReader(self._loop, updates, skips, attention)
         passes = PassReader(core, inventory, self._loop, self._outside.gradients)
-        admits = trainer.admits if trainer else lambda module: True
-        self._hooks = Hooks(core, passes, self._outside.run_op, attention, admits)
-        self._optimizer_hooks = OptimizerHooks(updates, self._hooks)
-        self._closed = False
+        self._trainer, self._turns, self._closed = trainer, turns, False
+        self._hooks = Hooks(core, passes, self._outside.run_op, attention, self._admits)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self._hooks.remove)
+            self._optimizer_hooks = OptimizerHooks(updates, self._hooks)
+            on_failure.pop_all()
+
+    @property
+    def has_updated(self) -> bool:
+        """Whether the step under way has come as far as an update, for a trainer that does not count them all."""
+        return bool(self._turns.waiting or self._turns.current.updated or self._turns.current.scaling.overflows)
 
     def wrap(self, step: StepFunction, state: Any) -> StepFunction:
         """The loop is watched as it is, so there is nothing to build in."""
@@ -78,6 +90,9 @@ class TorchAdapter:
             self._hooks.safely(self._loop.close, error)
         finally:
             self._ranks.leave()
+
+    def _admits(self, module: nn.Module) -> bool:
+        return (self._trainer is None or self._trainer.admits(module)) and not is_engine(module)
 
     def _paused(self, action: Callable[[], None]) -> None:
         self._hooks.pause()

@@ -14,7 +14,7 @@ from tb_nanplugin._adapters.torch.optimizers import Optimizer, updated_by
 from tb_nanplugin._adapters.torch.ranks import Ranks
 from tb_nanplugin._adapters.torch.screen.reduction import Screening
 from tb_nanplugin._adapters.torch.snapshot import Buffers, UpdateCopy
-from tb_nanplugin._adapters.torch.tensors import is_inexact, is_ordinary, reducible, tensors_in
+from tb_nanplugin._adapters.torch.tensors import extremes_of, is_inexact, is_ordinary, reducible, tensors_in
 from tb_nanplugin._records.model import VARIABLE_ROLES, Update
 from tb_nanplugin._watch.protocol import Core, describe_error
 
@@ -154,4 +154,4 @@ def _is_spoiled(value: object) -> bool:
     """-Inf does not count: it is a mask that has been cached."""
     tensors = tensors_in(list(value) if isinstance(value, deque) else value)
     parts = (reducible(tensor.detach()) for tensor in tensors if is_ordinary(tensor) and is_inexact(tensor))
-    return not all(part.max() < torch.inf for part in parts if part.numel())
+    return not all(extremes_of(part)[1] < torch.inf for part in parts if part.numel())

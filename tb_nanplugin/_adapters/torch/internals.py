@@ -154,8 +154,16 @@ def is_transformed(tensor: torch.Tensor) -> bool:
 
 
 def is_scaling_loss(caller: FrameType) -> bool:
-    """Whether this frame is `GradScaler.scale`, whose product is not the loss."""
-    return caller.f_code.co_name == "scale" and caller.f_code.co_filename.endswith("grad_scaler.py")
+    """Whether this frame is `GradScaler.scale` or its like in DeepSpeed, whose product is not the loss."""
+    code = caller.f_code
+    return code.co_name in ("scale", "scale_loss") and code.co_filename.endswith(("grad_scaler.py", "loss_scaler.py"))
+
+
+def part_in_shard(weight: Any) -> slice | None:
+    """Where a weight lies in this rank's flat shard of DeepSpeed's ZeRO. None if it is all on other ranks."""
+    if (mapping := weight._hp_mapping) is None:
+        return None
+    return slice(start := mapping.hp_fragment_address.start, start + mapping.hp_fragment_address.numel)
 
 
 def lift_mode(mode: TorchFunctionMode) -> list[TorchFunctionMode] | None:

@@ -8,7 +8,7 @@ import operator
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, compress, repeat
 from typing import Any
 
@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from tb_nanplugin._adapters.torch import internals
+from tb_nanplugin._adapters.torch.deepspeed import is_engine
 from tb_nanplugin._adapters.torch.optimizers import Optimizer, family, groups_of, share_weights, states_of, updated_by
 from tb_nanplugin._adapters.torch.screen.reduction import Place
 from tb_nanplugin._adapters.torch.tensors import named_tensors
@@ -78,7 +79,14 @@ class _Shelf:
 class Inventory:
     """The inventory looks the variables up anew each time, since assignment and sharding replace them."""
 
-    def __init__(self, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
+    def __init__(
+        self,
+        models: Sequence[nn.Module],
+        optimizers: Sequence[Optimizer],
+        helpers: Mapping[str, nn.Module] | None = None,
+    ) -> None:
+        """`helpers` bear their own names, and leave those in the models as they are."""
+        self._helpers = helpers or {}
         self.models, self.optimizers = list(models), list(dict.fromkeys(optimizers))
         self.outputs: dict[nn.Module, Place] = {}
         self.time_major: set[nn.Module] = set()
@@ -257,6 +265,8 @@ class Inventory:
         for index, (model, kind) in enumerate(zip(self.models, kinds, strict=True)):
             label = kind if counts[kind] == 1 else f"{kind}[{index}]"
             yield from _descend(model, f"{label}." if len(self.models) > 1 else "", seen)
+        for name, helper in self._helpers.items():
+            yield from _descend(helper, f"{name}.", seen)
 
 
 def are_given(values: Iterable[Any]) -> Iterator[bool]:
@@ -277,13 +287,13 @@ def _descend(module: nn.Module, prefix: str, seen: set[nn.Module]) -> Iterator[t
 
 def _wrapped(module: nn.Module) -> nn.Module | None:
     children = dict(module.named_children())
-    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel) or is_engine(module):
         return children["module"]
     return next((children[name] for name in internals.WRAPPED_ATTRIBUTES if name in children), None)
 
 
 def unwrap(module: nn.Module) -> nn.Module:
-    """The user's module inside DDP, FSDP, `torch.compile` and the checkpoint wrapper."""
+    """The user's module inside DDP, FSDP, DeepSpeed, `torch.compile` and the checkpoint wrapper."""
     while (inner := _wrapped(module)) is not None:
         module = inner
     return module

@@ -7,9 +7,13 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from tb_nanplugin._adapters.torch.deepspeed import zero_in
+
 
 def optimizers_in(given: Any) -> list[Optimizer]:
     """What the user lists may be a wrapper, such as Accelerate's, Lightning's or a Lookahead of their own."""
+    if zero := zero_in(given):
+        return [zero]
     if isinstance(given, Optimizer) and not isinstance(getattr(given, "optimizer", None), Optimizer):
         return [given]
     if inner := _held_by(given):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from torch import nn
@@ -38,6 +38,8 @@ class Trainer(Protocol):
 
     epoch: int | None
     batch: int | None
+    helpers: Mapping[str, nn.Module]
+    """The models that it runs beside the trained one, by name."""
 
     def stop(self) -> None: ...
 
@@ -79,6 +81,8 @@ class StepReporter:
         if self._trainer is None:
             core.steps.resume(max(map(updates_so_far, inventory.optimizers), default=0))
         core.describe(device_setting(self._keeper.accelerators, self._ranks.count))
+        if any(device.type == "xla" for device in self._keeper.accelerators):
+            core.narrow("torch_xla is not tested. Each reading cuts its graph and waits for it, so steps will be slow")
         ledger = Ledger()
         ledger.extend(readings := variables.read_all())
         variables.accept(readings)

@@ -20,6 +20,8 @@ _WIDENED_ELEMENTS = 1 << 22
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 REDUCIBLE = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+DROPPING_NAN = {"mps", "xla"}
+"""The devices whose minimum, maximum and norm of order inf may pass over a NaN."""
 
 
 def named_tensors(value: Any, name: str = "") -> list[tuple[str, torch.Tensor]]:
@@ -153,7 +155,21 @@ def reducible(local: torch.Tensor) -> torch.Tensor:
     if local.dtype in REDUCIBLE:
         return local
     pieces = local.reshape(-1).split(_WIDENED_ELEMENTS) if local.numel() else ()
-    return torch.cat([torch.stack(torch.aminmax(piece.float())) for piece in pieces]) if pieces else local.float()
+    return torch.cat([extremes_of(piece.float()) for piece in pieces]) if pieces else local.float()
+
+
+def extremes_of(values: torch.Tensor) -> torch.Tensor:
+    """The lowest and the highest. Both are NaN if any value is, on every device."""
+    extremes = torch.stack(torch.aminmax(values))
+    return extremes.masked_fill(values.isnan().any(), torch.nan) if values.device.type in DROPPING_NAN else extremes
+
+
+def peaks_of(tensors: list[Any]) -> torch.Tensor:
+    """The largest magnitude of each, of tensors with one dtype and device. It keeps a NaN."""
+    if tensors[0].device.type in DROPPING_NAN:
+        low, high = torch.stack([extremes_of(tensor.detach()) for tensor in tensors]).abs().unbind(1)
+        return torch.where(low > high, low, high)
+    return internals.largest_magnitudes(tensors)
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -13,9 +13,9 @@ from tb_nanplugin._adapters.torch import internals
 from tb_nanplugin._adapters.torch.adapter import TorchAdapter
 from tb_nanplugin._adapters.torch.names import unwrap
 from tb_nanplugin._adapters.torch.observe.suspension import is_running
-from tb_nanplugin._watch.attach import open_core
+from tb_nanplugin._watch.attach import attach_for_callback, open_core
 from tb_nanplugin._watch.options import Options
-from tb_nanplugin._watch.protocol import NonFiniteError, describe_error
+from tb_nanplugin._watch.protocol import NonFiniteError
 
 _open: list[DrivenWatch] = []
 
@@ -24,23 +24,35 @@ class DrivenWatch:
     """A driven watch is one attempt under a trainer. `stop_wanted` tells the callback to end the training."""
 
     def __init__(
-        self, options: Options, model: Any, optimizers: Sequence[Any], loop_frame: FrameType | None = None
+        self,
+        options: Options,
+        package: str,
+        model: Any,
+        optimizers: Sequence[Any],
+        helpers: Mapping[str, Any] | None = None,
+        loop_frame: FrameType | None = None,
     ) -> None:
-        """`loop_frame`: for a trainer that lets an exception out without a word, a frame that lasts as it trains."""
+        """`package` is the trainer's.
+
+        `loop_frame`: for a trainer that lets an exception out without a word, a frame that lasts as it trains.
+        """
         for other in list(_open):
             other.close_if_abandoned()
         self.stop_wanted = False
         self.epoch: int | None = None
         self.batch: int | None = None
+        self.helpers = helpers or {}
         self._model, self._loop_frame = model, loop_frame
-        self._core = open_core(options)
-        self._adapter: TorchAdapter | None = None
-        try:
-            self._adapter = TorchAdapter(self._core, [model], optimizers, self)
-        except Exception as error:
-            self._core.narrow(f"this model cannot be watched, and training goes on ({describe_error(error)})")
+        core = self._core = open_core(options)
+        self._adapter = attach_for_callback(
+            core, model, lambda: TorchAdapter(core, [model], optimizers, self), [package]
+        )
         _open.append(self)
         atexit.register(self.close_if_abandoned)
+
+    @property
+    def has_updated(self) -> bool:
+        return self._adapter is not None and self._adapter.has_updated
 
     def begin_step(self, global_step: int, epoch: int | None, batch: int | None) -> None:
         """`epoch` and `batch` count from 1."""

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from tb_nanplugin._adapters.torch import internals
-from tb_nanplugin._adapters.torch.tensors import tensors_in
+from tb_nanplugin._adapters.torch.tensors import extremes_of, tensors_in
 
 UNSEEN_IN_COMPILED = "unseen in compiled code"
 """The topic of the one warning."""
@@ -79,7 +79,7 @@ class CompiledReadings:
 
 def _extremes(value: Any) -> list[torch.Tensor]:
     return [
-        torch.stack(torch.aminmax(tensor.detach()))
+        extremes_of(tensor.detach())
         for tensor in tensors_in(value)
         if tensor.dtype in _FLOATS and type(tensor) is torch.Tensor and tensor.layout == torch.strided
         if not tensor.is_nested and tensor.numel() > 0

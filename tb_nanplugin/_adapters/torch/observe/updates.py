@@ -12,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.hooks import RemovableHandle
 
 from tb_nanplugin._adapters.torch import internals
+from tb_nanplugin._adapters.torch.deepspeed import DeepSpeedZero
 from tb_nanplugin._adapters.torch.guard import HiddenGradients
 from tb_nanplugin._adapters.torch.observe.attention import UNREAD
 from tb_nanplugin._adapters.torch.observe.cadence import Outlook
@@ -62,6 +63,8 @@ class Updates:
 
     def end(self, optimizer: Optimizer, seat: Seat) -> None:
         self._turns.current.take_turn([seat], updated_by(optimizer))
+        if isinstance(optimizer, DeepSpeedZero) and optimizer.has_skipped:
+            self._turns.current.meet(Fate.SCALER_SKIPPED)
         with self._core.reading(UNREAD):
             self._checker.end_update(self._turns.rounds, optimizer)
         self._turns.end_round(is_late=False)
@@ -127,14 +130,24 @@ class OptimizerHooks:
             register_optimizer_step_post_hook(torch.compiler.disable(self._after)),
         ]
         remove_in_children(self)
-        for optimizer in updates.inventory.optimizers:
-            with contextlib.suppress(AttributeError):  # Some wrappers never call their base class's `__init__`.
-                self._own_handles[optimizer] = optimizer.register_step_pre_hook(self._own_hook)
+        try:
+            for optimizer in updates.inventory.optimizers:
+                self._hook(optimizer)
+        except BaseException:
+            self.remove()
+            raise
 
     def remove(self) -> None:
         self._hidden.reveal()
         for handle in [*self._handles, *self._own_handles.values()]:
             handle.remove()
+
+    def _hook(self, optimizer: Optimizer) -> None:
+        if isinstance(optimizer, DeepSpeedZero):
+            self._handles.append(optimizer.surround_step(self._before, self._after))
+            return
+        with contextlib.suppress(AttributeError):  # Some wrappers never call their base class's `__init__`.
+            self._own_handles[optimizer] = optimizer.register_step_pre_hook(self._own_hook)
 
     def _meet(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if self._hooks.attention.is_deaf:

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from tb_nanplugin._adapters.torch.tensors import is_inexact, local_part, reducible, to_numpy
+from tb_nanplugin._adapters.torch.tensors import extremes_of, is_inexact, local_part, reducible, to_numpy
 from tb_nanplugin._records.masks import choose_pool, pack_mask, pooled_shape
 from tb_nanplugin._records.measure import measure
 from tb_nanplugin._records.model import Measurement
@@ -46,7 +46,7 @@ def elements_of(local: torch.Tensor) -> Elements:
 def is_finite(local: torch.Tensor) -> bool:
     if not is_inexact(local) or not (values := reducible(local)).numel():
         return True
-    return all(map(math.isfinite, torch.stack(torch.aminmax(values)).tolist()))
+    return all(map(math.isfinite, extremes_of(values).tolist()))
 
 
 def measure_tensor(tensor: torch.Tensor) -> Measurement:

@@ -15,15 +15,16 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from tb_nanplugin._adapters.torch import internals
 from tb_nanplugin._adapters.torch.screen.counting import measure_tensor
 from tb_nanplugin._adapters.torch.screen.sweep import Sweeper
 from tb_nanplugin._adapters.torch.tensors import (
+    DROPPING_NAN,
     REDUCIBLE,
     is_inexact,
     is_ordinary,
     is_packed,
     local_part,
+    peaks_of,
     reducible,
     stored_bytes,
 )
@@ -132,6 +133,7 @@ class _Rows:
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.readings: list[Screening] = []
         self._dtype, self._device = dtype, device
+        self._drops_nan = device.type in DROPPING_NAN
         self._blocks: list[torch.Tensor] = []
         self._cells: list[tuple[torch.Tensor, ...]] = []
         self._bits: list[memoryview] = []
@@ -141,6 +143,9 @@ class _Rows:
         if len(self.readings) == len(self._cells):
             self._grow()
         torch.aminmax(values, out=self._cells[len(self.readings)])
+        if self._drops_nan:
+            block, row = divmod(len(self.readings), _BLOCK_ROWS)
+            self._blocks[block][row].masked_fill_(values.isnan().any(), math.nan)
         self.readings.append(reading)
 
     def last_is_bad(self) -> bool | None:
@@ -242,7 +247,7 @@ class Screen:
             else:
                 readings.append(self.read(place, tensor, stays=True))
         for group in groups.values():
-            peaks = internals.largest_magnitudes([reading.tensor for reading in group])
+            peaks = peaks_of([reading.tensor for reading in group])
             self._batches.append((group, torch.stack([-peaks, peaks], 1)))
         return [reading for reading in readings if reading]
 

@@ -10,7 +10,15 @@ from collections.abc import Callable, Sequence
 import torch
 
 from tb_nanplugin._adapters.torch import internals
-from tb_nanplugin._adapters.torch.tensors import REDUCIBLE, form_of, is_inexact, is_ordinary, is_packed, reducible
+from tb_nanplugin._adapters.torch.tensors import (
+    REDUCIBLE,
+    form_of,
+    is_inexact,
+    is_ordinary,
+    is_packed,
+    peaks_of,
+    reducible,
+)
 
 _SMALL_ELEMENTS = 2048
 """Up to here, copying a tensor next to others costs the CPU less than a call of its own."""
@@ -74,7 +82,7 @@ def _of_joined(joiner: Joiner, lengths: torch.Tensor, tensors: Tensors) -> torch
 
 
 def _on_accelerator(indices: list[int], tensors: Tensors) -> torch.Tensor:
-    return internals.largest_magnitudes(_picked(tensors, indices))
+    return peaks_of(_picked(tensors, indices))
 
 
 def _on_host(indices: list[int], tensors: Tensors) -> torch.Tensor:

@@ -137,7 +137,7 @@ def test_a_schedule_needs_no_get_config(logdir, warnings):
 
 
 def test_a_fit_that_cannot_be_watched_trains_and_says_so(logdir, plant_fault, warnings):
-    plant_fault("tb_nanplugin._adapters.keras.callback.attach_to_models")
+    plant_fault("tb_nanplugin._watch.attach._make")
     run = fit(model := compiled(), logdir, *arrays(8), validation_data=arrays(4))
     assert (run.status, len(run.attempts), int(model.optimizer.iterations.numpy())) == ("unknown", 1, 2)
     assert says(run, "cannot be watched") and len(warnings()) == 1

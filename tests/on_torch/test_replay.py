@@ -172,9 +172,9 @@ def test_a_metric_object_does_not_count_the_batch_twice(tmp_path):
 def test_only_a_capsule_needs_a_copy_of_the_weights_and_so_a_budget(tmp_path, monkeypatch, said):
     monkeypatch.setattr(policy, "BUDGET_BYTES", 300)
     assert watched(tmp_path / "in place", Net(), batches(mine_at=3)).origin.op == "aten.log"
-    origin = watched(tmp_path / "auto", Net(), batches(mine_at=3), capsule=True).origin
+    origin = watched(tmp_path / "auto", Net(), batches(mine_at=3), capsule=True, every=1).origin
     assert (origin.tensor, origin.replay, len(said("there will be no replay"))) == ("mine", "unavailable", 1)
-    assert watched(tmp_path / "forced", Net(), batches(mine_at=3), capsule=True, replay=True).origin.op == "aten.log"
+    assert watched(tmp_path / "forced", Net(), batches(mine_at=3), capsule=True, every=1, replay=True).origin.op == "aten.log"
 
 
 def test_the_capsule_reproduces_the_failure(tmp_path):

@@ -37,6 +37,9 @@ WRAPPED_ATTRIBUTES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_
 # The first FSDP joins a module's weights in this one.
 FLAT_WEIGHT = "_flat_param"
 
+# A twin of an optimizer must not call these.
+OPTIMIZER_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+
 MODULE_REGISTRIES = frozenset(vars(nn.Module()))
 """The attributes that `nn.Module` itself keeps."""
 

@@ -20,7 +20,7 @@ from tb_nanplugin._adapters.torch.deepspeed import is_engine
 from tb_nanplugin._adapters.torch.optimizers import Optimizer, family, groups_of, share_weights, states_of, updated_by
 from tb_nanplugin._adapters.torch.screen.reduction import Place
 from tb_nanplugin._adapters.torch.tensors import named_tensors
-from tb_nanplugin._records.model import Phase, Role
+from tb_nanplugin._records.model import LEARNING_RATE, Phase, Role
 
 Named = tuple[str, torch.Tensor]
 _Entry = tuple[str, dict[str, Any], str]
@@ -39,6 +39,7 @@ def places(names: tuple[str, ...], role: Role, phase: Phase | None) -> tuple[Pla
 LOSS = place("loss", "loss", "loss")
 IN_LOSS = place("loss", "output", "loss")
 """Where a value is read that the code outside the modules has made."""
+RATE = place(LEARNING_RATE, "learning_rate", "update")
 MAX_OUTPUTS = 16
 """Of one call: a model may return every layer's cache."""
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 from typing import Any
 
 import torch
@@ -52,6 +54,14 @@ def share_weights(one: Optimizer, other: Optimizer) -> bool:
 def is_stock(optimizer: Optimizer) -> bool:
     """Whether it is known to leave alone a weight that has no gradient."""
     return type(optimizer).__module__.startswith("torch.optim.") and not isinstance(optimizer, torch.optim.LBFGS)
+
+
+def is_bad_rate(rate: Any) -> bool:
+    """Or a list of them."""
+    if isinstance(rate, list | tuple):
+        return any(map(is_bad_rate, rate))
+    is_number = isinstance(rate, numbers.Real) or (isinstance(rate, torch.Tensor) and rate.numel() == 1)
+    return is_number and not math.isfinite(rate)
 
 
 def updates_so_far(optimizer: Optimizer) -> int:

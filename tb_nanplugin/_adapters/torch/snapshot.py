@@ -54,6 +54,10 @@ class UpdateCopy:
             self._hold_table(group, dict(group))
         self.hold(tensors)
 
+    def table(self, live: dict[Any, Any]) -> dict[Any, Any]:
+        """What one of an optimizer's dicts held. Its tensors are the live ones."""
+        return self._tables[id(live)][1] if id(live) in self._tables else live
+
     def put_back(self) -> None:
         for tensor in self._originals:
             overwrite(tensor, self.buffers[id(tensor)])

@@ -52,7 +52,7 @@ def choose_frame(frames: Sequence[Frame], plumbing: Sequence[str] = ()) -> Frame
     A library file whose path holds one of `plumbing` only dispatches ops, so its caller says more.
     """
     frames = [frame for frame in frames if not is_ours(frame.file)]
-    own = [frame for frame in frames if not _is_library(frame.file)]
+    own = [frame for frame in frames if not is_library(frame.file)]
     return next(iter(own or _telling(frames, plumbing) or frames), None)
 
 
@@ -75,7 +75,7 @@ def with_lines(replay: Replay, frames: Sequence[Frame], plumbing: Sequence[str])
 def with_callers(replay: Replay, callers: Sequence[Frame]) -> Replay:
     """Adds the user's lines that lead to the step. Inside a function that the stack has already, it has moved on."""
     known = {(source.file, source.function) for source in replay.stack}
-    own = [_source(frame) for frame in reversed(callers) if not _is_library(frame.file) and not is_ours(frame.file)]
+    own = [_source(frame) for frame in reversed(callers) if not is_library(frame.file) and not is_ours(frame.file)]
     outer = list(itertools.takewhile(lambda source: (source.file, source.function) not in known, own))
     return replace(replay, stack=(*outer[-_MAX_FRAMES:], *replay.stack)) if replay.stack else replay
 
@@ -84,13 +84,13 @@ def _telling(frames: Sequence[Frame], plumbing: Sequence[str]) -> list[Frame]:
     return [
         frame
         for frame in frames
-        if not (_is_library(frame.file) and any(part in frame.file.replace(os.sep, "/") for part in plumbing))
+        if not (is_library(frame.file) and any(part in frame.file.replace(os.sep, "/") for part in plumbing))
     ]
 
 
 def _trimmed(frames: list[Frame]) -> list[Frame]:
     """Out to the user's outermost line. Of too many, libraries' lines go first, but for the innermost."""
-    own = [index for index, frame in enumerate(frames) if not _is_library(frame.file)]
+    own = [index for index, frame in enumerate(frames) if not is_library(frame.file)]
     indices = range(own[-1] + 1 if own else len(frames))
     kept = sorted(indices, key=lambda index: index not in (0, *own))[:_MAX_FRAMES]
     return [frames[index] for index in sorted(kept)]
@@ -120,7 +120,7 @@ def _is_in_site(file: str) -> bool:
 
 
 @functools.cache
-def _is_library(file: str) -> bool:
+def is_library(file: str) -> bool:
     return _is_in_site(file) or _is_standard(file) or any(map(_is_installed_package, Path(file).parents))
 
 

@@ -86,6 +86,9 @@ class RoundChecker:
         found_inf = None if round_.is_sure else getattr(optimizer, "found_inf", None)
         overflow = self._screen.read(_FOUND_INF, found_inf) if isinstance(found_inf, torch.Tensor) else None
         has_news = self._read_news(rounds, weights)
+        if not round_.is_sure:
+            round_.ledger.extend(self._variables.read_rates(optimizer))
+            self._keeper.keep_update(round_, optimizer)
         gradients = self._variables.read_gradients(weights) if self._guards and not round_.is_sure else []
         if self._guards or overflow or (has_news and self._keeper.is_armed):
             self._look(rounds)
@@ -138,6 +141,10 @@ class RoundChecker:
             self._slots.pass_over(optimizer, self._core.steps.current)
             return
         round_.ledger.extend(self._variables.read_weights(round_.updated))
+        if round_.kept.update and len(self._variables.inventory.optimizers) > 1:
+            self._screen.fetch()
+            if any(r.place.role == "weight" and self._variables.is_new(r) for r in round_.ledger.bad()):
+                round_.kept.update.copy_gradients()
         raw = [reading for each in rounds for objective in each.objectives for reading in objective.gradients]
         is_altered = any(each.gradients and each.gradients.altered for each in rounds)
         is_sure = bool(raw) and are_tame(raw) and not (is_altered or self._ranks.several or round_.protection.copy)
@@ -200,7 +207,7 @@ class RoundChecker:
 
     def _look(self, rounds: Sequence[Round]) -> None:
         self.look_back(rounds)
-        self._keeper.keep_weights(rounds[-1])
+        self._keeper.keep_variables(rounds[-1])
 
     def _replay_ahead(self, rounds: Sequence[Round]) -> None:
         """When the readings have been fetched, and the weights are about to change or to be put back."""

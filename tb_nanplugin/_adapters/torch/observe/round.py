@@ -26,6 +26,7 @@ from tb_nanplugin._adapters.torch.observe.round_parts import (
 )
 from tb_nanplugin._adapters.torch.replay.tape import Given, Result, Tape, TapedCall, ancestors
 from tb_nanplugin._adapters.torch.replay.trail import is_made_from_finite
+from tb_nanplugin._adapters.torch.replay.update import UpdateCall
 from tb_nanplugin._adapters.torch.screen.ledger import Ledger
 from tb_nanplugin._adapters.torch.screen.reduction import Place, Screen, Screening, Sweep
 from tb_nanplugin._adapters.torch.snapshot import UpdateCopy
@@ -232,8 +233,11 @@ class Round:
     def note_replayed(self) -> None:
         self.kept = replace(self.kept, is_replayed=True)
 
-    def keep_weights(self, copies: dict[int, torch.Tensor]) -> None:
-        self.kept = replace(self.kept, weights=copies | self.kept.weights)
+    def keep_variables(self, copy: UpdateCopy) -> None:
+        self.kept = replace(self.kept, variables=copy)
+
+    def keep_update(self, call: UpdateCall) -> None:
+        self.kept = replace(self.kept, update=call)
 
     def protect(self, copy: UpdateCopy | None) -> None:
         self.protection = replace(self.protection, copy=copy)

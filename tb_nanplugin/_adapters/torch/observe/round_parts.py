@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from tb_nanplugin._adapters.torch.replay.tape import Given, Result, TapedCall
+from tb_nanplugin._adapters.torch.replay.update import UpdateCall
 from tb_nanplugin._adapters.torch.screen.reduction import Screening
 from tb_nanplugin._adapters.torch.snapshot import UpdateCopy
 
@@ -129,8 +130,10 @@ class Kept:
     """By name, from before the first pass."""
     recent_state: Mapping[str, torch.Tensor] | None = None
     """From before the first pass that has not been let go."""
-    weights: dict[int, torch.Tensor] = field(default_factory=dict)
-    """By the weight's id, from before the update."""
+    variables: UpdateCopy | None = None
+    """The weights and the slots from before the update."""
+    update: UpdateCall | None = None
+    """Of one that may fail."""
     is_replayed: bool = False
     """The replay has run already, before the update."""
 

@@ -39,7 +39,7 @@ class Tripwire:
             return
         if not schedule.is_always and (self._inventory.refresh_if_rebuilt() or not self._has_checked_models):
             self._has_checked_models = True
-            if self._keeper.refusal or self._core.replays.saves_capsules or not self._can_rerun_models():
+            if self._keeper.refusal or not self._can_rerun_models():
                 schedule.read_everything()
             round_.read_in_full(True)
         else:

@@ -9,10 +9,10 @@ from operator import attrgetter, ne, not_
 import torch
 
 from tb_nanplugin._adapters.torch import internals
-from tb_nanplugin._adapters.torch.names import Inventory, Listing, Named, place, places
+from tb_nanplugin._adapters.torch.names import RATE, Inventory, Listing, Named, place, places
 from tb_nanplugin._adapters.torch.observe.constants import Constants
 from tb_nanplugin._adapters.torch.observe.state_copies import StateCopier
-from tb_nanplugin._adapters.torch.optimizers import Optimizer
+from tb_nanplugin._adapters.torch.optimizers import Optimizer, groups_of, is_bad_rate
 from tb_nanplugin._adapters.torch.screen.reduction import Place, Screen, Screening
 from tb_nanplugin._adapters.torch.tensors import local_part, stored_bytes
 from tb_nanplugin._records.kinds import NAN
@@ -95,6 +95,13 @@ class Variables:
         gradients = [(name, weight.grad) for name, weight in named if id(weight) in own and weight.grad is not None]
         return self._read(gradients, "gradient", phase)
 
+    def read_rates(self, optimizer: Optimizer) -> list[Screening]:
+        """One that is a number is read only if it is bad."""
+        rates = (group.get("lr") for group in groups_of(optimizer))
+        rates = (torch.tensor(float(r)) if not isinstance(r, torch.Tensor) and is_bad_rate(r) else r for r in rates)
+        readings = (self.screen.read(RATE, rate) for rate in rates if isinstance(rate, torch.Tensor))
+        return list(filter(None, readings))
+
     def is_new(self, reading: Screening) -> bool:
         """Whether a variable holds a kind that it did not hold after the last step."""
         return bool(reading.kinds & ~self._accepted.get(reading.place, 0))
@@ -120,10 +127,6 @@ class Variables:
     def weight_bytes(self) -> int:
         parts = (local_part(tensor) for _, tensor in self.inventory.weights() + self.inventory.state())
         return sum(stored_bytes(part) for part in parts if part is not None)
-
-    def copy_weights(self) -> dict[int, torch.Tensor]:
-        trained = self.trained().tensors
-        return {id(weight): weight.detach().clone() for weight in trained if not torch.nn.parameter.is_lazy(weight)}
 
     def _slots(self, optimizers: Iterable[Optimizer]) -> list[Named]:
         return [slot for optimizer in optimizers for slot in self.inventory.slots(optimizer)]

@@ -6,14 +6,18 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from tb_nanplugin._adapters.torch.names import is_fully_sharded
 from tb_nanplugin._adapters.torch.observe.compiled import UNSEEN_IN_COMPILED
 from tb_nanplugin._adapters.torch.observe.round import Round
 from tb_nanplugin._adapters.torch.observe.variables import Variables
+from tb_nanplugin._adapters.torch.optimizers import Optimizer
 from tb_nanplugin._adapters.torch.replay.tape import Tape
 from tb_nanplugin._adapters.torch.replay.trail import Trail
+from tb_nanplugin._adapters.torch.replay.update import UpdateCall
 from tb_nanplugin._adapters.torch.setting import accelerators_among
+from tb_nanplugin._adapters.torch.snapshot import UpdateCopy
 from tb_nanplugin._watch.protocol import Core, describe_error
 
 _SHARDED = "each rank holds only a shard of the weights, and a replay joins no collective"
@@ -32,6 +36,8 @@ class ReplayKeeper:
         """One list for good, since the first tape is made before `start`."""
         self.trail = Trail(self.accelerators)
         self._core, self._variables = core, variables
+        self._keeps_variables = core.replays.saves_capsules and core.schedule.is_always
+        """The user has asked for that with `every=1`."""
         self._is_compiled_whole = False
         self._state_after_step: Mapping[str, torch.Tensor] | None = None
 
@@ -42,7 +48,7 @@ class ReplayKeeper:
         if self.is_joint:
             self.refusal = _ALONE
             return
-        held_bytes = self._variables.weight_bytes() if self._core.replays.saves_capsules else 0
+        held_bytes = self._variables.weight_bytes() if self._keeps_variables else 0
         self.refusal = self._core.replays.refusal(held_bytes, _SHARDED if inventory.sharded else None)
         self.is_armed = self.refusal is None
 
@@ -75,15 +81,23 @@ class ReplayKeeper:
         if self._is_compiled_whole and self._core.guard.is_on:
             self._state_after_step = self._variables.state_copier.copy()
 
-    def keep_weights(self, round_: Round) -> None:
-        """For a capsule, which is wanted also when the update itself goes wrong. A replay runs before the update."""
-        if self.is_armed and self._core.replays.saves_capsules and not self.is_joint and not round_.kept.weights:
+    def keep_update(self, round_: Round, optimizer: Optimizer) -> None:
+        if self.is_armed and not self.is_joint:
+            round_.keep_update(UpdateCall(optimizer))
+
+    def keep_variables(self, round_: Round) -> None:
+        """For the capsule of an update that goes wrong. Any other is saved before the update, like a replay."""
+        if self.is_armed and self._keeps_variables and not self.is_joint and not round_.kept.variables:
             with self._copying(round_, "the weights"):
-                round_.keep_weights(self._variables.copy_weights())
+                copy = UpdateCopy({})
+                copy.hold(weight for weight in self._variables.trained().tensors if not is_lazy(weight))
+                for optimizer in self._variables.inventory.optimizers:
+                    copy.hold_optimizer(optimizer)
+                round_.keep_variables(copy)
 
     def let_go_of_sound_micro_batches(self, round_: Round) -> None:
         """As the next one begins. A replay will start from the state as it is now."""
-        if not (self.is_armed and self._core.replays.saves_capsules):
+        if not (self.is_armed and self._keeps_variables):
             with self._copying(round_, "the buffers"):
                 round_.let_go(self._variables.state_copier.copy() if self.is_armed else None, self._core.guard.is_on)
 

@@ -6,6 +6,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from tb_nanplugin._adapters.torch import internals
@@ -13,14 +14,19 @@ from tb_nanplugin._adapters.torch.observe.attention import Attention
 from tb_nanplugin._adapters.torch.observe.round import Round
 from tb_nanplugin._adapters.torch.observe.round_parts import Fate, Objective
 from tb_nanplugin._adapters.torch.observe.variables import Variables
+from tb_nanplugin._adapters.torch.optimizers import is_bad_rate
 from tb_nanplugin._adapters.torch.replay import sandbox
 from tb_nanplugin._adapters.torch.replay.keeper import ReplayKeeper
 from tb_nanplugin._adapters.torch.replay.playback import Playback
+from tb_nanplugin._adapters.torch.replay.schedules import schedule_frames
 from tb_nanplugin._adapters.torch.replay.search import BirthSearch
 from tb_nanplugin._adapters.torch.replay.tape import Given, Result, TapedCall, ancestors
+from tb_nanplugin._adapters.torch.replay.tracer import PLUMBING
+from tb_nanplugin._adapters.torch.replay.update import BAD_BEFORE_UPDATE, UpdateSearch
 from tb_nanplugin._adapters.torch.tensors import is_packed, is_too_sparse, to_numpy
-from tb_nanplugin._records.model import Replay, Role, Spell
+from tb_nanplugin._records.model import LEARNING_RATE, Replay, Role, Spell
 from tb_nanplugin._watch.protocol import Array, CannotReplayError, Inquiry, Rerun, SavedVariable, StepContents
+from tb_nanplugin._watch.replay.lineage import Value
 
 _TAKES_FROM_STREAM = "`forward` takes from an iterator or a queue, which cannot be put back"
 
@@ -36,12 +42,16 @@ class StepReplayer:
         self._spoiled = [reading.place for each in rounds for reading in each.ledger.bad() if variables.is_new(reading)]
 
     def rerun(self, inquiry: Inquiry) -> Rerun:
+        if inquiry.traces("learning_rate"):
+            return self._blame_rate(inquiry)
         index, objective = self._harmed_part(inquiry)
         round_ = self._rounds[index]
-        if inquiry.is_in_update and objective is None and not self._keeper.refusal:
-            return Rerun()
+        if inquiry.is_in_update and not self._keeper.refusal:
+            updated = self._round_that_read(inquiry.spell.tensor.name)
+            if objective is None or updated < index:
+                return self._search_update(inquiry, self._rounds[updated])
         if inquiry.spell.tensor.role == "gradient" and inquiry.spell.tensor.phase == "update":
-            raise CannotReplayError("the gradient went bad between the backward pass and the update")
+            raise CannotReplayError(BAD_BEFORE_UPDATE)
         calls, values = self._recipe(index, objective)
         streams = [call.attributes for call in calls if call.attributes and call.attributes.streams]
         if streams and (not self._keeper.is_last_step(self._rounds) or any(each.takes_from_queue for each in streams)):
@@ -92,6 +102,32 @@ class StepReplayer:
             raise CannotReplayError(_TAKES_FROM_STREAM)
         return Playback(self._inventory, calls, values, self._keeper.accelerators)
 
+    def _blame_rate(self, inquiry: Inquiry) -> Rerun:
+        round_ = self._rounds[self._round_that_read(LEARNING_RATE)]
+        if (call := round_.kept.update) is None:
+            raise CannotReplayError(self._keeper.refusal)
+        rate = np.array(next(float(group["lr"]) for group in call.groups if is_bad_rate(group.get("lr"))))
+        value, lineage = Value(LEARNING_RATE, rate.dtype.name, True, lambda: rate), inquiry.lineage(PLUMBING)
+        with self._attention.deafened():
+            lineage.give(value, LEARNING_RATE, "learning_rate", frames=schedule_frames(call.optimizer))
+        return Rerun(lineage.blame([value]), includes_update=True)
+
+    def _search_update(self, inquiry: Inquiry, round_: Round) -> Rerun:
+        harmed = inquiry.spell.tensor
+        name, _, slot = harmed.name.rpartition(".") if harmed.role == "slot" else (harmed.name, "", "")
+        weight, call = self._inventory.weight_named(name), round_.kept.update
+        if call is None or weight is None or id(weight) not in round_.updated or id(weight) in self._variables.written:
+            return Rerun()
+        held = round_.kept.variables or round_.protection.copy
+        search = UpdateSearch(call, inquiry, name, weight, slot or None, held)
+        with self._attention.deafened():
+            return search.find(self._keeper.accelerators)
+
+    def _round_that_read(self, name: str) -> int:
+        """The index of the first in which this variable was bad."""
+        bad = ((index, r.place) for index, each in enumerate(self._rounds) for r in each.ledger.bad())
+        return next((index for index, at in bad if at.name == name and at.phase == "update"), 0)
+
     def _harmed_part(self, inquiry: Inquiry) -> tuple[int, Objective | None]:
         return self._first_bad([role for role in ("loss", "gradient") if inquiry.traces(role)])
 
@@ -132,7 +168,7 @@ class StepReplayer:
         values: dict[int, torch.Tensor] = {}
         for round_ in reversed(self._rounds[index:]):
             state = round_.kept.recent_state or round_.kept.state or {}
-            values |= round_.kept.weights
+            values |= round_.kept.variables.buffers if round_.kept.variables else {}
             values |= {id(tensor): state[name] for name, tensor in self._inventory.state() if name in state}
         return values
 

@@ -54,7 +54,7 @@ class BirthSearch:
             elif crash or not playback.calls:
                 replay = tracer.blame(tracer.latest_bad)
             else:
-                replay = tracer.blame(playback.results[playback.calls[-1]])
+                replay = tracer.blame_result(playback.results[playback.calls[-1]])
             if replay and not replay.op:
                 replay = retrace(replay, playback, tracer)
             self.met_unsaved_state = replay is None and playback.has_changed_unsaved_state()

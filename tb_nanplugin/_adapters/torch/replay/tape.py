@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -17,7 +18,7 @@ from tb_nanplugin._adapters.torch.replay.ambient import Ambient
 from tb_nanplugin._adapters.torch.replay.attributes import SavedAttributes
 from tb_nanplugin._adapters.torch.replay.objects import copy_object, is_plain_object
 from tb_nanplugin._adapters.torch.tensors import is_inexact, map_leaves, stored_bytes, tensors_in
-from tb_nanplugin._watch.replay.source import Frame
+from tb_nanplugin._watch.replay.source import Frame, is_library, is_ours
 
 MAX_CALLS = 20_000
 
@@ -30,7 +31,7 @@ _COPIED_BYTES = 16 << 20
 """A larger input is held as it is, and a replay is refused if it has been written to since."""
 _NOTHING = torch.empty(0, device="cpu")
 _CALLERS = 4
-"""Frames outside PyTorch that are kept for a call: enough to leave a helper library, too few to leave a trainer."""
+"""Frames of other libraries that are kept for a call: enough to leave a helper, too few to leave a trainer."""
 _TORCH_DIRECTORY = os.path.dirname(torch.__file__) + os.sep
 
 
@@ -97,10 +98,7 @@ class TapedCall:
 
     @property
     def frames(self) -> list[Frame]:
-        return [
-            Frame(code.co_filename, next((n for _, end, n in code.co_lines() if at < end), None) or 0, code.co_name)
-            for code, at in self.callers
-        ]
+        return frames_of(self.callers)
 
 
 class Tape:
@@ -222,6 +220,18 @@ def callers_of(frame: FrameType | None) -> list[tuple[CodeType, int]]:
     while frame is not None and wanted:
         code = frame.f_code
         frames.append((code, frame.f_lasti))
-        wanted -= not code.co_filename.startswith(_TORCH_DIRECTORY)
+        wanted -= _is_other_library(code.co_filename)
         frame = frame.f_back
     return frames
+
+
+def frames_of(callers: Iterable[tuple[CodeType, int]]) -> list[Frame]:
+    return [
+        Frame(code.co_filename, next((n for _, end, n in code.co_lines() if at < end), None) or 0, code.co_name)
+        for code, at in callers
+    ]
+
+
+@functools.cache
+def _is_other_library(file: str) -> bool:
+    return is_library(file) and not (is_ours(file) or file.startswith(_TORCH_DIRECTORY))

@@ -46,6 +46,7 @@ PLUMBING = (
     "torch/nn/functional.py",
     "torch/_",
     "torch/autograd/",
+    "torch/optim/optimizer.py",
     "torch/overrides.py",
     "torch/utils/",
 )
@@ -159,16 +160,30 @@ class OpTracer(internals.TorchDispatchMode):
     def blame(self, tensors: Sequence[torch.Tensor], spare_masks: bool = False) -> Replay | None:
         """The birth behind these tensors, or None if they are finite."""
         with self.looking():
-            values = [value for tensor in tensors if is_inexact(tensor) and (value := self._input(tensor))]
-            if (replay := self.lineage.blame([value for value in values if value.bad], spare_masks)) is None:
-                return None
-            if replay.phase != "backward":
-                measurement = self._sparse_measurements.get(replay.measurement, replay.measurement)
-                return replace(replay, measurement=measurement, watched_measurement=self._watched_measurement)
-            # A derivative is named by its node, so it is the node's result that is described.
-            self._measure_node()
-            dtype, measurement = self._node_results.get((replay.op, replay.name), (replay.dtype, replay.measurement))
-            return replace(replay, dtype=dtype, measurement=measurement)
+            return self._described(self.lineage.blame(self._bad_values(tensors), spare_masks))
+
+    def blame_result(self, tensors: Sequence[torch.Tensor]) -> Replay | None:
+        """For what a call returns, which may hold masks."""
+        with self.looking():
+            return self._described(self.lineage.blame_result(self._bad_values(tensors)))
+
+    def _bad_values(self, tensors: Sequence[torch.Tensor]) -> list[Value]:
+        return [value for value in map(self.value_of, tensors) if value and value.bad]
+
+    def _described(self, replay: Replay | None) -> Replay | None:
+        if replay is None:
+            return None
+        if replay.phase != "backward":
+            measurement = self._sparse_measurements.get(replay.measurement, replay.measurement)
+            return replace(replay, measurement=measurement, watched_measurement=self._watched_measurement)
+        # A derivative is named by its node, so it is the node's result that is described.
+        self._measure_node()
+        dtype, measurement = self._node_results.get((replay.op, replay.name), (replay.dtype, replay.measurement))
+        return replace(replay, dtype=dtype, measurement=measurement)
+
+    def value_of(self, tensor: torch.Tensor) -> Value | None:
+        with self.looking():
+            return self._input(tensor) if is_inexact(tensor) else None
 
     def stop_if_bad(self, tensor: torch.Tensor | None) -> None:
         if tensor is not None and (replay := self.blame([tensor])):
@@ -228,11 +243,14 @@ class OpTracer(internals.TorchDispatchMode):
         owner, phase = self._owner(self._modules, name) or (outer.name, outer.phase)
         frames: list[Frame] = [*stack_between(sys._getframe(), self.base), *outer.frames]
         site = Site(owner, phase, str(op.overloadpacket), frames, kind=_kind(name, op))
-        # Autograd makes an op's node just before the op runs.
+        self._note_node(site)
+        return site
+
+    def _note_node(self, site: Site) -> None:
+        """Autograd makes an op's node just before the op runs."""
         if [number := internals.newest_node_number()] != self._node_numbers[-1:]:
             self._node_numbers.append(number)
             self._node_sites.append(site)
-        return site
 
     def _backward_site(self, node: Any, name: str, op: Any) -> Site:
         index = bisect.bisect_right(self._node_numbers, internals.node_number(node)) - 1
@@ -241,7 +259,10 @@ class OpTracer(internals.TorchDispatchMode):
         if isinstance(node, torch.autograd.function.BackwardCFunction):  # Its `backward` is the user's own code.
             stack = stack_between(sys._getframe(), self.base)
             own = itertools.takewhile(lambda frame: frame.file != torch.autograd.function.__file__, stack)
-            return Site(forward.name, "backward", derivative, [*own, *forward.frames], kind=_kind(name, op))
+            site = Site(forward.name, "backward", derivative, [*own, *forward.frames], kind=_kind(name, op))
+            self._note_node(replace(site, op=str(op.overloadpacket)))
+            return site
+        self._note_node(forward)  # With `create_graph`, the derivative of this op is one more of the forward op.
         return Site(forward.name, "backward", derivative, forward.frames, forward.op, _kind(name, op), forward.kind)
 
     def _inputs(self, args: Sequence[Any], site: Site, written: list[torch.Tensor]) -> list[Value]:

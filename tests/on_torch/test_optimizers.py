@@ -104,12 +104,6 @@ def test_the_op_in_a_built_in_optimizer_and_no_trace_of_the_search(tmp_path, ker
     assert_same(state_of(model, optimizer), state_of(twin, twins_optimizer))
 
 
-def test_a_slot_that_overflows_under_a_finite_weight(tmp_path):
-    model, scales = nn.Linear(4, 1, bias=False), iter([1, 1, 1e25, 1])
-    run = watched(tmp_path, model, batches(4), loss_of=lambda prediction, y: prediction.mean() * next(scales))
-    assert place(run.origin) == (2, "update", "weight.exp_avg_sq", "aten.addcmul_")
-
-
 def test_a_weight_that_overflows(tmp_path):
     model = nn.Linear(1, 1, bias=False).half()
     nn.init.constant_(model.weight, 40_000)

@@ -142,7 +142,7 @@ def test_a_slot_that_overflows_under_finite_weights(tmp_path):
     model, data = nn.Linear(4, 1, bias=False), batches()
     data[2][0][0, 3] = 1e24
     run = watched(tmp_path, model, data, loss_of=F.l1_loss)
-    assert (place(run.origin), run.status) == ((2, "update", "weight.exp_avg_sq", None), "failed")
+    assert (place(run.origin), run.status) == ((2, "update", "weight.exp_avg_sq", "aten.addcmul_"), "failed")
     assert model.weight.isfinite().all()
 
 

@@ -245,10 +245,10 @@ def test_a_value_born_in_one_update_is_not_laid_on_the_next_optimizer_s_pass(tmp
     first, second = halves(model := Net())
     with tb_nanplugin.watch(tmp_path, model, [first, second], replay=replay):
         for index, (x, y) in enumerate(batches(4)):
-            first.param_groups[0]["lr"] = math.inf if index == 2 else 0.01
+            first.param_groups[0]["eps"] = math.nan if index == 2 else 1e-8
             stepping(first)(model, x, y, index)
             stepping(second)(model, x, y, index)
-    assert place(run_in(tmp_path).origin) == (2, "update", "first.weight", None)
+    assert place(run_in(tmp_path).origin) == (2, "update", "first.weight", "aten.add_" if replay else None)
 
 
 def test_a_closure_that_tests_for_nan_gives_no_step_up(tmp_path):

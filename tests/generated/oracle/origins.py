@@ -62,8 +62,8 @@ class OriginCheck:
         name, site = self.origin["tensor"], self.birth.site
         if self.origin["phase"] not in (_PHASES.get(site, site), None):
             return False
-        if site == "update":  # After a replay, JAX names the function.
-            return bool(self.origin["op"] or arrays_named(self.entry, name, "update"))
+        if site == "update":  # The fault is a rate that is infinite. After a replay, JAX may name the function.
+            return bool(name == "learning_rate" or self.origin["op"] or arrays_named(self.entry, name, "update"))
         if site == "state":
             return {"body", "level"} <= words_of(name)
         return place_named(name) == _PLACES[site]
@@ -72,9 +72,8 @@ class OriginCheck:
         op, source, birth = self.origin["op"], self.origin["source"], self.birth
         if op:
             is_it = birth.op and any(word in op.lower() for word in _OPS.get(birth.op, (birth.op,)))
-            is_torch_update = birth.site == "update" and self.program.driver == "torch"  # Its rate is a Python float.
-            self.findings.require(is_it or is_torch_update, f"op is {op}, but should be {birth.op}")
-        if source and op and not (birth.site == "update" and self.program.driver == "torch"):
+            self.findings.require(is_it, f"op is {op}, but should be {birth.op}")
+        if source and op:
             line = linecache.getline(source["file"], source["line"]).strip()
             is_it = line.endswith(f"# {birth.site}:{birth.op}") and source["code"].strip() in line
             self.findings.require(is_it, f"the line is `{line}`, but should be that of {birth.site}:{birth.op}")
@@ -82,6 +81,9 @@ class OriginCheck:
     def _check_values(self) -> None:
         origin, birth = self.origin, self.birth
         counts = origin["counts"]
+        if origin["tensor"] == "learning_rate":
+            self.findings.compare("the rate", (origin["kind"], origin["shape"]), ("+inf", []), ("+inf", None))
+            return
         self.findings.compare("dtype", origin["dtype"], "float32")
         self.findings.require(
             not counts or counts[origin["kind"]], f"kind is {origin['kind']}, but counts are {counts}"
@@ -100,6 +102,8 @@ class OriginCheck:
             arrays = [array for values in self.entry.passes for name, array in values.items() if ":" in name]
         elif origin["phase"] == "backward" and self.names_birth:
             return
+        elif origin["watched_role"] == "output" and origin["tensor"] == "loss":  # The loop's own arithmetic.
+            arrays = [array for values in self.entry.passes for name, array in values.items() if "loss:" in name]
         place = place_named(origin["tensor"]) if origin["phase"] in ("input", "forward") else None
         views = [view for array in arrays for view in self._views(array) if self.entry.harmful_part(place, view).any()]
         if self.findings.require(views, f"{origin['tensor']} ({origin['phase']}) held nothing harmful at that step"):

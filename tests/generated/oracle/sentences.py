@@ -183,7 +183,7 @@ RULES: list[tuple[str, Callable[..., bool]]] = [
     (r"(?:step|update) was (?:dropped|undone)", lambda s: s.check.entry.dropped),
     (r"did not reach (.*)", lambda s, nouns: not _roles(nouns) & s.damaged),
     (r"\bit reached ([^:;]*?)(?:, from step (\d+) on)?(?:[:;]|$)", _reached),
-    (r"born in the update", lambda s: s.check.birth.site == "update"),
+    (r"born in the update|the learning rate is", lambda s: s.check.birth.site == "update"),
     (r"the loss scaler skipped the update", lambda s: s.check.program.loop == "scaled" and "weight" not in s.damaged),
     (r"it came back(?: (at least )?(\d+) times?)?, last at step (\d+)", _came_back),
     (r"has lasted since", lambda s: s.series[-1].lasting),

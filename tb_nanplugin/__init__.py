@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from tb_nanplugin._adapters.keras import nodes as _nodes
+
 if TYPE_CHECKING:
     from tb_nanplugin import summary
     from tb_nanplugin._adapters.keras.callback import NanCallback
@@ -26,6 +28,8 @@ _HOMES = {
     "report": "_surfaces.report",
     "watch": "_watch.watcher",
 }
+
+_nodes.note_builders()  # A model is built before anything here is called.
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""`NanCallback`: `watch` for as long as one `fit` or `evaluate` lasts."""
+"""`NanCallback`: `watch` for as long as one `fit`, `evaluate` or `predict` lasts."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _running: list[FitProgress] = []
 
 
 class NanCallback(WithoutBatchHooks, keras.callbacks.Callback):
-    """Watches every step of `fit` or `evaluate`: inputs, layers, loss, gradients, weights, state and metrics.
+    """Watches each batch of `fit`, `evaluate` or `predict`: inputs, layers, loss, gradients, variables and metrics.
 
     Takes the options of `tb_nanplugin.watch`. Each `fit` is one attempt of the run in `logdir`. Under KerasTuner each
     execution of a trial is a run of its own below it.
@@ -65,6 +65,8 @@ class NanCallback(WithoutBatchHooks, keras.callbacks.Callback):
     def on_test_end(self, logs: Any = None) -> None:
         if self._progress and not self._training:
             self._progress.close()
+
+    on_predict_begin, on_predict_end = on_test_begin, on_test_end
 
     def _open(self, training: bool) -> None:
         # A `fit` that an exception ended, as in a notebook, still holds its directory.

@@ -21,6 +21,7 @@ Position = tuple[int | None, int | None]
 """A batch's epoch and number, as the progress bar shows them."""
 
 _FUNCTIONS: dict[Split, str] = {"train": "train_function", "validation": "test_function"}
+_Builder = Callable[[Model, Callable[[], Any]], Callable[..., Any]]
 _ABSENT = object()
 
 # Keras's own counter leaves out skipped steps, so a second `fit` in one process carries on from ours.
@@ -29,7 +30,7 @@ _steps_ahead_of_counter: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDi
 
 @dataclass
 class FitProgress:
-    """What only a callback learns of a `fit` or an `evaluate`. It hands this to the adapter's `FitHooks`."""
+    """What only a callback learns of `fit`, `evaluate` or `predict`. It hands this to the adapter's `FitHooks`."""
 
     call: LoopCall | None
     """None if the user's own loop calls the callback."""
@@ -53,7 +54,8 @@ class FitHooks:
     """The hooks make `fit`, `evaluate` and the `*_on_batch` methods of some models use what `build` returns.
 
     `build(model, split, make_plain)` gets a function that makes Keras's own step function anew, from whatever
-    `model.train_step` or `model.test_step` is at that moment. Nothing else about the model changes.
+    `model.train_step` or `model.test_step` is at that moment. `build_predict(model, make_plain)` does the
+    same for `predict`, whose calls have the split `validation`. Nothing else about the model changes.
     """
 
     def __init__(
@@ -62,19 +64,21 @@ class FitHooks:
         models: Sequence[Model],
         optimizers: Sequence[Optimizer],
         build: Callable[[Model, Split, Callable[[], Any]], Callable[..., Any]],
+        build_predict: _Builder | None = None,
     ) -> None:
         self.progress: FitProgress | None = None
         self._core = core
         self._models = [model for model in models if hasattr(model, "make_train_function")]
         self._given_optimizers = optimizers
-        self._build = build
         self._saved: list[tuple[Any, str, Any]] = []
         self._counting = False
         for model in self._models:
             if earlier := getattr(vars(model).get("make_train_function"), "hooks", None):
                 earlier.give_way()
-            for split in _FUNCTIONS:
-                self._hook(model, split)
+            for split, attribute in _FUNCTIONS.items():
+                self._hook(model, attribute, functools.partial(_build_for, build, split))
+            if build_predict:
+                self._hook(model, "predict_function", build_predict)
 
     @property
     def optimizers(self) -> list[Any]:
@@ -99,8 +103,9 @@ class FitHooks:
 
     def next_batch(self, split: Split) -> Position:
         """Counts one batch."""
+        call = self._core.steps.count_call() if split == "validation" else None
         if self.progress is None:
-            return None, None
+            return None, call
         epoch = None if self.progress.epoch is None else self.progress.epoch + 1
         if split == "train":
             self.progress.batches += 1
@@ -124,10 +129,11 @@ class FitHooks:
         return part
 
     def stop(self) -> None:
-        """Ends the running `fit` or `evaluate`, or else the user's own loop."""
+        """Ends the running `fit`, `evaluate` or `predict`, or else the user's own loop."""
         if not (calls := LoopCall.all_running()):
             self._core.leave_loop()
-        calls[0].model.stop_training = calls[0].model.stop_evaluating = True
+        model = calls[0].model
+        model.stop_training = model.stop_evaluating = model.stop_predicting = True
 
     def fail(self) -> None:
         """An exception is leaving a step function, and Keras will not tell the callback."""
@@ -157,8 +163,7 @@ class FitHooks:
                 for optimizer in self._counting_optimizers:
                     _steps_ahead_of_counter[optimizer] = max(0, self._core.steps.current - _updates(optimizer))
 
-    def _hook(self, model: Any, split: Split) -> None:
-        attribute = _FUNCTIONS[split]
+    def _hook(self, model: Any, attribute: str, build_function: _Builder) -> None:
         make_own = getattr(model, f"make_{attribute}")
         watched: Any = _ABSENT
 
@@ -177,7 +182,7 @@ class FitHooks:
                 if watched is not _ABSENT:  # Compiled anew, so the function that we put aside is out of date.
                     self._saved.insert(0, (model, attribute, None))
                 # Built at its first call, since the model may not even be compiled yet.
-                build = functools.cache(lambda: self._build(model, split, make_plain))
+                build = functools.cache(lambda: build_function(model, make_plain))
                 watched = vars(model)[attribute] = lambda *args, **kwargs: build()(*args, **kwargs)
             return watched
 
@@ -186,6 +191,10 @@ class FitHooks:
         self._saved += [(model, name, vars(model).get(name, _ABSENT)) for name in (attribute, f"make_{attribute}")]
         vars(model)[f"make_{attribute}"] = make_watched
         make_watched()  # `fit` has made its function before a callback hears of it.
+
+
+def _build_for(build: Callable[..., Any], split: Split, model: Model, make_plain: Callable[[], Any]) -> Any:
+    return build(model, split, make_plain)
 
 
 def _updates(optimizer: Optimizer) -> int:

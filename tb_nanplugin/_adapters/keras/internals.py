@@ -16,6 +16,13 @@ Optimizer = Any
 Variable = Any
 """These are of Keras 3, of Keras 2 or of plain TensorFlow, which have no class in common."""
 
+BUILDERS = {
+    "keras.src.ops.node": ("Node", "__init__"),
+    "keras.src.layers.layer": ("Layer", "_initialize_tracker"),
+    "tf_keras.src.engine.node": ("Node", "__init__"),
+}
+"""By module, the method that runs when a node or a layer is made. Keras reads the signature of a layer's `__init__`."""
+_NODE_RUNNERS = ("_run_through_graph", "_run_internal_graph")
 _KERAS_2_COUNTERS = ("_steps_per_execution", "_train_counter", "_test_counter", "_predict_counter")
 
 
@@ -31,7 +38,7 @@ class WithoutBatchHooks:
 
 
 class LoopCall:
-    """A running call of Keras's `fit` or `evaluate`, known by its frame.
+    """A running call of Keras's `fit`, `evaluate` or `predict`, known by its frame.
 
     Keras tells a callback neither of the data, nor of the other callbacks, nor of an exception that ends the call.
     """
@@ -45,8 +52,7 @@ class LoopCall:
         frames = [
             frame
             for frame in frames_outward(sys._getframe())
-            if frame.f_code.co_name in ("fit", "evaluate")
-            and frame.f_globals.get("__name__", "").startswith(("keras.", "tf_keras."))
+            if frame.f_code.co_name in ("fit", "evaluate", "predict") and is_of_keras(frame)
         ]
         return [cls(frame) for frame in reversed(frames)]
 
@@ -90,6 +96,24 @@ def frames_outward(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def is_of_keras(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").startswith(("keras.", "tf_keras."))
+
+
+def is_of_sequential(frame: FrameType) -> bool:
+    return is_of_keras(frame) and frame.f_globals["__name__"].endswith(".sequential")
+
+
+def node_being_run(frame: FrameType) -> Any:
+    """None unless this is the frame in which a functional model walks its graph."""
+    return frame.f_locals.get("node") if frame.f_code.co_name in _NODE_RUNNERS and is_of_keras(frame) else None
+
+
+def layer_of(node: Any) -> Layer | None:
+    """Or the bare op. None for what is no node."""
+    return vars(node).get("operation", vars(node).get("layer")) if type(node).__name__ == "Node" else None
 
 
 def layers_being_called() -> Iterator[Layer]:

@@ -27,6 +27,8 @@ class NamedVariable:
     variable: Variable
     frozen: bool = False
     """No step changes it."""
+    layer_type: str | None = None
+    """The class of its layer, if it is not trained."""
 
 
 class Inventory:
@@ -35,11 +37,14 @@ class Inventory:
     def __init__(self, models: Sequence[Model]) -> None:
         self._models = models
         self._layers: dict[int, tuple[Any, str, str]] = {}
+        self._operations: dict[int, tuple[Any, str]] = {}
         self._strangers: dict[int, Any] = {}
         self._refresh()
 
     def name_of(self, layer: Layer) -> str | None:
-        """None for a layer that is no part of the models."""
+        """Of a layer, or of a functional model's bare op. None for one that is no part of the models."""
+        if id(layer) in self._operations:
+            return self._operations[id(layer)][1]
         if id(layer) not in self._layers and id(layer) not in self._strangers:
             self._refresh()  # It may have been made since, in a `build`.
             if id(layer) not in self._layers and len(self._strangers) < 10_000:
@@ -60,13 +65,17 @@ class Inventory:
                 if id(variable) not in excluded and id(variable) not in named:
                     frozen = _is_frozen(layer, variable)
                     role: Role = "weight" if variable.trainable or frozen else "state"
-                    named[id(variable)] = NamedVariable(prefix + _leaf_name(variable), role, variable, frozen)
+                    layer_type = None if variable.trainable else type(layer).__name__
+                    named[id(variable)] = NamedVariable(
+                        prefix + _leaf_name(variable), role, variable, frozen, layer_type
+                    )
         tracked = {id(variable) for layer, _, _ in self._layers.values() for variable in layer.variables}
         for layer, _, prefix in self._layers.values():
             for attribute, value in internals.own_attributes(layer):
                 for path, variable in _variables_in(value, attribute, _DEEPEST_NEST):
                     if id(variable) not in tracked:
-                        named.setdefault(id(variable), NamedVariable(prefix + path, "state", variable))
+                        state = NamedVariable(prefix + path, "state", variable, layer_type=type(layer).__name__)
+                        named.setdefault(id(variable), state)
         return _with_unique_names(list(named.values()))
 
     def prefixes(self) -> list[tuple[Layer, str]]:
@@ -83,15 +92,16 @@ class Inventory:
             self._layers[id(layer)] = (layer, name, prefix)
             for sublayer, own_name in _unique_names(_sublayers(layer)):
                 self._add(sublayer, prefix + own_name, f"{prefix}{own_name}/")
+            for operation in _bare_operations(layer):
+                self._operations.setdefault(id(operation), (operation, prefix + operation.name))
 
 
 def slots_of(optimizer: Optimizer, weights: Sequence[NamedVariable]) -> list[NamedVariable]:
     """An optimizer's per-weight variables, named as in `hidden/kernel/momentum`."""
     owners = {_spelling(weight.variable): weight.name for weight in weights}
     longest_first = re.compile("|".join(map(re.escape, sorted(owners, key=len, reverse=True))) or "$^")
-    variables = optimizer.variables() if callable(optimizer.variables) else optimizer.variables
     slots = []
-    for variable in filter(is_float, variables):
+    for variable in filter(is_float, variables_of_optimizer(optimizer)):
         spelling = variable.name.partition(":")[0].replace("/", "_")
         if match := longest_first.search(spelling):
             kind = spelling[match.end() :].strip("_") or spelling[: match.start()].strip("_").rpartition("_")[2]
@@ -99,6 +109,10 @@ def slots_of(optimizer: Optimizer, weights: Sequence[NamedVariable]) -> list[Nam
         elif len(variable.shape):
             slots.append(NamedVariable(f"{getattr(optimizer, 'name', 'optimizer')}/{spelling}", "slot", variable))
     return slots
+
+
+def variables_of_optimizer(optimizer: Optimizer) -> list[Variable]:
+    return list(optimizer.variables() if callable(optimizer.variables) else optimizer.variables)
 
 
 def without_loss_scaler(optimizer: Optimizer) -> Optimizer:
@@ -123,10 +137,13 @@ def metric_variables(models: Sequence[Model]) -> list[NamedVariable]:
 def saved_variables(
     models: Sequence[Model], optimizers: Sequence[Optimizer], value_of: Callable[[Variable], Array | None]
 ) -> list[SavedVariable]:
-    """For a capsule: what `get_weights` gives, in its order, then the layers' other variables, slots and metrics.
+    """For a capsule. `value_of` gives a variable's value before the step, or None to leave it out."""
+    values = ((name, role, value_of(variable)) for name, role, variable in listed_variables(models, optimizers))
+    return [SavedVariable(name, role, value) for name, role, value in values if value is not None]
 
-    `value_of` gives a variable's value before the step, or None to leave it out.
-    """
+
+def listed_variables(models: Sequence[Model], optimizers: Sequence[Optimizer]) -> list[tuple[str, Any, Variable]]:
+    """What `get_weights` gives, in its order, then the layers' other variables, slots and metrics, with their roles."""
     of_layers, of_metrics = Inventory(models).variables(), metric_variables(models)
     names = {id(named.variable): named for named in [*of_metrics, *of_layers]}
     listed: dict[int, tuple[str, Any, Variable]] = {}
@@ -141,8 +158,7 @@ def saved_variables(
     slots = _with_unique_names([slot for optimizer in optimizers for slot in slots_of(optimizer, of_layers)])
     for named in [*slots, *of_metrics]:
         listed.setdefault(id(named.variable), (named.name, named.role, named.variable))
-    values = ((name, role, value_of(variable)) for name, role, variable in listed.values())
-    return [SavedVariable(name, role, value) for name, role, value in values if value is not None]
+    return list(listed.values())
 
 
 def dtype_name(value: Any) -> str:
@@ -171,6 +187,11 @@ def _sublayers(layer: Layer) -> list[Any]:
     modules = getattr(layer, "submodules", ())
     nested = {id(inner) for module in modules for inner in _sublayers(module)}
     return [module for module in modules if id(module) not in nested]
+
+
+def _bare_operations(layer: Layer) -> list[Any]:
+    operations = layer.operations if hasattr(type(layer), "operations") else ()
+    return [operation for operation in operations if internals.direct_sublayers(operation) is None]
 
 
 def metrics_in(owners: Sequence[Model | Metric]) -> list[Metric]:

@@ -88,7 +88,8 @@ class Scopes:
         self._watched.variables.mark_seen(variables)
         for named in variables:
             if is_float(named.variable):
-                self.add(named.name, named.role, self.replica.own_copy(named.variable).value())
+                value = self.replica.own_copy(named.variable).value()
+                self.add(named.name, named.role, value, layer_type=named.layer_type)
 
     def _close(self, scope: GraphScope) -> None:
         with self._watched.our_ops():

@@ -19,6 +19,7 @@ from tb_nanplugin._adapters.keras.names import (
     is_float,
     slots_of,
     variables_of_metric,
+    variables_of_optimizer,
 )
 from tb_nanplugin._adapters.tensorflow import internals
 from tb_nanplugin._adapters.tensorflow.observe.replicas import Replica, ReplicatedTrace, local_replicas, strategy_of
@@ -174,7 +175,7 @@ class Variables:
             for named in variables:
                 for label, part in self.parts(named.variable).items() if is_float(named.variable) else ():
                     if (value := self.current_value(part)) is not None:
-                        readings.add(named.name, named.role, label, value)
+                        readings.add(named.name, named.role, label, value, layer_type=named.layer_type)
         return readings.to_step(self.core.steps.current)
 
     def mark_seen(self, variables: Iterable[NamedVariable]) -> None:
@@ -210,10 +211,6 @@ class Variables:
         name, taken = getattr(variable, "path", variable.name).partition(":")[0], {n.name for n in self.named_variables}
         candidates = (f"{name}#{number}" if number > 1 else name for number in range(1, len(taken) + 2))
         return next(candidate for candidate in candidates if candidate not in taken)
-
-
-def variables_of_optimizer(optimizer: Optimizer) -> list[Variable]:
-    return list(optimizer.variables() if callable(optimizer.variables) else optimizer.variables)
 
 
 def _ids_of(variable: Variable) -> list[int]:

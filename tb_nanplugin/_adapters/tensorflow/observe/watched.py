@@ -10,13 +10,20 @@ from typing import Any
 import tensorflow as tf
 
 from tb_nanplugin._adapters.keras.internals import Optimizer, Variable
-from tb_nanplugin._adapters.keras.names import Metric, NamedVariable, is_float, is_seed, variables_of_metric
+from tb_nanplugin._adapters.keras.names import (
+    Metric,
+    NamedVariable,
+    is_float,
+    is_seed,
+    variables_of_metric,
+    variables_of_optimizer,
+)
 from tb_nanplugin._adapters.tensorflow import internals
 from tb_nanplugin._adapters.tensorflow.guard import Undo
 from tb_nanplugin._adapters.tensorflow.observe import hooks
 from tb_nanplugin._adapters.tensorflow.observe.replicas import Replica
 from tb_nanplugin._adapters.tensorflow.observe.scaler import scales_loss
-from tb_nanplugin._adapters.tensorflow.observe.variables import Variables, variables_of_optimizer
+from tb_nanplugin._adapters.tensorflow.observe.variables import Variables
 from tb_nanplugin._adapters.tensorflow.screen.board import Board
 
 UNREPEATABLE_OPS = {

@@ -12,7 +12,7 @@ from tb_nanplugin._adapters.tensorflow.screen.groups import ScreenGroup
 from tb_nanplugin._records.masks import mask_cells
 from tb_nanplugin._records.measure import as_numeric, measure
 
-SHAPES = [(), (7,), (3, 5), (2, 3, 1, 4), (130, 129), (2000, 9), (3, 40, 50, 6)]
+SHAPES = [(), (7,), (3, 5), (2, 3, 1, 4), (130, 129), (2000, 9), (3, 40, 50, 47)]
 DTYPES = [tf.float32, tf.float16, tf.bfloat16, tf.float64, tf.complex64, tf.float32, tf.float32]
 
 

@@ -135,6 +135,11 @@ def behind_barrier(values: tf.Tensor) -> tf.Tensor:
     return xla.optimization_barrier(values)[0]
 
 
+def run_after(op: tf.Operation, earlier: tf.Operation) -> None:
+    """`control_dependencies` would hold back every op of a block, and keep Grappler from rewriting them as usual."""
+    op._add_control_input(earlier)
+
+
 def is_compiled(function: Any) -> bool:
     return bool(getattr(function, "_jit_compile", False))
 

@@ -13,7 +13,7 @@ from tb_nanplugin._adapters.tensorflow import internals
 from tb_nanplugin._adapters.tensorflow.observe.scopes import Scopes
 from tb_nanplugin._adapters.tensorflow.observe.watched import Watched
 from tb_nanplugin._adapters.tensorflow.replay.snapshots import when
-from tb_nanplugin._adapters.tensorflow.screen.counting import flatten
+from tb_nanplugin._adapters.tensorflow.screen.slabs import flatten
 
 SLOT_PERIOD = 16
 """Large slots are most of what there is to screen. Those of Keras's optimizers cannot go bad unless a gradient is

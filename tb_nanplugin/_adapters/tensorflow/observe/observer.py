@@ -119,7 +119,9 @@ class StepObserver(hooks.Listener):
         return batch
 
     def on_loss(self, proceed: Proceed, loss: Any, /, *args: Any, **kwargs: Any) -> Any:
-        value = proceed(*args, **kwargs)
+        screened = self.scopes.innermost.screened_first(_WORTH_FREEING, self.watched.our_ops)
+        with screened if self.scopes.is_in_innermost() else contextlib.nullcontext():
+            value = proceed(*args, **kwargs)
         if self.scopes.is_in_first() and is_float_data(value) and value.shape.rank == 0:
             self._plain_loss = value
         return value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -20,8 +21,8 @@ from tb_nanplugin._adapters.tensorflow.observe.updates import OptimizerCall
 from tb_nanplugin._adapters.tensorflow.observe.variables import Variables
 from tb_nanplugin._adapters.tensorflow.observe.watched import UNREPEATABLE_OPS
 from tb_nanplugin._adapters.tensorflow.replay.sandbox import CannotRerun, Interruption, Sandbox, StepCall
+from tb_nanplugin._adapters.tensorflow.screen.host import TensorElements
 from tb_nanplugin._adapters.tensorflow.screen.reduction import is_suspicious, stored_values
-from tb_nanplugin._records.measure import as_numeric
 from tb_nanplugin._records.model import BatchPart, Replay, Role
 from tb_nanplugin._watch.protocol import CannotReplayError, Inquiry, role_of_argument
 from tb_nanplugin._watch.replay.lineage import OpKind, Site, Value
@@ -234,12 +235,8 @@ class OpTracer(Sandbox):
                 key = internals.tensor_id(tensor)
                 if screens and is_suspicious(tensor):
                     self._bad.add(key)
-                values.append(Value(key, tensor.dtype.name, key in self._bad, _fetcher(tensor)))
+                values.append(Value(key, tensor.dtype.name, key in self._bad, functools.partial(TensorElements, tensor)))
         return values
-
-
-def _fetcher(tensor: tf.Tensor) -> Callable[[], np.ndarray]:
-    return lambda: as_numeric(tensor.numpy(), "the replay")[0]
 
 
 def _on_any_device(part: BatchPart | None) -> Callable[[str | None], BatchPart | None]:

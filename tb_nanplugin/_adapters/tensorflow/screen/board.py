@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from tb_nanplugin._adapters.tensorflow.observe.replicas import Replica
-from tb_nanplugin._adapters.tensorflow.screen.groups import Item, ScreenGroup, rank_of
+from tb_nanplugin._adapters.tensorflow.screen.counting import rank_of
+from tb_nanplugin._adapters.tensorflow.screen.groups import Item, ScreenGroup
 from tb_nanplugin._adapters.tensorflow.screen.rings import Lane, Ring, RingRow, known_size
 from tb_nanplugin._records.model import BatchPart, Measurement
 from tb_nanplugin._records.step import Layout, Step

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import tensorflow as tf
@@ -53,6 +55,21 @@ class GraphScope:
         self._sizes += [_size(item.values) for item in items if known_size(item) is None]
         if any(item.tensor.role == "gradient" for item in items):
             self.gradient_screens.append(examined[: len(items)])
+
+    @contextlib.contextmanager
+    def screened_first(self, above_elements: int, our_ops: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+        """The ops of the block wait for the screen of what is pending, so that they may reuse its memory."""
+        items = self._pending
+        with our_ops():
+            self.flush(above_elements)
+        if self._pending is items or self.graph is None or internals.tracing_for_xla():
+            yield
+            return
+        last, examined = items[-1].values, self._examined[-1]
+        earlier = set(last.consumers()) if tf.is_symbolic_tensor(last) else None
+        yield
+        for op in () if earlier is None else set(last.consumers()) - earlier:
+            internals.run_after(op, examined.op)
 
     def close(self) -> None:
         self.flush()

@@ -18,7 +18,7 @@ from tb_nanplugin._records.kinds import NAN
 from tb_nanplugin._records.masks import MASK_CELLS
 from tb_nanplugin._records.model import Measurement, Tensor
 
-# A group's tensors stay in memory until it is screened, and are copied end to end if the screen trips.
+# A group's tensors stay in memory until it is screened. Under XLA they are copied end to end if the screen trips.
 MAX_TENSORS = 96
 MAX_ELEMENTS = 1 << 24
 _GUESSED_LENGTH = 64
@@ -102,16 +102,13 @@ class ScreenGroup:
 
 def _resolve(values: Sequence[tf.Tensor], screens: tf.Tensor, memory: _Memory) -> tf.Tensor:
     tick, stored = memory.tick.read_value(), memory.known.read_value()
-    known, rank = tf.where(stored[0] >= tick - 1, stored[1:], 0), max(1, *map(rank_of, values))
+    known = tf.where(stored[0] >= tick - 1, stored[1:], 0)
     has_nan = tf.math.is_nan(screens)
     # A NaN screen is proof, so a run that stays NaN needs no second look.
     due = ~tf.math.is_finite(screens) & ~(has_nan & (known == NAN))
 
     def look() -> list[tf.Tensor]:
-        elements = tf.concat([counting.flatten(tensor) for tensor in values], 0)
-        shapes = tf.stack([_padded_shape(tensor, rank) for tensor in values])
-        inspect = counting.inspector(rank, internals.tracing_for_xla())
-        rough, kinds, magnitudes, details, masks = inspect(elements, shapes, due, has_nan, known)
+        rough, kinds, magnitudes, details, masks = counting.inspect(values, due, has_nan, known)
         counted = tf.reduce_any(kinds >= counting.COUNTED)
         for variable, value in ((memory.details, details), (memory.masks, masks), (memory.alarm, tick)):
             variable.assign(tf.where(counted, value, variable), read_value=False)
@@ -124,15 +121,3 @@ def _resolve(values: Sequence[tf.Tensor], screens: tf.Tensor, memory: _Memory) -
     rough, kinds, magnitudes = tf.cond(tf.reduce_any(due), look, go_by_screens)
     memory.known.assign(tf.concat([[tick], rough], 0), read_value=False)
     return tf.concat([tf.cast(kinds, tf.float32), magnitudes], 0)
-
-
-def _padded_shape(tensor: tf.Tensor, rank: int) -> tf.Tensor:
-    if tensor.shape.is_fully_defined():
-        return tf.constant([*tensor.shape, *[1] * (rank - rank_of(tensor))])
-    shape = [tf.size(tensor)] if tensor.shape.rank is None else tf.shape(tensor)
-    return tf.concat([shape, tf.ones([rank - rank_of(tensor)], tf.int32)], 0)
-
-
-def rank_of(tensor: tf.Tensor) -> int:
-    """One of unknown rank is taken as flat."""
-    return 1 if tensor.shape.rank is None else tensor.shape.rank

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -12,11 +13,10 @@ import numpy as np
 import tensorflow as tf
 
 from tb_nanplugin._adapters.keras.names import dtype_name
-from tb_nanplugin._adapters.tensorflow.screen.counting import flatten
 from tb_nanplugin._adapters.tensorflow.screen.reduction import screen, screened_rms, stored_values
-from tb_nanplugin._records.kinds import NAN, NEGINF, POSINF
 from tb_nanplugin._records.measure import as_numeric, measure
 from tb_nanplugin._records.model import PHASE_OF_ROLE, Measurement, Phase, Role, Tensor
+from tb_nanplugin._records.slabs import Elements, Slab, slabs_of
 from tb_nanplugin._records.step import Layout, Step
 
 
@@ -38,7 +38,7 @@ class HostReadings:
         tensor = Tensor(
             name, role, phase or PHASE_OF_ROLE[role], device, dtype_name(value), order, occurrence, **details
         )
-        self._append(tensor, *read_tensor(values), lambda: measure(as_numeric(values.numpy(), name)[0]))
+        self._append(tensor, *read_tensor(values), lambda: measure(TensorElements(values)))
 
     def extend(self, step: Step) -> None:
         """With what the devices have read."""
@@ -68,6 +68,20 @@ def read_tensor(values: tf.Tensor) -> tuple[float | None, int]:
     with tf.device(values.device):
         if math.isfinite(screened := float(screen(values))):
             return screened_rms(screened, math.prod(values.shape)), 0
-        flat = flatten(values)
-        hits = {NAN: tf.math.is_nan(flat), POSINF: flat == np.inf, NEGINF: flat == -np.inf}
-        return None, sum(kind for kind, hit in hits.items() if tf.reduce_any(hit))
+    elements = TensorElements(values)
+    found = (kinds for slab in slabs_of(elements.shape) if (kinds := elements.kinds(slab)) is not None)
+    return None, functools.reduce(operator.or_, (int(np.bitwise_or.reduce(kinds, None)) for kinds in found), 0)
+
+
+class TensorElements(Elements):
+    """These are the elements of an eager tensor, which come to the host a slab at a time."""
+
+    def __init__(self, tensor: tf.Tensor) -> None:
+        self.shape, self._tensor = tuple(tensor.shape), tensor
+
+    def values(self, slab: Slab) -> np.ndarray:
+        starts, lengths = [part.start for part in slab], [part.stop - part.start for part in slab]
+        is_whole = tuple(lengths) == self.shape
+        with tf.device(self._tensor.device):
+            part = self._tensor if is_whole else tf.slice(self._tensor, starts, lengths)
+        return as_numeric(part.numpy(), "a tensor")[0]

@@ -19,6 +19,7 @@ from tensorflow.python.distribute.distribute_lib import StrategyBase
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 from tensorflow.python.eager.record import stop_recording
 from tensorflow.python.framework import op_callbacks, random_seed
+from tensorflow.python.ops.control_flow_util_v2 import maybe_set_lowering_attr
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, ResourceVariable
 
 from tb_nanplugin._adapters.keras.internals import Model, Optimizer, Variable
@@ -138,6 +139,21 @@ def behind_barrier(values: tf.Tensor) -> tf.Tensor:
 def run_after(op: tf.Operation, earlier: tf.Operation) -> None:
     """`control_dependencies` would hold back every op of a block, and keep Grappler from rewriting them as usual."""
     op._add_control_input(earlier)
+
+
+def cond_of_traces(condition: tf.Tensor, then: Any, otherwise: Any, operands: Sequence[tf.Tensor]) -> tf.Tensor:
+    """`tf.cond` on concrete functions with one result. The public one traces both branches anew at each use."""
+    (like,) = otherwise.outputs
+    (result,) = tf.raw_ops.If(
+        cond=condition,
+        input=operands,
+        Tout=[like.dtype],
+        then_branch=then,
+        else_branch=otherwise,
+        output_shapes=[like.shape],
+    )
+    maybe_set_lowering_attr(result.op)
+    return tf.identity(result)
 
 
 def is_compiled(function: Any) -> bool:

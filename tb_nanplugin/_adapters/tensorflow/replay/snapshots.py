@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from tb_nanplugin._adapters.tensorflow import internals
 from tb_nanplugin._adapters.tensorflow.observe.replicas import Flag, Replica
+from tb_nanplugin._adapters.tensorflow.screen.branches import seldom
 
 
 class SpareVariables:
@@ -45,25 +47,27 @@ class Snapshots:
             self._saved[key] = Flag(self._replica)
         saved, copies = self._saved[key], [self._copies.of(variable) for variable in variables]
 
-        def save(*_: object) -> list[tf.Tensor]:
-            # Read inside the branch: a read that outlives the update makes TensorFlow copy the weight at every step.
-            for copy, value in zip(copies, variables if values is None else values, strict=True):
-                copy.assign(value, read_value=False)
-            saved.set_if(True)
-            return [tf.constant(False)]
-
+        args = copies, list(variables if values is None else values), saved.variable, self._replica.tick
         due = self._replica.alarm.is_set() & ~saved.is_set()
         if values is not None or not internals.tracing_for_xla():
-            when(due, save)
+            seldom(due, _save, *args, otherwise=False)
             return
         # XLA would turn so plain a branch into a select, which copies at every step. A loop it leaves alone.
-        tf.while_loop(lambda due: due, save, [due])
+        tf.while_loop(lambda due: due, lambda due: [_save(*args)], [due])
         internals.order_before_later_writes([*copies, *variables])
 
     def saved_at(self, tick: int) -> dict[int, tf.Tensor]:
         """By the `id` of the variable."""
         keys = [key for key, saved in self._saved.items() if saved.variable.numpy() == tick]
         return {variable: self._copies[variable].read_value() for key in keys for variable in key}
+
+
+def _save(copies: Sequence[tf.Variable], values: Sequence[Any], saved_at: tf.Variable, tick: tf.Variable) -> tf.Tensor:
+    # Read inside the branch: a read that outlives the update makes TensorFlow copy the weight at every step.
+    for copy, value in zip(copies, values, strict=True):
+        copy.assign(value, read_value=False)
+    saved_at.assign(tick, read_value=False)
+    return tf.constant(False)
 
 
 def when(condition: tf.Tensor, action: Callable[[], object]) -> None:

@@ -235,7 +235,9 @@ class OpTracer(Sandbox):
                 key = internals.tensor_id(tensor)
                 if screens and is_suspicious(tensor):
                     self._bad.add(key)
-                values.append(Value(key, tensor.dtype.name, key in self._bad, functools.partial(TensorElements, tensor)))
+                values.append(
+                    Value(key, tensor.dtype.name, key in self._bad, functools.partial(TensorElements, tensor))
+                )
         return values
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -24,7 +23,6 @@ class Board:
         self._rows = rows
         self._labels = labels
         self._groups: dict[object, ScreenGroup] = {}
-        self._traces: dict[object, Any] = {}
         self._rings: dict[object, Ring] = {}
         self._outermost: dict[str, list[Lane]] = {}
         self._inner: list[Lane] = []
@@ -34,7 +32,7 @@ class Board:
         ranks = [rank_of(item.values) for item in items]
         key = (replica, *(item.tensor for item in items), *ranks)
         if key not in self._groups:
-            self._groups[key] = ScreenGroup(replica, ranks, self._traces)
+            self._groups[key] = ScreenGroup(replica, ranks)
         return self._groups[key]
 
     def ring_for(self, replica: Replica, groups: Sequence[tuple[ScreenGroup, Sequence[Item]]], outermost: bool) -> Ring:

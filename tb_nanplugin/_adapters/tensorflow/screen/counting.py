@@ -33,7 +33,7 @@ def inspect(values: Sequence[tf.Tensor], due: tf.Tensor, has_nan: tf.Tensor, kno
     Returns for each tensor its kinds as `known` takes them, its kinds in full, its magnitude and its details.
     The masks of the first few come last.
     """
-    rank, for_xla = max(1, *map(rank_of, values)), internals.tracing_for_xla()
+    rank, for_xla = padded_rank([*map(rank_of, values)]), internals.tracing_for_xla()
     shapes = tf.stack([_padded_shape(tensor, rank) for tensor in values])
     dtypes, stores, places = (EndToEnd if for_xla else Listed).store(values)
     return _inspector(rank, dtypes, for_xla)(stores, places, shapes, due, has_nan, known)
@@ -42,6 +42,11 @@ def inspect(values: Sequence[tf.Tensor], due: tf.Tensor, has_nan: tf.Tensor, kno
 def rank_of(tensor: tf.Tensor) -> int:
     """One of unknown rank is taken as flat."""
     return 1 if tensor.shape.rank is None else tensor.shape.rank
+
+
+def padded_rank(ranks: Sequence[int]) -> int:
+    """Each takes a trace of its own, so most groups get the same."""
+    return max(4, *ranks)
 
 
 def _padded_shape(tensor: tf.Tensor, rank: int) -> tf.Tensor:
@@ -129,7 +134,7 @@ def _tally(
     return [
         counts + tf.cast(tf.reduce_sum(hits, 0), tf.int64),
         tf.reduce_min(tf.where(bad, tf.minimum(positions, first), first)),
-        squares + [tf.nn.l2_loss(finite), _large_squares(finite)],
+        squares + tf.stack([tf.nn.l2_loss(finite), _large_squares(finite)]),
         found + hits,
     ]
 

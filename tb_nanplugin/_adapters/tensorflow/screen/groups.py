@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -13,6 +13,7 @@ import tensorflow as tf
 from tb_nanplugin._adapters.tensorflow import internals
 from tb_nanplugin._adapters.tensorflow.observe.replicas import Replica
 from tb_nanplugin._adapters.tensorflow.screen import counting
+from tb_nanplugin._adapters.tensorflow.screen.branches import seldom
 from tb_nanplugin._adapters.tensorflow.screen.reduction import screen
 from tb_nanplugin._records.kinds import NAN
 from tb_nanplugin._records.masks import MASK_CELLS
@@ -53,28 +54,23 @@ class _Memory(NamedTuple):
 class ScreenGroup:
     """The device-side memory for one series of tensors: what they held last, and their latest counts and masks."""
 
-    def __init__(self, replica: Replica, ranks: Sequence[int], traces: dict[object, Any] | None = None) -> None:
-        """`traces` are shared with the groups of the other replicas."""
-        self._traces = {} if traces is None else traces
+    def __init__(self, replica: Replica, ranks: Sequence[int]) -> None:
         self._replica = replica
         self._ranks = ranks
         self._memory = _Memory(
             replica.tick,
             replica.alarm.variable,
             replica.new_variable([len(ranks) + 1], tf.int64),
-            replica.new_variable([len(ranks), counting.SHAPE + max(1, *ranks)], tf.int64),
+            replica.new_variable([len(ranks), counting.SHAPE + counting.padded_rank(ranks)], tf.int64),
             replica.new_variable([counting.MASKS_PER_GROUP, MASK_CELLS], tf.float32),
         )
 
     def examine(self, values: Sequence[tf.Tensor]) -> tf.Tensor:
         """The screens; then the kinds; then the magnitudes of those whose screen tripped."""
         screens = tf.stack([self._screen(tensor) for tensor in values])
-        healthy = tf.math.is_finite(tf.reduce_sum(screens))
-        nothing, resolve = np.zeros(2 * len(values), np.float32), _resolve
-        if not (tf.executing_eagerly() or internals.tracing_for_xla() or len(self._replica.labels) > 1):
-            resolve = self._shared_resolve(values)
-        findings = tf.cond(healthy, lambda: tf.constant(nothing), lambda: resolve(tuple(values), screens, self._memory))
-        return tf.concat([screens, tf.reshape(findings, nothing.shape)], 0)
+        trips, nothing = ~tf.math.is_finite(tf.reduce_sum(screens)), np.zeros(2 * len(values), np.float32)
+        findings = seldom(trips, _resolve, tuple(values), screens, self._memory, otherwise=nothing)
+        return tf.concat([screens, findings], 0)
 
     def fetch(self, lane: int = 0) -> tuple[np.ndarray, np.ndarray]:
         parts = self._replica.parts
@@ -89,15 +85,6 @@ class ScreenGroup:
         if large and internals.tracing_for_xla():
             values = internals.behind_barrier(values)
         return tf.cast(screen(values), tf.float32)
-
-    def _shared_resolve(self, values: Sequence[tf.Tensor]) -> Any:
-        """`_resolve`, traced once for all replicas, and made ready to run only when a screen first trips."""
-        specs = tuple(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in values)
-        if specs not in self._traces:
-            function = tf.function(_resolve, autograph=False, experimental_attributes=internals.NOT_INLINED)
-            with tf.init_scope(), tf.device(None):
-                self._traces[specs] = function.get_concrete_function(specs, tf.TensorSpec([len(specs)]), self._memory)
-        return self._traces[specs]
 
 
 def _resolve(values: Sequence[tf.Tensor], screens: tf.Tensor, memory: _Memory) -> tf.Tensor:
@@ -120,4 +107,4 @@ def _resolve(values: Sequence[tf.Tensor], screens: tf.Tensor, memory: _Memory) -
 
     rough, kinds, magnitudes = tf.cond(tf.reduce_any(due), look, go_by_screens)
     memory.known.assign(tf.concat([[tick], rough], 0), read_value=False)
-    return tf.concat([tf.cast(kinds, tf.float32), magnitudes], 0)
+    return tf.reshape(tf.concat([tf.cast(kinds, tf.float32), magnitudes], 0), [2 * len(values)])

@@ -22,6 +22,7 @@ COUNTED = 8
 # The columns of a tensor's details. Its shape follows them.
 _COUNTS, _FIRST_INDEX, _MASK_SLOT, SHAPE = slice(0, 3), 3, 4, 5
 _KINDS = (NAN, POSINF, NEGINF)
+_USUAL_RANK = 4
 _NO_KINDS = np.int64(0)
 _LARGE = 2.0**80
 """In this unit the squares of all float32 values can be summed."""
@@ -33,20 +34,18 @@ def inspect(values: Sequence[tf.Tensor], due: tf.Tensor, has_nan: tf.Tensor, kno
     Returns for each tensor its kinds as `known` takes them, its kinds in full, its magnitude and its details.
     The masks of the first few come last.
     """
-    rank, for_xla = padded_rank([*map(rank_of, values)]), internals.tracing_for_xla()
+    highest, for_xla = max(1, *map(rank_of, values)), internals.tracing_for_xla()
+    # Each rank takes a trace of its own, so most groups get the same. XLA compiles each group anew anyway.
+    rank = highest if for_xla else max(highest, _USUAL_RANK)
     shapes = tf.stack([_padded_shape(tensor, rank) for tensor in values])
     dtypes, stores, places = (EndToEnd if for_xla else Listed).store(values)
-    return _inspector(rank, dtypes, for_xla)(stores, places, shapes, due, has_nan, known)
+    *readings, details, masks = _inspector(rank, dtypes, for_xla)(stores, places, shapes, due, has_nan, known)
+    return [*readings, details[:, : SHAPE + highest], masks]
 
 
 def rank_of(tensor: tf.Tensor) -> int:
     """One of unknown rank is taken as flat."""
     return 1 if tensor.shape.rank is None else tensor.shape.rank
-
-
-def padded_rank(ranks: Sequence[int]) -> int:
-    """Each takes a trace of its own, so most groups get the same."""
-    return max(4, *ranks)
 
 
 def _padded_shape(tensor: tf.Tensor, rank: int) -> tf.Tensor:

@@ -61,7 +61,7 @@ class ScreenGroup:
             replica.tick,
             replica.alarm.variable,
             replica.new_variable([len(ranks) + 1], tf.int64),
-            replica.new_variable([len(ranks), counting.SHAPE + counting.padded_rank(ranks)], tf.int64),
+            replica.new_variable([len(ranks), counting.SHAPE + max(1, *ranks)], tf.int64),
             replica.new_variable([counting.MASKS_PER_GROUP, MASK_CELLS], tf.float32),
         )
 

@@ -10,11 +10,14 @@ EXPONENTIALS = {"exp", "exp2", "expm1", "cosh", "sinh"}
 POWERS = {"pow", "power", "floatpower"}
 ROOTS = {"sqrt", "rsqrt"} | POWERS
 INVERSE_TRIGONOMETRY = {"acos", "asin", "acosh", "atanh"}
-STEEP_AT_THE_EDGE = ROOTS | INVERSE_TRIGONOMETRY | {"atan2", "norm", "linalgvectornorm", "euclideannorm", "std"}
+ANGLES = {"atan2", "angle"}
+STEEP_AT_THE_EDGE = ROOTS | INVERSE_TRIGONOMETRY | ANGLES | {"norm", "linalgvectornorm", "euclideannorm", "std"}
 MEANS = {"mean", "nanmean", "average", "reducemean"}
 DEVIATIONS = {"std", "var", "stdmean", "varmean", "nanstd", "nanvar", "reducestd", "reducevariance"}
 SPECTRA = {"eigh", "eig", "svd", "linalgeigh", "linalgeig", "linalgsvd", "selfadjointeigv2"}
 CHOLESKY = {"cholesky", "linalgcholesky", "linalgcholeskyex"}
+INVERSES = {"slogdet", "logdet", "linalgslogdet", "logmatrixdeterminant", "solve", "linalginvex", "matrixinverse"}
+CTC = {"ctcloss", "ctclossv2", "cudnnctcloss"}
 LOOKUPS = {"gather", "take", "takealongaxis", "sparsesoftmaxcrossentropywithlogits"}
 
 

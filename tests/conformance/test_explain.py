@@ -1,6 +1,7 @@
 """From a verdict to a proven fix: `explain`, and capsules that load."""
 
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from tests.conformance.checks import assert_same_variables, causes, says
 from tests.conformance.differences import lacks, op_name
 from tests.conformance.programs import NAN, ROW, STEP, Data, Memory, Program
 
+CAPSULES = Path(__file__).parents[1] / "fixtures" / "format1-capsules"
 HEALTHY = Data.healthy()
 ZERO_ROW = HEALTHY.plant("x", (STEP, ROW), 0)
 
@@ -82,3 +84,14 @@ def test_fail_load_explain_mend_and_explain_again(driver, logdir):
     with pytest.raises(ValueError, match=r"does not fit: .*norm"):
         other.explain_again(capsule)
     np.testing.assert_equal(other.weights(), before)
+
+
+def test_a_capsule_of_the_first_release_loads(driver):
+    """Each was saved by that release's driver of the same name, on this program and `ZERO_ROW`. It kept few slots."""
+    capsule = tb_nanplugin.load_capsule(CAPSULES / f"{driver.name}.npz")
+    trainer = driver(program := Program(programs.take_log))
+    trainer.restore(capsule)
+    np.testing.assert_array_equal(capsule.args[-1], ZERO_ROW.x[STEP])
+    assert list(capsule.targets) == [trainer.tensor("y")]
+    for name, value in driver(program).train_unwatched(ZERO_ROW[:STEP]).weights().items():
+        np.testing.assert_allclose(trainer.weights()[name], value, rtol=1e-4)

@@ -19,7 +19,7 @@ from tb_nanplugin._records.series import BULK_PLUGIN
 from tb_nanplugin._records.slabs import element_kinds
 from tb_nanplugin._records.step import Layout, Step
 from tb_nanplugin._watch.options import Options
-from tb_nanplugin._watch.protocol import Rerun, StepContents
+from tb_nanplugin._watch.protocol import Rerun, SavedVariable, StepContents
 from tb_nanplugin._watch.session import Session
 
 NAN, INF = math.nan, math.inf
@@ -70,7 +70,10 @@ class Replayer:
         return found if isinstance(found, Rerun) else Rerun(found)
 
     def contents(self, spell):
-        variables = [("dense/kernel", "weight", np.eye(2)), ("dense/kernel/velocity", "slot", np.ones(2))]
+        variables = [
+            SavedVariable("dense/kernel", "weight", np.eye(2)),
+            SavedVariable("dense/kernel/velocity", "slot", np.ones(2)),
+        ]
         return StepContents({"x": np.arange(3.0), "text": np.array([b"a"], object)}, variables)
 
 
@@ -127,6 +130,14 @@ class Training:
             self.session.observe(
                 self._step(("x", "y", "dense", "head", "loss", "f1"), bad or {}, {}, split="validation")
             )
+        return self
+
+    def infer(self, calls=1, bad=None, replay=None):
+        """Calls that return `head`."""
+        for _ in range(calls):
+            batch = self.session.steps.count_call()
+            step = self._step(("x", "dense", "head"), bad or {}, {}, split="validation", batch=batch, results=[2])
+            self.session.observe(step, replay and Replayer(replay))
         return self
 
     def close(self):

@@ -9,7 +9,7 @@ import tb_nanplugin
 from tests.manual import examples, run
 from tests.on_jax.test_flax import first_state, sentences, train_step
 
-_, _, README_LOOP = examples("README.md")
+_, _, README_LOOP, _ = examples("README.md")
 LOOP, PROBE, CAPSULE = examples("jax.md")
 
 

@@ -10,7 +10,7 @@ from tests.manual import examples, run
 from tests.on_tensorflow.support import assert_identical, fit, full_model, price_model, prices, run_in, watched_fit
 from tests.on_tensorflow.test_loops import batches, step_of
 
-README_FIT, _, _ = examples("README.md")
+README_FIT, _, _, _ = examples("README.md")
 FIT, LOOP, CAPSULE = examples("keras.md")
 
 

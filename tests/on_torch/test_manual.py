@@ -12,7 +12,7 @@ from tests.manual import examples, run
 from tests.on_torch.helpers import DEVICE, Net, adam, batches, place, run_in, train, watched
 from tests.on_torch.test_trainers import tiny_gpt2
 
-_, README_LOOP, _ = examples("README.md")
+_, README_LOOP, _, _ = examples("README.md")
 LOOP, CAPSULE, TRAINER, LIGHTNING = examples("pytorch.md")
 
 

@@ -37,8 +37,10 @@ def _scale_input(evidence: Evidence) -> str:
 def _keep_off_the_edge(evidence: Evidence) -> str:
     if evidence.op in op_names.INVERSE_TRIGONOMETRY:
         example = "acos(clip(x, -1 + 1e-6, 1 - 1e-6))"
-    elif evidence.op == "atan2":
+    elif evidence.op in op_names.ANGLES:
         example = "atan2(y, x + 1e-12)"
+    elif evidence.op in op_names.POWERS:
+        example = "(x + 1e-12) ** p"
     else:
         example = "sqrt(x + 1e-12)" if evidence.op in op_names.ROOTS else "sqrt(sum(x * x) + 1e-12)"
     return f"this function is finite here but its derivative is not. Keep its input off the edge, as in {example}"
@@ -131,10 +133,28 @@ CAUSES = [
         "a + 1e-4 * eye(n)",
     ),
     Cause(
+        "singular_matrix",
+        lambda evidence: evidence.is_part_of(op_names.INVERSES),
+        "the matrix is singular, so it has no inverse and no finite log-determinant. Add a small diagonal, as in "
+        "a + 1e-4 * eye(n)",
+    ),
+    Cause(
+        "target_too_long",
+        lambda evidence: evidence.origin.kind == "+inf" and evidence.is_part_of(op_names.CTC),
+        "this example's target is too long for its input, so CTC finds no alignment. Leave such examples out, as "
+        "zero_infinity=True does in PyTorch",
+    ),
+    Cause(
         "where_trap",
         lambda evidence: evidence.replay.hidden_by_select,
         "`where` does not shield the gradient: 0 × Inf is NaN. Make the op's input safe with a second `where` "
         "before it, as in where(ok, f(where(ok, x, 1.0)), 0.0)",
+    ),
+    Cause(
+        "arithmetic_on_mask",
+        Evidence.computed_with_mask,
+        "a mask's infinity was used as a number: Inf - Inf and 0 × Inf are NaN. Mask with a large finite value, such "
+        "as -1e9 (-1e4 in float16)",
     ),
     Cause(
         "infinite_derivative",
@@ -171,7 +191,9 @@ CAUSES = [
         "zero, as in maximum(count, 1)",
     ),
     Cause(
-        "log_or_division_at_zero", Evidence.divided_by_zero, "keep the divisor away from zero, as in maximum(x, 1e-7)"
+        "log_or_division_at_zero",
+        Evidence.divided_by_zero,
+        "this divides by zero. Keep that argument away from zero, as in maximum(x, 1e-7)",
     ),
     Cause(
         "outside_domain",

@@ -108,7 +108,13 @@ class Evidence:
         return self.op in op_names.DIVISIONS and self.operands == [0, 0]
 
     def divided_by_zero(self) -> bool:
+        if self.op in op_names.POWERS:
+            return len(self.operands) == 2 and self.operands[0] == 0 and self.operands[1] < 0
         return self.op in op_names.DIVISIONS and 0 in self.operands
+
+    def computed_with_mask(self) -> bool:
+        """An op is blamed for what it made of an infinity only if that was meant."""
+        return self.origin.kind == "nan" and any(map(math.isinf, self.operands))
 
     def took_log_of_zero(self) -> bool:
         return self.operands == [-1] if self.op == "log1p" else self.op in op_names.LOGS and 0 in self.operands
@@ -117,9 +123,9 @@ class Evidence:
         return self.op in op_names.POWERS and self.left_domain()
 
     def left_domain(self) -> bool:
-        if not self.is_forward_nan or not self.operands:
+        if self.origin.phase == "backward" or not self.operands:
             return False
-        is_negative = self.op in op_names.LOGS | op_names.ROOTS and self.operands[0] < 0
+        is_negative = self.is_forward_nan and self.op in op_names.LOGS | op_names.ROOTS and self.operands[0] < 0
         return is_negative or self.op in op_names.INVERSE_TRIGONOMETRY
 
     def float16_overflowed(self) -> bool:

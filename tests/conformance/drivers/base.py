@@ -9,6 +9,8 @@ import numpy as np
 
 import tb_nanplugin
 from tests.conformance import differences
+from tests.manual import examples
+from tests.manual import run as run_example
 
 
 def report(logdir):
@@ -48,10 +50,6 @@ class Driver(abc.ABC):
         """`explain` on the model, or on a function that calls it and returns the loss."""
 
     @abc.abstractmethod
-    def explain_again(self, capsule):
-        """Restores the capsule, and explains its call."""
-
-    @abc.abstractmethod
     def rebuild_optimizer(self):
         """Call `training` again afterwards."""
 
@@ -74,6 +72,15 @@ class Driver(abc.ABC):
             if validation:
                 self.run(self.evaluation(watcher.wrap), validation)
         return report(logdir)
+
+    def restore(self, capsule):
+        capsule.restore(self.model, self.optimizer)
+
+    def explain_again(self, capsule):
+        """The README's lines, where the capsule holds a call of the model."""
+        source = examples("README.md")[-1].replace('"logs/run1"', "path")
+        names = {"model": self.model, "optimizer": self.optimizer, "path": capsule.path, "tb_nanplugin": tb_nanplugin}
+        return run_example(source, **names)["found"]
 
     def infer(self, logdir, data, **options):
         self.predict(logdir, data, **options)

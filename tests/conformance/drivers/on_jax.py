@@ -150,8 +150,11 @@ class PlainLoop(Driver):
             return tb_nanplugin.explain(jax.jit(loss), self.state["params"], batch.x, batch.y)
         return tb_nanplugin.explain(self._model, self.state["params"], batch.x)
 
-    def explain_again(self, capsule):
+    def restore(self, capsule):
         self.state = capsule.restore(self.state)
+
+    def explain_again(self, capsule):
+        self.restore(capsule)
         self.training(lambda step, **options: step)
         return tb_nanplugin.explain(self.step, *capsule.args, **capsule.kwargs)
 

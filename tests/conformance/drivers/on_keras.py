@@ -150,10 +150,6 @@ class Fit(KerasVariables):
         callback = tb_nanplugin.NanCallback(logdir, **options)
         self.model.predict(self._arrays(data)[0], batch_size=ROWS, verbose=0, callbacks=[callback])
 
-    def explain_again(self, capsule):
-        capsule.restore(self.model, self.optimizer)
-        return tb_nanplugin.explain(self.model, *capsule.args, **capsule.kwargs)
-
     def watch(self, logdir, **options):
         return tb_nanplugin.watch(logdir, self.model, self.optimizer, **options)
 

@@ -86,7 +86,7 @@ class PlainLoop(on_keras.KerasVariables):
                 serve(tf.constant(batch.x))
 
     def explain_again(self, capsule):
-        capsule.restore(self.model, self.optimizer)
+        self.restore(capsule)
         self.training(lambda step: step)
         return tb_nanplugin.explain(self.step, *capsule.args, **capsule.kwargs)
 

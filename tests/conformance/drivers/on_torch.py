@@ -136,10 +136,6 @@ class PlainLoop(Driver):
         x, y = torch.tensor(batch.x), torch.tensor(batch.y)
         return tb_nanplugin.explain(self._loss, x, y) if with_loss else tb_nanplugin.explain(self.model, x)
 
-    def explain_again(self, capsule):
-        capsule.restore(self.model, self.optimizer)
-        return tb_nanplugin.explain(self.model, *capsule.args, **capsule.kwargs)
-
     def weights(self):
         return {name: value.numpy().copy() for name, value in self.model.state_dict().items()}
 

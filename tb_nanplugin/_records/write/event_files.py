@@ -18,7 +18,7 @@ from tensorboard.compat.proto import event_pb2
 
 from tb_nanplugin._records.file_names import directory_name, new_stem, part_name, parts_by_stem, stamp_of
 from tb_nanplugin._records.framing import frame
-from tb_nanplugin._records.paths import is_remote, remote_store
+from tb_nanplugin._records.paths import is_remote, remote_store, upload
 
 
 class EventFiles(abc.ABC):
@@ -150,29 +150,38 @@ class _DiskFiles(EventFiles):
 class _StoreFiles(EventFiles):
     """An object cannot grow, so each write is a whole part. A store has no locks, so only ranks keep writers apart."""
 
+    _can_list = True
+    """A job may be allowed to write and nothing else. Each driver says so in its own way: gcsfs by a bare OSError."""
+
     def close_part(self) -> None:
         pass
 
     def _enter_directory(self) -> list[str]:
         store, path = remote_store(self._url(""))
         try:
-            return [posixpath.basename(name) for name in store.find(path)]
-        except PermissionError:  # A job may be allowed to write and nothing else.
-            return []
+            names, self._can_list = [posixpath.basename(name) for name in store.find(path)], True
+        except Exception as error:  # If the store is down, the write that follows shows it.
+            names, self._can_list = [], isinstance(error, FileNotFoundError)
+        return names
 
     def _exists(self, name: str) -> bool:
+        """True unless the store says otherwise. Its own `exists` takes no answer for a missing file."""
         store, path = remote_store(self._url(name))
         try:
-            return bool(store.info(path))  # `exists` takes a store that does not answer for a missing file.
-        except (FileNotFoundError, PermissionError) as error:
-            return isinstance(error, PermissionError)
+            return not self._can_list or bool(store.info(path))
+        except Exception as error:
+            return not isinstance(error, FileNotFoundError)
 
     def _extend_part(self, data: bytes, durable: bool) -> bool:
         return False
 
     def _create_part(self, name: str, data: bytes, durable: bool) -> None:
-        store, path = remote_store(self._url(name))
-        store.pipe_file(path, data)
+        try:
+            upload(self._url(name), lambda store, path: store.pipe_file(path, data))
+        except Exception:
+            if not (self._parts or self._can_list):
+                self.close()  # The store was down, so the earlier attempts are still to be listed.
+            raise
 
     def _url(self, name: str) -> str:
         return posixpath.join(self.logdir, directory_name(self.rank), name)

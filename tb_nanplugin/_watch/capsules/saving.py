@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tb_nanplugin._diagnosis.wording import listing
-from tb_nanplugin._records.paths import is_remote, remote_store
+from tb_nanplugin._records.paths import is_remote, upload
 from tb_nanplugin._watch.capsules.contents import StepContents
 from tb_nanplugin._watch.capsules.manifest import MANIFEST_KEY, StructureWriter
 
@@ -75,10 +75,9 @@ def save_capsule(logdir: str, step: int, contents: StepContents) -> tuple[str, s
 def _save(target: str, arrays: dict[str, Any]) -> None:
     """A capsule is whole or absent: half of one would hold on to the last of a disk that checkpoints need."""
     if is_remote(target):
-        store, key = remote_store(target)
         with tempfile.TemporaryDirectory() as directory:  # A zip file is written by seeking, and may be gigabytes.
             _save(local := f"{directory}/capsule.npz", arrays)
-            store.put_file(local, key)
+            upload(target, lambda store, key: store.put_file(local, key))
         return
     path = Path(target)
     path.parent.mkdir(parents=True, exist_ok=True)

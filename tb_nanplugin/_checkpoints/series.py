@@ -10,12 +10,11 @@ from pathlib import Path
 
 from tb_nanplugin._checkpoints.results import Checkpoint, Series
 
-_SUFFIX = re.compile(r"(-(\d+|\*)-of-\d+)?(\.(h5|hdf5|[a-z]+))*$")
+_SUFFIX = re.compile(r"(-(\d+|\*)-of-\d+)?(\.(h5|hdf5|[a-z]+))*$", re.IGNORECASE)
 _SCORE = re.compile(r"-?\d+\.\d+(e[-+]?\d+)?|-?(?<![a-z])(nan|inf)(?![a-z])")
 """A metric in a name, as in `weights.03-0.52.h5` and then `weights.04-nan.h5`."""
-_LABELLED = [
-    re.compile(rf"(?:{labels})[-_=. ]?(\d+)") for labels in ("steps?|iter(?:ation)?s?", "epochs?", "ckpt|checkpoint")
-]
+_LABELS = {"step": "steps?|iter(?:ation)?s?", "epoch": "epochs?", "checkpoint": "ckpt|checkpoint"}
+_LABELLED = {label: re.compile(rf"(?:{words})[-_=. ]?(\d+)") for label, words in _LABELS.items()}
 """The finest count first."""
 
 
@@ -29,7 +28,8 @@ class Position:
     step: int
     path: str
     """The file, or the directory if that is what bears the step."""
-    is_labelled: bool
+    label: str | None
+    """The word before the step in its name, as a key of `_LABELS`."""
 
 
 def arrange(checkpoints: Sequence[Checkpoint]) -> tuple[list[Checkpoint], list[Series]]:
@@ -41,7 +41,7 @@ def arrange(checkpoints: Sequence[Checkpoint]) -> tuple[list[Checkpoint], list[S
     for position, checkpoint in placed:
         grouped[position.series][position.path].append(checkpoint)
     for position, checkpoint in placed:
-        is_step = position.is_labelled or len(grouped[position.series]) > 1
+        is_step = position.label or len(grouped[position.series]) > 1
         checkpoint.step = position.step if is_step else None
     others = [checkpoint for position, checkpoint in zip(positions, checkpoints, strict=True) if not position]
     ordered = [checkpoint for _, checkpoint in placed] + sorted(others, key=lambda other: _natural(other.path))
@@ -54,7 +54,7 @@ def arrange(checkpoints: Sequence[Checkpoint]) -> tuple[list[Checkpoint], list[S
 
 
 def names_step(folder: Path) -> bool:
-    return folder.name.isdecimal() or any(pattern.search(folder.name.lower()) for pattern in _LABELLED)
+    return folder.name.isdecimal() or any(pattern.search(folder.name.lower()) for pattern in _LABELLED.values())
 
 
 def _judge(members: dict[str, list[Checkpoint]]) -> Series:
@@ -67,30 +67,31 @@ def _judge(members: dict[str, list[Checkpoint]]) -> Series:
 
 def _positions(paths: list[Path]) -> list[Position | None]:
     """A file's own number counts, unless its directory is one of a series: `checkpoint-500/rng_state_0.pth`."""
-    of_parents = [_position(path.parent, path.parent.name) for path in paths]
+    of_parents = [position_of(path.parent, is_folder=True) for path in paths]
     siblings = defaultdict(set)
     for directory in filter(None, of_parents):
         siblings[directory.series].add(directory.path)
     positions = []
     for path, parent in zip(paths, of_parents, strict=True):
-        own = _position(path, _SUFFIX.sub("", path.name, count=1))
-        in_series = parent and len(siblings[parent.series]) > 1 and (parent.is_labelled or path.parent.name.isdecimal())
-        positions.append(parent if in_series and not (own and own.is_labelled) else own)
+        own = position_of(path)
+        in_series = parent and len(siblings[parent.series]) > 1 and (parent.label or path.parent.name.isdecimal())
+        positions.append(parent if in_series and not (own and own.label) else own)
     return positions
 
 
-def _position(path: Path, name: str) -> Position | None:
-    name = _SCORE.sub("~", name.lower())
-    labelled = [match for pattern in _LABELLED for match in pattern.finditer(name)]
+def position_of(path: Path, is_folder: bool = False) -> Position | None:
+    """From its own name alone. None if that has no number."""
+    name = _SCORE.sub("~", (path.name if is_folder else _SUFFIX.sub("", path.name, count=1)).lower())
+    labelled = [(label, match) for label, pattern in _LABELLED.items() for match in pattern.finditer(name)]
     numbers = list(re.finditer(r"(\d+)", name))
     if not numbers:
         return None
     # A number before the count tells models apart: `resnet50_epoch3`, `seed1_200`.
-    start = min((match.start(1) for match in labelled), default=numbers[-1].start())
+    start = min((match.start(1) for _, match in labelled), default=numbers[-1].start())
     pattern = name[:start] + re.sub(r"\d+", "#", name[start:])
     order = tuple(int(match[1]) for match in numbers if match.start() >= start)
-    step = int(labelled[0][1]) if labelled else order[0]
-    return Position((str(path.parent), pattern), order, step, str(path), bool(labelled))
+    label, step = (labelled[0][0], int(labelled[0][1][1])) if labelled else (None, order[0])
+    return Position((str(path.parent), pattern), order, step, str(path), label)
 
 
 def _natural(text: str) -> list[tuple[int, str]]:

@@ -69,7 +69,6 @@ def test_exit_codes_put_harm_before_damage(tmp_path):
     [
         ("missing", "does not exist"),
         ("empty", "holds no NaN records"),
-        ("scalars", "holds no NaN records"),
         ("scalars/events.out.tfevents.1.host", "is a file"),
         ("", "is empty"),
         ("nosuchscheme://bucket/logs", "does not know"),
@@ -83,6 +82,22 @@ def test_nothing_to_read_is_exit_2_and_never_finite(tmp_path, monkeypatch, capsy
     assert exit_code(logdir) == 2
     output = capsys.readouterr()
     assert (output.out, message in output.err) == ("", True)
+
+
+def test_an_error_never_exits_1(tmp_path, monkeypatch, capsys):
+    record_run(tmp_path, 3, 1)
+    assert exit_code(tmp_path, "--html", "~nosuchuser/x") == 2
+    monkeypatch.setattr("tb_nanplugin._surfaces.report.diagnose_runs", lambda logs: 1 / 0)
+    assert exit_code(tmp_path) == 2
+    assert [line.split(":")[0] for line in capsys.readouterr().err.splitlines()] == ["tb-nanplugin"] * 2
+
+
+@pytest.mark.parametrize("arguments", [["scan", "nope"], ["report", "nope"], ["report", "--nope"]])
+def test_an_error_exits_2_even_if_nobody_reads_it(arguments):
+    read, write = os.pipe()
+    os.close(read)
+    with open(write, "wb") as closed:
+        assert subprocess.call([sys.executable, "-m", "tb_nanplugin", *arguments], stdout=closed, stderr=closed) == 2
 
 
 def test_the_users_text_cannot_drive_the_terminal(tmp_path, capsys, caplog):
@@ -121,7 +136,18 @@ def test_odd_run_names_come_back(tmp_path, name):
     assert (run.run, run.origin.tensor) == (name, name)
 
 
-@pytest.mark.parametrize("spelling", ["~/logs/", "logs//", "./other/../logs", Path("logs"), "file://{}/logs"])
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "~/logs/",
+        "logs//",
+        "./other/../logs",
+        Path("logs"),
+        "file://{}/logs",
+        "file://localhost{}/logs",
+        "file:{}/l%6Fgs",
+    ],
+)
 def test_every_spelling_of_a_logdir_is_the_same_one(tmp_path, monkeypatch, spelling):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -17,6 +17,7 @@ from tb_nanplugin._records.history.unread import inner_rows
 from tb_nanplugin._records.history.windows import to_codes, unpack
 from tb_nanplugin._records.read.logs import RunLog, StreamLog
 from tb_nanplugin._records.series import findings_range
+from tb_nanplugin._records.stock.tracks import StockLog
 
 _BYTES_PER_TENSOR = 500
 _CATALOGUES_SHARED = 64
@@ -30,6 +31,12 @@ class RecordSource(Protocol):
         """False while files are still being checked for damage."""
 
     def runs(self) -> list[RunLog]: ...
+
+    def location(self, run: str) -> str | None:
+        """A run's directory, if it is in reach."""
+
+    def stock(self, watched: Collection[str]) -> tuple[list[StockLog], bool]:
+        """The stock series of all runs but the `watched`, and whether their files have been read to the end."""
 
     def bulk(self, streams: Sequence[StreamLog], wanted: Callable[[bytes], bool]) -> Iterator[Sequence[bytes]]:
         """For each stream in turn, its bulk records whose label is wanted."""

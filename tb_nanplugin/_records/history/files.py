@@ -15,9 +15,12 @@ from pathlib import Path
 
 from tb_nanplugin._records.file_names import is_event_file, is_writer_directory, parts_by_stem
 from tb_nanplugin._records.framing import frame, read_frames
-from tb_nanplugin._records.read.files import files_by_stream, read_directory, read_file_entries, read_runs
+from tb_nanplugin._records.paths import join_path
+from tb_nanplugin._records.read.files import files_by_stream, list_logdir, read_directory, read_file_entries, read_runs
 from tb_nanplugin._records.read.logs import DirectoryLog, RunLog, StreamLog
 from tb_nanplugin._records.series import BULK_PLUGIN, READINGS_PLUGIN, Entry, stream_of
+from tb_nanplugin._records.stock.sources import read_stock, stock_directories
+from tb_nanplugin._records.stock.tracks import StockLog
 
 _AUDIT_SECONDS = 0.2
 _DIRECTORIES_SEARCHED = 5000
@@ -37,6 +40,12 @@ class FileSource:
 
     def runs(self) -> list[RunLog]:
         return read_runs(self._logdir)
+
+    def location(self, run: str) -> str | None:
+        return join_path(self._logdir, self._relative(run))
+
+    def stock(self, watched: Collection[str]) -> tuple[list[StockLog], bool]:
+        return read_stock(stock_directories(self._logdir, list_logdir(self._logdir), watched, self._prefix)), True
 
     def directory(self, name: str) -> DirectoryLog:
         return replace(read_directory(self._logdir, self._relative(name)), name=name)
@@ -92,7 +101,8 @@ class FileAudit:
 
     def __init__(self, logdir: str, logdir_spec: str) -> None:
         groups = [(".", logdir)] if logdir else [_group(part) for part in logdir_spec.split(",") if part]
-        self._roots = [(os.path.expanduser(path), prefix) for prefix, path in groups]
+        self.roots = [(os.path.expanduser(path), prefix) for prefix, path in groups]
+        """Each logdir, with the prefix of its directories' names."""
         self._checked: dict[str, _Checked] = {}
         self._reread: dict[str, tuple[object, DirectoryLog]] = {}
         self._lock = threading.Lock()
@@ -128,14 +138,14 @@ class FileAudit:
 
     def _writer_directories(self) -> Iterator[str]:
         """TensorBoard does not even list one whose file is damaged from its first record on."""
-        for root, prefix in self._roots:
+        for root, prefix in self.roots:
             for path, _, _ in itertools.islice(os.walk(root), _DIRECTORIES_SEARCHED):
                 name = posixpath.normpath(posixpath.join(prefix, Path(path).relative_to(root).as_posix()))
                 if is_writer_directory(name):
                     yield name
 
     def _locate(self, name: str) -> tuple[FileSource, str] | None:
-        sources = (FileSource(*root) for root in self._roots)
+        sources = (FileSource(*root) for root in self.roots)
         return next(((source, path) for source in sources if (path := source.path_of(name))), None)
 
     def _is_intact(self, path: str, stat: os.stat_result, deadline: float) -> bool:

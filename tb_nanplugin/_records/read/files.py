@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import io
+import itertools
 import os
 import posixpath
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from stat import S_ISREG
-from typing import IO
+from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import event_pb2, summary_pb2
@@ -20,8 +21,9 @@ from tb_nanplugin._records.file_names import is_event_file, is_writer_directory,
 from tb_nanplugin._records.framing import intact_frames, read_frames
 from tb_nanplugin._records.hparams import HPARAMS_TAG, decode_hparams
 from tb_nanplugin._records.model import Scalar
-from tb_nanplugin._records.paths import is_remote, remote_store
+from tb_nanplugin._records.paths import is_remote, join_path, open_file, remote_store
 from tb_nanplugin._records.read.logs import DirectoryLog, RunLog, assemble
+from tb_nanplugin._records.read.search import Search, search_file
 from tb_nanplugin._records.series import (
     BULK_PLUGIN,
     PLUGIN,
@@ -31,6 +33,7 @@ from tb_nanplugin._records.series import (
     from_summary,
     stream_of,
 )
+from tb_nanplugin._records.stock.thinning import thinned_events
 
 # Events are parsed only if they hold one of these. The second is the plugin's name as protobuf spells it.
 _OUR_MARK = TAG_PREFIX.encode()
@@ -40,7 +43,6 @@ _DETAIL_MARK = f"{PLUGIN}_".encode()  # The names of the other two plugins begin
 _PLUGINS = PLUGIN, BULK_PLUGIN, READINGS_PLUGIN
 _FAULTS_NAMED = 3
 _DOWNLOADS = 16
-_SNIFFED_BYTES = 1 << 20
 _SMALL_BYTES = 1 << 18
 
 
@@ -53,14 +55,26 @@ class _FileLog:
     points: dict[str, bytes] = field(default_factory=dict)
     hparams: dict[str, Scalar] = field(default_factory=dict)
     damage: list[str] = field(default_factory=list)
-    is_ours: bool = False
-    """Whether its damage may hide records of ours."""
 
 
-def read_runs(logdir: str) -> list[RunLog]:
+class LogdirListing(NamedTuple):
+    """What lies below a logdir."""
+
+    directories: dict[str, list[str]]
+    """The names of the event files in each directory that has any."""
+    unlisted: list[DirectoryLog]
+
+
+def list_logdir(logdir: str) -> LogdirListing:
     """Raises FileNotFoundError if there is no such directory, and another OSError if it cannot be listed."""
     unlisted: list[DirectoryLog] = []
-    directories = _list_store(logdir) if is_remote(logdir) else dict(_list_disk(logdir, unlisted.append))
+    return LogdirListing(
+        _list_store(logdir) if is_remote(logdir) else dict(_list_disk(logdir, unlisted.append)), unlisted
+    )
+
+
+def read_runs(logdir: str, listing: LogdirListing | None = None) -> list[RunLog]:
+    directories, unlisted = listing or list_logdir(logdir)
     return assemble([*_read_directories(logdir, directories), *unlisted])
 
 
@@ -71,7 +85,7 @@ def read_directory(logdir: str, directory: str) -> DirectoryLog:
 def read_entries(logdir: str, directory: str) -> Iterator[Entry]:
     """Every entry in one directory as it was written, the bulk and the readings too."""
     for name in _list_directory(logdir, directory):
-        yield from read_file_entries(_join(logdir, directory, name))
+        yield from read_file_entries(join_path(logdir, directory, name))
 
 
 def read_file_entries(path: str, plugins: Collection[str] = _PLUGINS) -> Iterator[Entry]:
@@ -81,7 +95,7 @@ def read_file_entries(path: str, plugins: Collection[str] = _PLUGINS) -> Iterato
 
 def files_by_stream(logdir: str, directory: str) -> dict[str | None, list[str]]:
     """The paths of a directory's event files. A watcher's file holds one stream; the others stand under None."""
-    paths = [_join(logdir, directory, name) for name in _list_directory(logdir, directory)]
+    paths = [join_path(logdir, directory, name) for name in _list_directory(logdir, directory)]
     if len(paths) < 2 or len(parts_by_stem(map(posixpath.basename, paths))) < 2 or is_remote(logdir):
         return {None: paths}  # Sorting them would cost more than it saves.
     files: dict[str | None, list[str]] = defaultdict(list)
@@ -135,20 +149,39 @@ def _list_store(url: str) -> dict[str, list[str]]:
 
 
 def _list_directory(logdir: str, directory: str) -> list[str]:
-    path = _join(logdir, directory)
+    path = join_path(logdir, directory)
     return _list_store(path).get(".", []) if is_remote(path) else sorted(filter(is_event_file, os.listdir(path)))
 
 
-def _join(logdir: str, *names: str) -> str:
-    return posixpath.join(logdir, *(name for name in names if name != "."))
-
-
 def _read_directories(logdir: str, directories: dict[str, list[str]]) -> list[DirectoryLog]:
-    folders = {directory: _join(logdir, directory, "") for directory in directories}
-    files = [(folders[directory], directory, name) for directory, names in directories.items() for name in names]
+    folders = {directory: join_path(logdir, directory, "") for directory in directories}
+    others = {
+        name: files for name, files in directories.items() if not (is_writer_directory(name) or parts_by_stem(files))
+    }
     with ThreadPoolExecutor(_DOWNLOADS) as pool:  # It starts no thread until it is used.
-        logs = (pool.map if is_remote(logdir) else map)(lambda file: _read_file(*file), files)
-        return [_merge(directory, names, [next(logs) for _ in names]) for directory, names in directories.items()]
+        mapped = pool.map if is_remote(logdir) else map
+        found = mapped(search_file, [folders[directory] + name for directory in others for name in others[directory]])
+        searches = {directory: [next(found) for _ in names] for directory, names in others.items()}
+        # A directory that holds only other plugins' data is not read, and its damage is none of ours.
+        passed = {name: some for name, some in searches.items() if not any(search.may_be_ours for search in some)}
+        files = [
+            (folders[each], each, name) for each in directories if each not in passed for name in directories[each]
+        ]
+        logs = mapped(lambda file: _read_file(*file), files)
+        return [
+            DirectoryLog(directory, hparams=_hparams_in(passed[directory]))
+            if directory in passed
+            else _merge(directory, names, [next(logs) for _ in names])
+            for directory, names in directories.items()
+        ]
+
+
+def _hparams_in(searches: list[Search]) -> dict[str, Scalar]:
+    hparams: dict[str, Scalar] = {}
+    for summary in _summaries((event for search in searches for event in search.hparams_events), []):
+        for value in summary.value:
+            hparams |= decode_hparams(value.metadata.plugin_data.content) if value.tag == HPARAMS_TAG else {}
+    return hparams
 
 
 def _merge(directory: str, names: list[str], files: list[_FileLog]) -> DirectoryLog:
@@ -167,9 +200,6 @@ def _merge(directory: str, names: list[str], files: list[_FileLog]) -> Directory
             merged.damage.append(
                 f"{directory}/{stem}: {missing:,} of its parts {'is' if missing == 1 else 'are'} missing"
             )
-    # Damage in a directory that holds only other plugins' data is none of ours.
-    if merged.damage and not (heads or is_writer_directory(directory) or any(file.is_ours for file in files)):
-        merged.damage.clear()
     return merged
 
 
@@ -188,25 +218,26 @@ def _read_file(folder: str, directory: str, name: str) -> _FileLog:
                 log.hparams |= decode_hparams(plugin_data.content)
     if not log.heads and not faults and parts_by_stem([name]):
         faults.append("holds no record")
-    if not faults:
-        return log
     if len(faults) > _FAULTS_NAMED:
         faults[_FAULTS_NAMED - 1 :] = [f"{len(faults) - _FAULTS_NAMED + 1:,} more faults"]
     log.damage = [f"{directory}/{name}: {fault}" for fault in faults]
-    log.is_ours = not log.heads and _mentions_us(path)
     return log
 
 
 def _read_summaries(path: str, mark: bytes, faults: list[str]) -> Iterator[summary_pb2.Summary]:
     try:
-        for data in _small_file_frames(path) or _frames(path, faults):
-            if mark in data or _HPARAMS_MARK in data:
-                try:
-                    yield event_pb2.Event.FromString(data).summary
-                except (DecodeError, UnicodeDecodeError):
-                    faults.append("an event does not parse")
+        events = _small_file_frames(path) or _frames(path, faults)
+        yield from _summaries((data for data in events if mark in data or _HPARAMS_MARK in data), faults)
     except Exception as error:  # Each store's driver has exceptions of its own.
         faults.append(f"cannot be read ({getattr(error, 'strerror', None) or error})")
+
+
+def _summaries(events: Iterable[bytes], faults: list[str]) -> Iterator[summary_pb2.Summary]:
+    for data in events:
+        try:
+            yield event_pb2.Event.FromString(data).summary
+        except (DecodeError, UnicodeDecodeError):
+            faults.append("an event does not parse")
 
 
 def _small_file_frames(path: str) -> list[bytes] | None:
@@ -219,24 +250,12 @@ def _small_file_frames(path: str) -> list[bytes] | None:
 
 
 def _frames(path: str, faults: list[str]) -> Iterator[bytes]:
-    with _open(path) as file:
-        yield from read_frames(file, faults.append)
-
-
-def _mentions_us(path: str) -> bool:
-    """For a file in which no record of ours is intact. One that cannot be opened may well hold some."""
-    try:
-        with _open(path) as file:
-            return _OUR_MARK in file.read(_SNIFFED_BYTES)
-    except Exception:
-        return True
-
-
-def _open(path: str) -> IO[bytes]:
-    if not is_remote(path):
-        if not os.path.isfile(path):  # Opening a pipe would wait for ever.
-            raise OSError("not a regular file")
-        return open(path, "rb")
-    store, key = remote_store(path)
-    # A part is small and is fetched in one request. The user's own files may be huge.
-    return io.BytesIO(store.cat_file(key)) if parts_by_stem([posixpath.basename(key)]) else store.open(key, "rb")
+    if not parts_by_stem([posixpath.basename(path)]):  # The user's own file may be huge, and mostly scalars.
+        with open_file(path) as file:
+            yield from itertools.chain.from_iterable(thinned_events(file, faults.append))
+    elif is_remote(path):  # A part is small, and is fetched in one request.
+        store, key = remote_store(path)
+        yield from read_frames(io.BytesIO(store.cat_file(key)), faults.append)
+    else:
+        with open_file(path) as file:
+            yield from read_frames(file, faults.append)

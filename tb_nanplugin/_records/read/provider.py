@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import os
 import posixpath
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -14,8 +15,11 @@ from tensorboard.data.provider import DataProvider, RunTagFilter, TensorDatum
 
 from tb_nanplugin._records.history.files import FileAudit, FileSource
 from tb_nanplugin._records.hparams import HPARAMS_PLUGIN, HPARAMS_TAG, decode_hparams
-from tb_nanplugin._records.read.logs import DirectoryLog, RunLog, StreamLog, assemble
+from tb_nanplugin._records.read.logs import DirectoryLog, RunLog, StreamLog, assemble, run_name
 from tb_nanplugin._records.series import BULK_PLUGIN, PLUGIN, READINGS_PLUGIN, Entry, stream_of
+from tb_nanplugin._records.stock.sample import sampled_logs
+from tb_nanplugin._records.stock.sources import StockFollower
+from tb_nanplugin._records.stock.tracks import StockLog
 
 _CALLS_AT_ONCE = 64
 """A call to the fast loader takes 40 ms however small it is, nearly all of it spent waiting for a TCP timer."""
@@ -33,11 +37,19 @@ _Result = TypeVar("_Result")
 class ProviderSource:
     """For one request. Where `audit` finds that TensorBoard has lost records, they come from the files instead."""
 
-    def __init__(self, provider: DataProvider, context: RequestContext, experiment: str, audit: FileAudit) -> None:
+    def __init__(
+        self,
+        provider: DataProvider,
+        context: RequestContext,
+        experiment: str,
+        audit: FileAudit,
+        follower: StockFollower,
+    ) -> None:
         self._provider = provider
         self._context = context
         self._experiment = experiment
         self._audit = audit
+        self._follower = follower
 
     @property
     def settled(self) -> bool:
@@ -66,6 +78,19 @@ class ProviderSource:
             values = decode_hparams(described.plugin_content) if described else {}
             directories[_name(run)] = DirectoryLog(_name(run), series, hparams=values)
         return assemble(directory for _, directory in sorted((directories | reread).items()))
+
+    def location(self, run: str) -> str | None:
+        files = self._audit.local(run)
+        return os.path.abspath(path) if files and (path := files.path_of(run)) else None
+
+    def stock(self, watched: Collection[str]) -> tuple[list[StockLog], bool]:
+        """TensorBoard's sample stands in for the files that are out of reach, or are still being read."""
+        logs, settled = self._follower.logs(watched)
+        read = {log.name for log in logs}
+        sampled = sampled_logs(
+            self._provider, self._ask, lambda name: name not in read and run_name(name) not in watched
+        )
+        return logs + sampled, settled
 
     def bulk(self, streams: Sequence[StreamLog], wanted: Callable[[bytes], bool]) -> Iterator[Sequence[bytes]]:
         sources = [self._files_of(stream, len(streams)) for stream in streams]

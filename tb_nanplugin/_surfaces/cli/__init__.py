@@ -10,32 +10,31 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from tb_nanplugin._diagnosis.wording import printable
+from tb_nanplugin._surfaces.cli.output import EXIT_CODES, complain, exit_code, flush_both, show
 from tb_nanplugin._surfaces.cli.scan import add_scan_command
-
-_EXIT_CODES = (
-    "Exits 1 if it found something harmful, else 2 if something could not be read or there was nothing to read, else 0."
-)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    try:
+        options = _parser().parse_args(arguments)
+    finally:
+        flush_both()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return options.run(options)
-    except (OSError, ValueError) as error:
-        print(f"tb-nanplugin: {printable(str(error))}", file=sys.stderr)
+    except Exception as error:  # Python would exit 1, which here means that something harmful was found.
+        complain(str(error) if isinstance(error, OSError | ValueError) else f"{type(error).__name__}: {error}")
         return 2
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="tb-nanplugin", description="Finds where the first harmful NaN or Inf came from.", epilog=_EXIT_CODES
+        prog="tb-nanplugin", description="Finds where the first harmful NaN or Inf came from.", epilog=EXIT_CODES
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    command = commands.add_parser("report", help="give the verdict on each run below a logdir", epilog=_EXIT_CODES)
+    command = commands.add_parser("report", help="give the verdict on each run below a logdir", epilog=EXIT_CODES)
     command.set_defaults(run=_report)
     command.add_argument("logdir", metavar="LOGDIR", help="a directory, or a URL such as s3://bucket/logs")
     output = command.add_mutually_exclusive_group()
@@ -48,16 +47,8 @@ def _parser() -> argparse.ArgumentParser:
         help='with "failed", a run that recovered passes (default: %(default)s)',
     )
 
-    add_scan_command(commands, _EXIT_CODES, _finish)
+    add_scan_command(commands)
     return parser
-
-
-def _finish(output: str, harmful: bool, unreadable: bool) -> int:
-    try:
-        print(output, flush=True)
-    except BrokenPipeError:  # As after `| head`. The exit code still tells, and Python must not flush again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    return 1 if harmful else 2 if unreadable else 0
 
 
 def _report(options: argparse.Namespace) -> int:
@@ -69,10 +60,14 @@ def _report(options: argparse.Namespace) -> int:
             render_page,  # It brings in the plugin, which text can do without.
         )
 
-        options.html.expanduser().write_text(render_page(result.logdir), encoding="utf-8", errors="backslashreplace")
+        page = render_page(result.logdir)
+        Path(os.path.expanduser(options.html)).write_text(page, encoding="utf-8", errors="backslashreplace")
+    for text in [json.dumps(result.to_json(), indent=2)] if options.json else result.sections():
+        show(text)
+    if not result.runs:
+        return exit_code(harmful=any(run.loss_failed for run in result.unwatched), unreadable=True)
     failing = ("failed",) if options.fail_on == "failed" else ("failed", "recovered")
-    return _finish(
-        json.dumps(result.to_json(), indent=2) if options.json else str(result),
+    return exit_code(
         harmful=any(run.status in failing for run in result.runs),
         unreadable=any(run.damage or run.status == "unknown" for run in result.runs),
     )

@@ -5,24 +5,19 @@ from __future__ import annotations
 import argparse
 import json
 import os
-import sys
-from collections.abc import Callable
 from typing import Any
 
 from tb_nanplugin._checkpoints.results import Scan
 from tb_nanplugin._diagnosis.results import to_json
-from tb_nanplugin._diagnosis.wording import printable
+from tb_nanplugin._surfaces.cli.output import EXIT_CODES, complain, exit_code, show
 from tb_nanplugin._surfaces.cli.scan_text import render_scan
-
-Finish = Callable[[str, bool, bool], int]
-"""Prints the output, and gives the exit code for whether anything was harmful, and whether anything was unreadable."""
 
 _JSON_FORMAT = 1
 
 
-def add_scan_command(commands: Any, epilog: str, finish: Finish) -> None:
-    command = commands.add_parser("scan", help="look for NaN and Inf in checkpoints", epilog=epilog)
-    command.set_defaults(run=lambda options: _run(options, finish))
+def add_scan_command(commands: Any) -> None:
+    command = commands.add_parser("scan", help="look for NaN and Inf in checkpoints", epilog=EXIT_CODES)
+    command.set_defaults(run=_run)
     command.add_argument("paths", metavar="PATH", nargs="+", help="a checkpoint, or a folder to search for them")
     command.add_argument("--json", action="store_true", help="print JSON instead of text")
     command.add_argument(
@@ -40,7 +35,7 @@ def add_scan_command(commands: Any, epilog: str, finish: Finish) -> None:
     )
 
 
-def _run(options: argparse.Namespace, finish: Finish) -> int:
+def _run(options: argparse.Namespace) -> int:
     # Once NumPy is imported its BLAS threads spin for a while, on cores that the scan needs and with nothing to do.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from tb_nanplugin._checkpoints.scanner import scan  # The other commands need not wait for it.
@@ -48,10 +43,10 @@ def _run(options: argparse.Namespace, finish: Finish) -> int:
     result = scan(options.paths, options.expected)
     faults = [f"{checkpoint.path}: {error}" for checkpoint in result.checkpoints for error in checkpoint.errors]
     output = json.dumps({"format": _JSON_FORMAT, **to_json(result)}, indent=2) if options.json else render_scan(result)
-    code = finish(output, _fails(result, options.fail_on), bool(faults))
+    show(output)
     for fault in faults:
-        print(f"tb-nanplugin: {printable(fault)}", file=sys.stderr)
-    return code
+        complain(fault)
+    return exit_code(harmful=_fails(result, options.fail_on), unreadable=bool(faults))
 
 
 def _fails(result: Scan, fail_on: str) -> bool:

@@ -5,14 +5,17 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 import cachetools
 
+from tb_nanplugin._diagnosis.checkpoints import with_scan_advice
 from tb_nanplugin._diagnosis.compare.sweep import Comparison, compare_runs
 from tb_nanplugin._diagnosis.results import Run
+from tb_nanplugin._diagnosis.unwatched.results import UnwatchedRun
+from tb_nanplugin._diagnosis.unwatched.runs import diagnose_unwatched
 from tb_nanplugin._diagnosis.verdict.runs import diagnose_runs
 from tb_nanplugin._records.history.detail import RecordSource
 from tb_nanplugin._records.read.collector import collector_paused
@@ -47,6 +50,7 @@ class Library:
 
     def __init__(self, cache_bytes: int = CACHE_BYTES) -> None:
         self._snapshot: Snapshot | None = None
+        self._unwatched: tuple[list[UnwatchedRun], bool] | None = None
         self._cache: cachetools.LRUCache[Hashable, Any] = cachetools.LRUCache(cache_bytes, lambda value: value.nbytes)
         self._lock = threading.Lock()
 
@@ -55,10 +59,18 @@ class Library:
         if refresh or self._snapshot is None:
             with collector_paused():
                 logs = source.runs()
-                runs = diagnose_runs(logs)
+                runs = with_scan_advice(diagnose_runs(logs), _locations(source, (log.name for log in logs)))
                 streams = {log.name: _by_id(log) for log in logs}
                 self._snapshot = Snapshot({run.run: run for run in runs}, streams, compare_runs(runs))
         return self._snapshot
+
+    def unwatched(self, source: RecordSource, refresh: bool = False) -> tuple[list[UnwatchedRun], bool]:
+        """The runs that the snapshot lacks, and whether their files have been read to the end."""
+        if refresh or self._unwatched is None:
+            watched = self.snapshot(source).runs
+            logs, settled = source.stock(watched)
+            self._unwatched = diagnose_unwatched(logs, _locations(source, watched).values()), settled
+        return self._unwatched
 
     def cached(self, key: Hashable, make: Callable[[], _Value]) -> _Value:
         value = self.find(key)
@@ -72,6 +84,10 @@ class Library:
         with self._lock, contextlib.suppress(ValueError):  # It is larger than the whole cache.
             self._cache[key] = value
         return value
+
+
+def _locations(source: RecordSource, runs: Iterable[str]) -> dict[str, str]:
+    return {run: location for run in runs if (location := source.location(run))}
 
 
 def _by_id(log: RunLog) -> dict[str, list[StreamLog]]:

@@ -12,6 +12,7 @@ from tb_nanplugin._surfaces.plugin.detail_views import devices_view, findings_vi
 from tb_nanplugin._surfaces.plugin.parting_view import parting_view
 from tb_nanplugin._surfaces.plugin.query import Query
 from tb_nanplugin._surfaces.plugin.run_views import run_view, runs_view
+from tb_nanplugin._surfaces.plugin.unwatched_view import unwatched_view
 
 Resource = Callable[[Query], dict[str, Any]]
 
@@ -22,4 +23,5 @@ RESOURCES: dict[str, Resource] = {
     "devices": devices_view,
     "findings": findings_view,
     "parting": parting_view,
+    "unwatched": unwatched_view,
 }

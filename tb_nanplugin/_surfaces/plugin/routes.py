@@ -17,6 +17,8 @@ from tb_nanplugin._diagnosis.wording import printable
 from tb_nanplugin._records.history.files import FileAudit
 from tb_nanplugin._records.read.provider import ProviderSource
 from tb_nanplugin._records.series import PLUGIN
+from tb_nanplugin._records.stock.files import STOCK_PLUGINS
+from tb_nanplugin._records.stock.sources import StockFollower
 from tb_nanplugin._surfaces.plugin.assets import mime_type, read_assets
 from tb_nanplugin._surfaces.plugin.library import Library
 from tb_nanplugin._surfaces.plugin.query import ParameterError, Query
@@ -33,14 +35,19 @@ class NanPlugin(base_plugin.TBPlugin):
     def __init__(self, context: base_plugin.TBContext) -> None:
         self._provider = context.data_provider
         self._audit = FileAudit(context.logdir or "", getattr(context.flags, "logdir_spec", None) or "")
+        self._follower = StockFollower(self._audit.roots)
         self._library = Library()
         self._assets = read_assets()
 
     def frontend_metadata(self) -> base_plugin.FrontendMetadata:
         return base_plugin.FrontendMetadata(es_module_path="/static/index.js", tab_name="NaN")
 
+    def data_plugin_names(self) -> tuple[str, ...]:
+        """Data of any of these makes the tab active."""
+        return PLUGIN, *STOCK_PLUGINS
+
     def is_active(self) -> bool:
-        """TensorBoard asks only when it holds no record of ours. The page then shows how to log some."""
+        """TensorBoard asks only when it holds none of those. The page then shows how to log some."""
         return False
 
     def get_plugin_apps(self) -> dict[str, Callable[..., Any]]:
@@ -54,7 +61,7 @@ class NanPlugin(base_plugin.TBPlugin):
 
     def _serve(self, resource: Resource, request: wrappers.Request) -> wrappers.Response:
         context, experiment = plugin_util.context(request.environ), plugin_util.experiment_id(request.environ)
-        source = ProviderSource(self._provider, context, experiment, self._audit)
+        source = ProviderSource(self._provider, context, experiment, self._audit, self._follower)
         try:
             answer = resource(Query(self._library, source, request.args))
         except ParameterError as error:

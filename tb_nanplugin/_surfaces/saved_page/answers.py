@@ -36,6 +36,8 @@ class Answers:
         self._left = float("inf")
         self._ask("runs")
         self.runs = list(self._library.snapshot(source).runs.values())
+        self._ask("unwatched")
+        self.unwatched, _ = self._library.unwatched(source)
         self._views = {run.run: self._ask("run", run=run.run) for run in self.runs}
         self._left = budget
         try:

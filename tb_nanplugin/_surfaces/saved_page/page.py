@@ -8,9 +8,9 @@ import html
 import json
 import posixpath
 import re
-from collections.abc import Iterable
 
 from tb_nanplugin._diagnosis.results import Run
+from tb_nanplugin._diagnosis.unwatched.results import UnwatchedRun
 from tb_nanplugin._diagnosis.wording import printable
 from tb_nanplugin._records.history.files import FileSource
 from tb_nanplugin._surfaces.plugin.assets import read_assets
@@ -37,7 +37,7 @@ def render_cell(logdir: str) -> str:
         '<iframe title="NaN report" sandbox="allow-scripts" allow="clipboard-write" '
         f'style="width:100%;height:720px;border:1px solid #8885" srcdoc="{html.escape(_document(answers))}"></iframe>'
         # For viewers that remove frames, as GitHub and an untrusted notebook do.
-        f"<details><summary>The verdicts as text</summary>{_verdicts(answers.runs)}</details>"
+        f"<details><summary>The verdicts as text</summary>{_verdicts(answers)}</details>"
     )
 
 
@@ -61,7 +61,7 @@ def _document(answers: Answers) -> str:
 <script type="module">{start}</script>
 </head>
 <body>
-<noscript>{_verdicts(answers.runs)}</noscript>
+<noscript>{_verdicts(answers)}</noscript>
 <script type="application/json" id="answers">{data}</script>
 </body>
 </html>
@@ -79,7 +79,8 @@ def _hash(script: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"
 
 
-def _verdicts(runs: Iterable[Run]) -> str:
+def _verdicts(answers: Answers) -> str:
+    runs: list[Run | UnwatchedRun] = [*answers.runs, *answers.unwatched]
     lines = [printable(f"{run.run} [{run.status}]: {run.verdict}") for run in runs]
     if len(lines) > _VERDICTS_WITHOUT_SCRIPTS:
         lines[_VERDICTS_WITHOUT_SCRIPTS:] = [f"and {len(lines) - _VERDICTS_WITHOUT_SCRIPTS:,} more"]

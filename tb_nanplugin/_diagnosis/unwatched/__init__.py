@@ -1,0 +1,1 @@
+"""What the stock scalars and histograms tell of a run that nothing watched."""

@@ -1,0 +1,1 @@
+"""Reads the stock scalars and histograms of runs that nothing watched."""

@@ -6,6 +6,7 @@ import typing
 
 import pytest
 
+from tb_nanplugin._diagnosis.unwatched.results import UnwatchedRun
 from tb_nanplugin._records.model import Record
 from tb_nanplugin._surfaces.report import Report
 from tests.manual import CHECKOUT, examples, page, run
@@ -47,15 +48,15 @@ def test_every_link_leads_somewhere(name):
 def field_names(annotation):
     if dataclasses.is_dataclass(annotation):
         for name, hint in typing.get_type_hints(annotation).items():
-            yield name
+            yield from [name] * (not name.startswith("_"))
             yield from field_names(hint)
     for argument in typing.get_args(annotation):
         yield from field_names(argument)
 
 
 def test_every_field_of_the_report_is_explained():
-    text = page("report.md") + page("compare.md")
-    assert [name for name in field_names(Report) if f"`{name}`" not in text] == []
+    text = page("report.md") + page("compare.md") + page("unwatched.md")
+    assert [name for name in (*field_names(Report), *field_names(UnwatchedRun)) if f"`{name}`" not in text] == []
 
 
 def test_every_type_of_record_is_explained():

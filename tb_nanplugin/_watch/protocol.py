@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 from tb_nanplugin._diagnosis.error import NonFiniteError
+from tb_nanplugin._diagnosis.live.masks import looks_like_mask
 from tb_nanplugin._records.model import BatchPart, Replay, Role, Spell, Split, Tensor
 from tb_nanplugin._records.step import Step
 from tb_nanplugin._watch.capsules.contents import Fields, SavedStep, SavedVariable, StepContents, Stored
@@ -19,7 +20,16 @@ from tb_nanplugin._watch.log import describe_error
 from tb_nanplugin._watch.replay.lineage import Lineage, Site, Value
 from tb_nanplugin._watch.replay.source import Frame
 
-__all__ = ["Fields", "NonFiniteError", "SavedStep", "SavedVariable", "StepContents", "Stored", "describe_error"]
+__all__ = [
+    "Fields",
+    "NonFiniteError",
+    "SavedStep",
+    "SavedVariable",
+    "StepContents",
+    "Stored",
+    "describe_error",
+    "looks_like_mask",
+]
 
 Array = Any
 """Whatever `numpy.asarray` takes."""
@@ -145,12 +155,14 @@ class Schedule(Protocol):
     def is_always(self) -> bool:
         """Whether every step from now on is read in full."""
 
-    @property
-    def is_harm_open(self) -> bool:
-        """Whether the last step was harmful. Harm in this one is then the same incident, and needs no second pass."""
+    def is_harm_open_in(self, split: Split) -> bool:
+        """Whether its last step was harmful. Harm in this one is then the same incident, and needs no second pass."""
 
     def is_due(self, split: Split, number: int) -> bool:
         """Whether the step or the validation batch that begins is to be read in full."""
+
+    def pass_over_validation(self) -> None:
+        """A validation batch was finite and is not handed over. The last of a series must be."""
 
     def read_everything(self) -> None:
         """A pass cannot be run again, or not safely."""

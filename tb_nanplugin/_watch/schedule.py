@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import statistics
 import time
 from collections import deque
 from weakref import WeakKeyDictionary
@@ -26,52 +25,65 @@ _NOTABLE_GROWTH = 2.0
 
 
 class ReadingSchedule:
-    """The schedule implements `Schedule`, by `every=`. With "auto" it times the steps that it hears of."""
+    """The schedule implements `Schedule`, by `every=`. With "auto" it times the steps that it is asked about."""
 
     def __init__(self, options: Options) -> None:
         self.is_always = options.every == 1 or options.replay is False
-        self.is_harm_open = False
+        self._harmed: dict[Split, bool] = {}
         self._every = None if options.every == "auto" else options.every
         self._stride = self._every or _FIRST_STRIDE
         self._dense = 1 if self._every else DENSE_STEPS
         """How many more training steps are read whatever their number."""
         self._validations = 0
         self._seconds: dict[bool, deque[float]] = {in_full: deque(maxlen=_TIMINGS) for in_full in (False, True)}
-        self._last_heard: float | None = None
+        self._begun: tuple[int, bool, float] | None = None
+        """Of the training step under way: its number, whether it is due, and when it began."""
         self._peaks: WeakKeyDictionary[Layout, np.ndarray] = WeakKeyDictionary()
+
+    def is_harm_open_in(self, split: Split) -> bool:
+        return self._harmed.get(split, False)
 
     def is_due(self, split: Split, number: int) -> bool:
         if split == "validation":  # On a grid of its own, since many batches share a step's number.
-            count = self._validations
+            count, self._begun = self._validations, None  # Its time is no part of a step's.
             return self.is_always or (count % self._every == 0 if self._every else count & (count - 1) == 0)
-        return self.is_always or self._dense > 0 or number % self._stride == 0
+        if self._begun and self._begun[0] == number:
+            return self.is_always or self._begun[1]
+        now = time.perf_counter()
+        if self._begun and not self._every:
+            self._note_time(self._begun[1], now - self._begun[2])
+        self._begun = (number, self.is_always or self._dense > 0 or number % self._stride == 0, now)
+        return self._begun[1]
+
+    def pass_over_validation(self) -> None:
+        self._validations += 1
 
     def read_everything(self) -> None:
         self.is_always = True
 
     def note_step(self, step: Step, is_harmful: bool) -> None:
-        now, earlier = time.perf_counter(), self._last_heard
-        # The time before a step that follows validation is not its own.
-        self._last_heard = now if step.split == "train" else None
+        self._harmed |= {"validation": False, step.split: is_harmful}
         if step.split == "validation":
             self._validations += 1
             return
-        self.is_harm_open, self._dense = is_harmful, max(0, self._dense - 1)
-        if not is_harmful and any(step.layout.tensors[at].role == "gradient" for at in step.bad_positions()):
+        self._dense = max(0, self._dense - 1)
+        if (
+            not is_harmful
+            and step.kinds is not None
+            and any(step.layout.tensors[at].role == "gradient" for at in step.bad_positions())
+        ):
             self._dense = max(self._dense, 1)  # It is likely to come again, and a trip costs a second pass.
-        if self._every or self.is_always:
-            return
-        if self._has_moved(step):
+        if not (self._every or self.is_always) and self._has_moved(step):
             self._dense = DENSE_STEPS
-        if earlier is not None:
-            self._seconds[step.in_full].append(now - earlier)
-        if (step.in_full or len(self._seconds[False]) < _TIMINGS) and all(self._seconds.values()):
-            self._stride = self._affordable_stride()
 
-    def _affordable_stride(self) -> int:
-        ordinary, full = (statistics.median(self._seconds[in_full]) for in_full in (False, True))
-        needed = (full - ordinary) / (SHARE_OF_TIME * max(ordinary, 1e-9))
-        return 1 << math.ceil(math.log2(min(max(needed, 2), _LONGEST_STRIDE)))
+    def _note_time(self, in_full: bool, seconds: float) -> None:
+        is_early = len(self._seconds[False]) < _TIMINGS
+        self._seconds[in_full].append(seconds)
+        if (in_full or is_early) and len(self._seconds[False]) == _TIMINGS and self._seconds[True]:
+            # A disturbance only ever adds time, and one that makes a full read look free must not be believed at once.
+            ordinary, full = (sorted(times)[len(times) // 4] for times in (self._seconds[False], self._seconds[True]))
+            needed = max((full - ordinary) / (SHARE_OF_TIME * max(ordinary, 1e-9)), self._stride / 2, 2)
+            self._stride = 1 << math.ceil(math.log2(min(needed, _LONGEST_STRIDE)))
 
     def _has_moved(self, step: Step) -> bool:
         """Whether a large magnitude has outgrown all its earlier ones. That can happen only so often."""

@@ -53,7 +53,7 @@ def test_auto_spends_a_hundredth_of_the_time_on_a_grid_of_powers_of_two(tmp_path
     full = follow(training, 600, after=lambda in_full: clock.insert(0, clock[0] + (cost if in_full else 1)))
     training.close()
     assert full[:DENSE_STEPS] == list(range(DENSE_STEPS))
-    assert [step for step in full if step > 32] == [step for step in range(33, 600) if step % stride == 0]
+    assert [step for step in full if step > 64] == [step for step in range(65, 600) if step % stride == 0]
 
 
 def test_auto_reads_densely_while_a_magnitude_moves_so_that_an_inner_output_is_forecast(tmp_path):

@@ -174,7 +174,10 @@ def test_only_a_capsule_needs_a_copy_of_the_weights_and_so_a_budget(tmp_path, mo
     assert watched(tmp_path / "in place", Net(), batches(mine_at=3)).origin.op == "aten.log"
     origin = watched(tmp_path / "auto", Net(), batches(mine_at=3), capsule=True, every=1).origin
     assert (origin.tensor, origin.replay, len(said("there will be no replay"))) == ("mine", "unavailable", 1)
-    assert watched(tmp_path / "forced", Net(), batches(mine_at=3), capsule=True, every=1, replay=True).origin.op == "aten.log"
+    assert (
+        watched(tmp_path / "forced", Net(), batches(mine_at=3), capsule=True, every=1, replay=True).origin.op
+        == "aten.log"
+    )
 
 
 def test_the_capsule_reproduces_the_failure(tmp_path):

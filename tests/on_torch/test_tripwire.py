@@ -317,3 +317,36 @@ def test_a_gradient_that_the_loop_puts_in_place_is_not_taken_for_the_one_that_wa
             optimizer.step()
     run = run_in(tmp_path)
     assert (run.status, run.origin.step, bool(model.head.weight.isfinite().all())) == (status, 3, on_nan == "skip")
+
+
+def through_numpy(model, name):
+    views = {"weight": model.head.weight.detach(), "gradient": model.head.weight.grad}
+    views[name].numpy()[0, 0] = NAN
+
+
+MISHAPS = {
+    "weight": lambda model: through_numpy(model, "weight"),
+    "gradient": lambda model: through_numpy(model, "gradient"),
+    "max_norm": lambda model: nn.utils.clip_grad_norm_(model.parameters(), NAN),
+}
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="NumPy has no view of an accelerator's memory")
+@pytest.mark.parametrize("steps", [7, 9])
+@pytest.mark.parametrize("mishap", MISHAPS)
+def test_an_update_that_seemed_sure_is_dated_like_any_other(tmp_path, mishap, steps):
+    def run(every):
+        optimizer = adam(model := Net())
+        with tb_nanplugin.watch(tmp_path / str(every), model, optimizer, every=every) as watcher:
+            for step, (x, y) in enumerate(batches(steps)):
+                watcher.note(batch=step)
+                optimizer.zero_grad()
+                F.mse_loss(model(x), y).backward()
+                if step == 6:
+                    MISHAPS[mishap](model)
+                optimizer.step()
+        run = run_in(tmp_path / str(every))
+        return run.status, run.origin.step_range, run.origin.phase, run.origin.notes, run.origin.tensor
+
+    thin = run(NEVER)
+    assert (thin, thin[:4]) == (run(1), ("failed", [6, 6], "update", {"batch": 6}))

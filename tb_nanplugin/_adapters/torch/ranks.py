@@ -65,11 +65,15 @@ class Ranks:
             self._halt = self._halt or stops
         except NonFiniteError as error:
             self._halt = self._halt or error
-        if not together:
+        return together and self.agree_to_halt(step.update == "dropped")
+
+    def agree_to_halt(self, is_dropped: bool = False) -> bool:
+        """At the end of a step. Returns whether to stop."""
+        if not (self.several and self._core.guard.is_on):
             return False
         halts = self.largest(bool(self._halt), patience=LONG_PATIENCE_SECONDS)
         own, self._halt = self._halt, False
-        if halts is None and (own or step.update == "dropped"):
+        if halts is None and (own or is_dropped):
             self._act_apart("another rank has ended its loop")
         if isinstance(own, NonFiniteError):
             raise own

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
 
 from torch import nn
 
 from tb_nanplugin._adapters.torch.guard import UpdateGuard, left_by, update_of
-from tb_nanplugin._adapters.torch.names import place
 from tb_nanplugin._adapters.torch.observe.attention import UNREAD, Attention
 from tb_nanplugin._adapters.torch.observe.micro_batches import part_of
 from tb_nanplugin._adapters.torch.observe.round import Round
 from tb_nanplugin._adapters.torch.observe.round_parts import Depth
+from tb_nanplugin._adapters.torch.observe.sequences import positions_of
 from tb_nanplugin._adapters.torch.observe.tripwire import Tripwire
 from tb_nanplugin._adapters.torch.observe.variables import Variables
 from tb_nanplugin._adapters.torch.optimizers import updates_so_far
@@ -23,14 +24,11 @@ from tb_nanplugin._adapters.torch.replay.sharded import JointReplayer
 from tb_nanplugin._adapters.torch.screen.ledger import Ledger
 from tb_nanplugin._adapters.torch.screen.reduction import Screening
 from tb_nanplugin._adapters.torch.setting import device_setting, training_setting
-from tb_nanplugin._records.kinds import INFINITE
 from tb_nanplugin._records.model import VARIABLE_ROLES, BatchPart
 from tb_nanplugin._records.step import Step
 from tb_nanplugin._watch.protocol import Core, Inquiry
 
 _NOT_REPLAYED = "the step could not be run again before its update"
-PREDICTIONS = place("predictions", "metric", "metric", expected=INFINITE)
-"""What a validation pass returned, where no loss shows whether that was sound."""
 
 
 class Trainer(Protocol):
@@ -45,6 +43,14 @@ class Trainer(Protocol):
 
     def admits(self, module: nn.Module) -> bool:
         """Whether a module that the loop calls is a model, and not the loop's own code."""
+
+
+class StepCount(NamedTuple):
+    """Where a step stands in its run."""
+
+    number: int
+    epoch: int | None = None
+    batch: int | None = None
 
 
 class StepReporter:
@@ -92,22 +98,29 @@ class StepReporter:
         step = ledger.to_step(core.steps.current, is_constant=lambda at: at.role == "weight" and is_frozen(at))
         core.observe_initial(step)
 
-    def report_step(self, rounds: Sequence[Round], together: bool, is_late: bool) -> None:
-        """`together`: all ranks come here. `is_late`: the loop may have noted its next batch already."""
-        core, step = self._core, None
-        number = core.steps.take(
-            "train", (sum(each.ended_micro_batches for each in rounds) or None) if is_late else None
-        )
+    def count_step(self, rounds: Sequence[Round], is_late: bool) -> StepCount:
+        """As a step ends. `is_late`: the loop may have noted its next batch already."""
+        ended = (sum(each.ended_micro_batches for each in rounds) or None) if is_late else None
+        count = self._count(self._core.steps.take("train", ended), self._trainer.batch if self._trainer else None)
         self._guard.release(rounds)
         self._tripwire.learn_from(rounds)
-        with core.reading(UNREAD, number):
+        return count
+
+    def halt_with_others(self) -> None:
+        """In the place of a step that this rank hands over later."""
+        if self._ranks.agree_to_halt():
+            self._stop()
+
+    def report_step(self, rounds: Sequence[Round], count: StepCount, together: bool) -> None:
+        """`together`: all ranks come here."""
+        core, step = self._core, None
+        with core.reading(UNREAD, count.number):
             self._variables.screen.fetch()
             received = [each.protection.is_received for each in rounds if each.protection.is_dropped]
             step = self._step(
-                number,
+                count,
                 rounds,
                 update=update_of(rounds, self._variables),
-                batch=self._trainer.batch if self._trainer else None,
                 received=all(received or [rounds[-1].protection.is_received]),
                 slots_clean_at=next((each.slots_clean_at for each in rounds if each.slots_clean_at is not None), None),
             )
@@ -142,8 +155,8 @@ class StepReporter:
 
     def report_validation(self, round_: Round) -> None:
         screen, has_state = self._variables.screen, any(module.training for module in round_.passes)
-        if not round_.scalars and not round_.crash:
-            round_.ledger.extend([screen.repeat(PREDICTIONS, reading) for reading in round_.predictions])
+        entered = round_.ledger.stretches[-1]  # A long sampling loop leaves its later passes out.
+        round_.ledger.extend([reading for reading in round_.results if reading not in entered])
         round_.read_scalars()
         if has_state:  # In train mode even a pass without gradients writes it.
             round_.ledger.extend(self._variables.read_state())
@@ -153,7 +166,12 @@ class StepReporter:
         spoiled = [r for r in round_.ledger.bad() if r.place.role == "state" and self._variables.is_new(r)]
         if spoiled and self._core.guard.is_on:
             self._guard.undo([round_])
-        step = self._step(self._core.steps.take("validation"), [round_], split="validation")
+        step = self._step(
+            self._count(self._core.steps.take("validation"), round_.call_number),
+            [round_],
+            split="validation",
+            results=() if round_.crash else round_.results,
+        )
         replayer = self._replayer([round_])
         if has_state:
             self._accept([round_])
@@ -161,23 +179,29 @@ class StepReporter:
             self._stop()
 
     def _foresee(self, rounds: Sequence[Round]) -> Inquiry | None:
-        step = self._step(self._core.steps.current, rounds, update=update_of(rounds, self._variables))
+        step = self._step(
+            self._count(self._core.steps.current, None), rounds, update=update_of(rounds, self._variables)
+        )
         if inquiry := self._core.foresee(step):
             rounds[-1].note_replayed()
         return inquiry
 
-    def _step(self, number: int, rounds: Sequence[Round], **fields: Any) -> Step:
+    def _count(self, number: int, batch: int | None) -> StepCount:
+        return StepCount(number, self._trainer.epoch if self._trainer else None, batch)
+
+    def _step(self, count: StepCount, rounds: Sequence[Round], **fields: Any) -> Step:
         for round_ in rounds:
             round_.place_computed()
         ledger = Ledger()
         ledger.stretches = [stretch for round_ in rounds for stretch in round_.ledger.stretches]
         return ledger.to_step(
-            number,
+            count.number,
+            epoch=count.epoch,
+            batch=count.batch,
             left=left_by(rounds),
             part=lambda reading: _part(rounds, reading),
             is_constant=self._variables.constants.is_constant,
             is_new=self._variables.is_new,
-            epoch=self._trainer.epoch if self._trainer else None,
             batch_size=rounds[0].micro_batches[0].rows,
             in_full=any(each.depth is Depth.REREAD for each in rounds) or all(each.in_full for each in rounds),
             raised=rounds[-1].crash.error if rounds[-1].crash else None,
@@ -197,4 +221,8 @@ def _part(rounds: Sequence[Round], reading: Screening) -> BatchPart:
     index = next(index for index, stretch in enumerate(round_.ledger.stretches) if reading in stretch)
     parts = [part for part in round_.micro_batches if part.modules] or round_.micro_batches[:1]
     is_whole_step = not any(each.has_computed for each in rounds if each is not round_)
-    return part_of(parts, None if reading.place.role in VARIABLE_ROLES else index, is_whole_step)
+    part = part_of(parts, None if reading.place.role in VARIABLE_ROLES else index, is_whole_step)
+    if round_.call_number and not round_.gradients and parts[0].calls and part.rows:
+        positions, first_position = positions_of(parts[0].calls[-1])
+        return replace(part, positions=positions, first_position=first_position)
+    return part

@@ -40,7 +40,8 @@ class TrendKeeper:
         weights = [index for index in range(len(magnitudes)) if self._tensors[index].role == "weight"]
         if not weights:
             return None
-        growth = magnitudes[weights, -1] / np.fmax(np.fmin.reduce(magnitudes[weights], axis=1), 1.0)
+        last_read = np.argmax(~np.isnan(magnitudes[weights, ::-1]), axis=1)  # Not every step has their magnitudes.
+        growth = magnitudes[weights, -1 - last_read] / np.fmax(np.fmin.reduce(magnitudes[weights], axis=1), 1.0)
         return self.of_tensor(windows, weights[int(np.argmax(np.nan_to_num(growth)))], step)
 
     def of_largest_input(self, recent: Iterable[Window], step: int) -> Trend | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -12,7 +11,7 @@ from tb_nanplugin._adapters.torch.guard import UpdateGuard, is_dropped
 from tb_nanplugin._adapters.torch.names import place
 from tb_nanplugin._adapters.torch.observe.compiled import UNSEEN_IN_COMPILED
 from tb_nanplugin._adapters.torch.observe.round import Round
-from tb_nanplugin._adapters.torch.observe.round_parts import Depth, Fate, Glance, Stage
+from tb_nanplugin._adapters.torch.observe.round_parts import Depth, Fate, Stage
 from tb_nanplugin._adapters.torch.observe.slots import SlotSchedule, are_tame
 from tb_nanplugin._adapters.torch.observe.tripwire import Tripwire
 from tb_nanplugin._adapters.torch.observe.variables import Variables
@@ -30,7 +29,7 @@ class RoundChecker:
     """The checker's methods take the step's rounds so far, of which the last is the one under way.
 
     A healthy step that is read in full costs two transfers, one before its update and one after. A tripwire costs one
-    after each backward pass, and no other if its update cannot fail.
+    after each backward pass. If its update cannot fail, what that leaves comes with the next step's transfer.
     """
 
     def __init__(
@@ -46,22 +45,14 @@ class RoundChecker:
         self._core, self._variables, self._guard, self._keeper, self._ranks = core, variables, guard, keeper, ranks
         self._tripwire, self._reporter = tripwire, reporter
         self._screen, self._guards = variables.screen, core.guard.is_on
-        self._slots = SlotSchedule()
+        self.slots = SlotSchedule()
         self._unread_slots: list[Optimizer] = []
 
     def look_after_backward(self, rounds: Sequence[Round], accumulates: bool) -> None:
         round_, variables = rounds[-1], self._variables
         if round_.in_full and not accumulates:
             return
-        state = variables.read_state()
-        if round_.glance:
-            round_.note_glance(round_.glance._replace(state=state))
-        elif round_.in_full:
-            round_.note_glance(Glance(state, [], frozenset(), []))
-        else:
-            trained = variables.trained()
-            slots = variables.read_slots(filter(self._slots.is_due, variables.inventory.optimizers))
-            round_.note_glance(Glance(state, variables.sweep(trained, "weight", "update"), trained.ids, slots))
+        round_.note_glance(state := variables.read_state())
         self._screen.fetch()
         self._tripwire.follow_up(rounds, state)
         if not (self._is_suspect([round_]) or any(map(variables.is_new, state))):
@@ -74,7 +65,7 @@ class RoundChecker:
 
     def begin_update(self, round_: Round, optimizer: Optimizer) -> None:
         """As `step` is entered: with a closure, before the gradients are there."""
-        self._slots.before_update(optimizer)
+        self.slots.before_update(optimizer)
         if self._guards and not is_stock(optimizer):
             self._guard.hold(round_, lambda copy: copy.hold_optimizer(optimizer))
 
@@ -97,7 +88,7 @@ class RoundChecker:
             gradients = []
         if self._guards:
             largest = self._variables.largest_weight
-            is_safe = is_last and (round_.is_sure or self._slots.cannot_fail(optimizer, gradients, largest))
+            is_safe = is_last and (round_.is_sure or self.slots.cannot_fail(optimizer, gradients, largest))
             may_fail = self._guard.judge_before(rounds, gradients, not is_safe or bool(round_.protection.copy))
             if may_fail and not is_dropped(rounds):
                 self._guard.hold(round_, lambda copy: copy.hold_optimizer(optimizer))
@@ -135,11 +126,6 @@ class RoundChecker:
         round_ = rounds[-1]
         if round_.fate is not Fate.SCALER_SKIPPED:
             round_.meet(Fate.WITHHELD if is_dropped(rounds) and is_stock(optimizer) else Fate.APPLIED)
-        self._variables.is_behind = round_.is_sure
-        if round_.is_sure and round_.glance:
-            round_.ledger.extend([*round_.glance.weights, *round_.glance.slots])
-            self._slots.pass_over(optimizer, self._core.steps.current)
-            return
         round_.ledger.extend(self._variables.read_weights(round_.updated))
         if round_.kept.update and len(self._variables.inventory.optimizers) > 1:
             self._screen.fetch()
@@ -147,12 +133,12 @@ class RoundChecker:
                 round_.kept.update.copy_gradients()
         raw = [reading for each in rounds for objective in each.objectives for reading in objective.gradients]
         is_altered = any(each.gradients and each.gradients.altered for each in rounds)
-        is_sure = bool(raw) and are_tame(raw) and not (is_altered or self._ranks.several or round_.protection.copy)
-        if self._slots.can_wait(optimizer, is_sure, self._core.steps.current):
+        were_tame = bool(raw) and are_tame(raw) and not (is_altered or self._ranks.several or round_.protection.copy)
+        if self.slots.can_wait(optimizer, were_tame, round_.is_sure, self._core.steps.current):
             self._unread_slots.append(optimizer)
         else:
             round_.ledger.extend(self._variables.read_slots([optimizer]))
-            round_.note_slots_read(self._slots.clean_at)
+            round_.note_slots_read(self.slots.clean_at)
 
     def settle(self, rounds: Sequence[Round], is_last: bool, together: bool) -> None:
         """When a round is over. `is_last`: it may well be the step's last."""
@@ -165,13 +151,21 @@ class RoundChecker:
             round_.ledger.extend(variables.read_weights(round_.updated))
         if is_last:
             updated = set[int]().union(*(each.updated for each in rounds))
-            updated.update(round_.glance.weight_ids if round_.is_sure and round_.glance else ())
             round_.ledger.extend(variables.read_others(updated, not updated or self._is_suspect(rounds)))
         is_open = is_unchecked and round_.has_computed
-        if not (
-            is_last or is_open or (self._guards and (is_unchecked or round_.protection.copy or is_dropped(rounds)))
-        ):
-            return
+        is_guarded = self._guards and (is_unchecked or round_.protection.copy or is_dropped(rounds))
+        if (is_last or is_open or is_guarded) and not self.is_sure_of(rounds):
+            self.conclude(rounds, is_open, is_last, together)
+
+    def is_sure_of(self, rounds: Sequence[Round]) -> bool:
+        """Whether nothing in this step can have failed, but for a write that PyTorch does not count."""
+        busy = [each for each in rounds if each.stage is not Stage.EMPTY or each.seats or each.crash]
+        are_sure = all(each.is_sure and not each.protection.copy and each.fate is Fate.APPLIED for each in busy)
+        return bool(busy) and are_sure and not self._variables.written
+
+    def conclude(self, rounds: Sequence[Round], is_open: bool, is_last: bool, together: bool) -> None:
+        """`is_open`: the last round has computed something that no update has looked at."""
+        round_, variables = rounds[-1], self._variables
         self._screen.fetch()
         if is_open:
             self._tripwire.follow_up(rounds)
@@ -201,7 +195,9 @@ class RoundChecker:
                 UNSEEN_IN_COMPILED,
             )
         if has_news:
-            round_.ledger.extend(glance.state if (glance := _current_glance(round_)) else self._variables.read_state())
+            round_.ledger.extend(
+                glance if (glance := _current_glance(round_)) is not None else self._variables.read_state()
+            )
         round_.check()
         return has_news
 
@@ -218,17 +214,15 @@ class RoundChecker:
             self._reporter.replay_ahead(rounds)
 
     def _is_sure(self, round_: Round, optimizer: Optimizer) -> bool:
-        """Whether the glance proves that this update leaves the weights and the slots finite."""
-        glance = _current_glance(round_)
-        if glance is None or round_.depth is not Depth.TRIPWIRE or round_.updated or self._variables.written:
+        """Whether the readings so far prove that this update leaves the weights and the slots finite."""
+        if _current_glance(round_) is None or round_.depth is not Depth.TRIPWIRE or round_.updated:
             return False
-        if self._core.schedule.is_harm_open or any(reading.kinds for reading in (*glance.weights, *glance.slots)):
+        if self._core.schedule.is_harm_open_in("train"):
             return False
         if self._ranks.several and not any(isinstance(module, DistributedDataParallel) for module in round_.passes):
             return False  # The loop reduces the gradients by itself, after we have read them.
         gradients = [reading for objective in round_.objectives for reading in objective.gradients]
-        largest = max((reading.magnitude for reading in glance.weights), default=math.inf)
-        return bool(gradients) and self._slots.cannot_fail(optimizer, gradients, largest)
+        return bool(gradients) and self.slots.cannot_fail(optimizer, gradients, self._variables.largest_weight)
 
     def _is_suspect(self, rounds: Sequence[Round]) -> bool:
         return any(
@@ -249,7 +243,7 @@ class RoundChecker:
         return any(reading.kinds for reading in reduced)
 
 
-def _current_glance(round_: Round) -> Glance | None:
+def _current_glance(round_: Round) -> list[Screening] | None:
     """If neither a module nor the loop's own code has touched a tensor since."""
     gradients = round_.gradients
     is_untouched = gradients and gradients.witness is not None and not (gradients.altered or gradients.used)

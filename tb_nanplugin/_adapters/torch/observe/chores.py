@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -19,11 +20,24 @@ class Pausable(Protocol):
     def unheard(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
 
 
+def _is_plain_clipping(
+    parameters: Any = None,
+    max_norm: Any = None,
+    norm_type: Any = 2,
+    error_if_nonfinite: Any = False,
+    *_: Any,
+    **__: Any,
+) -> bool:
+    """Then it leaves tame gradients tame, and tests nothing."""
+    are_numbers = isinstance(max_norm, int | float) and isinstance(norm_type, int | float)
+    return are_numbers and max_norm >= 0 and norm_type in (1, 2, math.inf) and not error_if_nonfinite
+
+
 _CHORES: list[tuple[Any, str, Callable[[Any, Any], bool]]] = [
     # Each with whether a call shows nothing of the loop: zeros written into the gradients and a test for NaN do.
     (torch.optim.Optimizer, "zero_grad", lambda args, kwargs: len(args) == 1 and kwargs.get("set_to_none", True)),
     (nn.Module, "zero_grad", lambda args, kwargs: len(args) == 1 and kwargs.get("set_to_none", True)),
-    (nn.utils, "clip_grad_norm_", lambda args, kwargs: len(args) < 4 and not kwargs.get("error_if_nonfinite")),
+    (nn.utils, "clip_grad_norm_", lambda args, kwargs: _is_plain_clipping(*args, **kwargs)),
 ]
 
 _listeners: list[Pausable] = []

@@ -241,8 +241,10 @@ class Hooks:
         self.safely(self._listener.leave, module, output)
         if not self._stack:
             self._outside, self._outermost = True, None
-            self.safely(self._listener.end_call, output)
-            self.resume()
+            try:
+                self.safely(self._listener.end_call, output)
+            finally:
+                self.resume()
 
     def _unwind(self) -> None:
         while self._stack:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from tb_nanplugin._adapters.torch.names import LOSS, place
+from tb_nanplugin._adapters.torch.names import LOSS, place, unwrap
 from tb_nanplugin._adapters.torch.observe.cadence import Outlook
 from tb_nanplugin._adapters.torch.observe.crash import note_crash
 from tb_nanplugin._adapters.torch.observe.round import Round
@@ -23,6 +24,13 @@ from tb_nanplugin._watch.protocol import Core, NonFiniteError, describe_error
 
 _MAX_PASSES_ASIDE = 8
 _FED_BACK = place("fed back", "output", "forward")
+
+
+class _Batch(NamedTuple):
+    """What is remembered of a validation batch, since the next will be like it."""
+
+    last_pass: weakref.ref[nn.Module]
+    had_loss: bool
 
 
 class Loop:
@@ -47,10 +55,27 @@ class Loop:
         self._tripwire, self.trail = tripwire, keeper.trail
         self._trained: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._announced: Round | None = None
+        self._has_differentiated = False
+        self._last_batch: _Batch | None = None
 
     @property
     def train(self) -> Round:
         return self._turns.current
+
+    @property
+    def only_infers(self) -> bool:
+        """As far as is known: there is no optimizer, and there has been no backward pass."""
+        return not (self._inventory.optimizers or self._has_differentiated)
+
+    def judges_at_once(self, module: nn.Module) -> bool:
+        """Whether what this pass returns is the result, so that harm in it is reported before the loop has it."""
+        last = self._last_batch
+        if not (self.only_infers and self.train.stage is Stage.EMPTY) or (last and last.had_loss):
+            return False
+        if last and last.last_pass() is module:
+            return True
+        models = self._inventory.models
+        return unwrap(module) in map(unwrap, models) and (len(models) == 1 or not last)
 
     def round_of(self, tensors: Sequence[torch.Tensor]) -> Round | None:
         """The round that computed one of these."""
@@ -63,24 +88,35 @@ class Loop:
         self._skips.end_abandoned(is_fresh=self.round_of(inputs) is None)
         source = self.round_of(inputs)
         # Some fine-tune in eval mode, so that marks validation only for a module that has been in train mode.
-        if trains := grad_enabled and (module.training or module not in self._trained or source is self.train):
+        may_fine_tune = module not in self._trained and not self.only_infers
+        if trains := grad_enabled and (module.training or may_fine_tune or source is self.train):
             if module.training:
                 self._trained.add(module)
             round_ = self._join_training(self.aside is not None and (source is self.aside or self.aside.may_train))
         else:
-            is_sampling = source is not None and source is self.aside and _is_sound_sampling(source, module, inputs)
+            is_sampling = (
+                source is not None and source is self.aside and self._is_sound_sampling(source, module, inputs)
+            )
             if is_sampling:
                 self.end_validation()
             round_ = self._beside_training(module, source)
             if is_sampling:
                 round_.rule_out_training()
-        self._tripwire.set_for(round_, "validation" if round_.is_validation else "train")
+        self._tripwire.set_for(
+            round_, "validation" if round_.is_validation or (self.only_infers and round_ is self.aside) else "train"
+        )
         if source is None and round_.begins_again_with(module):
             self._keeper.let_go_of_sound_micro_batches(round_)
         if round_.kept.state is None and (round_ is self.train or module.training):
             self._keeper.keep_state(round_)
         round_.begin_pass(module, trains)
         return round_
+
+    def end_pass(self, round_: Round) -> None:
+        if round_ is self.aside and round_.screen.may_hold_bad and self.judges_at_once(round_.passes[-1]):
+            round_.screen.fetch()
+            if self._tripwire.has_bad_result(round_):
+                self.end_validation()
 
     def begin_compiled_pass(self, module: nn.Module, grad_enabled: bool) -> Round:
         """One that has already run, inside a compiled function of the user's."""
@@ -101,6 +137,7 @@ class Loop:
 
     def before_backward(self, roots: Sequence[torch.Tensor]) -> Round:
         self._reporter.start()
+        self._has_differentiated = True
         if self.aside and self.round_of(roots) is self.aside:
             self._trained -= set(self.aside.passes)
             self._join_training(with_aside=True)
@@ -131,6 +168,7 @@ class Loop:
         if round_.screen.may_hold_bad:
             self._announced = round_
             self._end_step_before_validation()
+            round_.screen.fetch_if_awaited()
             self._core.await_validation()
 
     def note_bad_number(self, scalar: torch.Tensor) -> None:
@@ -148,6 +186,8 @@ class Loop:
     def end_validation(self) -> None:
         ended, self.aside, self._announced = self.aside, None, None
         if ended:
+            if passes := ended.passes:
+                self._last_batch = _Batch(weakref.ref(passes[-1]), bool(ended.scalars))
             self._end_step_before_validation()
             self._reporter.report_validation(ended)
 
@@ -161,6 +201,7 @@ class Loop:
                 self._tripwire.follow_up([round_] if self.aside else self._turns.rounds)
                 note_crash(round_, error, self._inventory)
         self.end_validation()
+        self._end_untrained_passes()
         self._skips.end_last()
         train = self.train
         train.read_scalars()
@@ -168,11 +209,21 @@ class Loop:
         if train.ledger.bad():
             self._turns.end_step(is_late=False, together=False)
         self._turns.end_waiting()
+        train.screen.fetch_if_awaited()
         # Nothing else would see a write after the last step.
-        if (self._variables.written or self._variables.is_behind) and self._reporter.has_started:
+        if self._variables.written and self._reporter.has_started:
             readings = self._variables.read_all()
             if any(reading.place.role != "slot" and self._variables.is_new(reading) for reading in readings):
                 self._turns.end_step(is_late=False, together=False)
+
+    def _end_untrained_passes(self) -> None:
+        """A model that is called in train mode and with gradients may still only be asked for its results."""
+        train = self.train
+        if self.only_infers and train.returns and not (train.scalars or train.objectives or train.crash):
+            self._turns.go_on_with(Round(self._variables.screen, self._keeper.new_tape()))
+            train.screen.fetch()
+            train.keep_first_bad_pass()
+            self._reporter.report_validation(train)
 
     def _end_step_before_validation(self) -> None:
         if self._turns.infers_steps and self._turns.outlook is not Outlook.LIKELY:
@@ -194,13 +245,14 @@ class Loop:
             return self.train
         aside = self.aside
         if aside and source is not aside:
-            repeats = module in aside.passes and not (aside.may_train and helps)
+            repeats = module in aside.passes and (self.only_infers or not (aside.may_train and helps))
             if aside.scalars or repeats or len(aside.passes) >= _MAX_PASSES_ASIDE:
                 self.end_validation()
                 helps = False  # Validation has begun, whatever mode the model is in.
         if self.aside is None:
             self.aside = Round(self._variables.screen, self._keeper.new_tape(), may_train=True)
-        if not helps:
+            self.aside.count_as_call(self._core.steps.count_call())
+        if not helps or (self.only_infers and self._last_batch):
             self.aside.rule_out_training()
         return self.aside
 
@@ -208,16 +260,15 @@ class Loop:
         claimed = self._inventory.claimed_weights()
         return any(weight.requires_grad and (id(weight) in claimed or not claimed) for weight in module.parameters())
 
-
-def _is_sound_sampling(round_: Round, module: nn.Module, inputs: Sequence[torch.Tensor]) -> bool:
-    """A loop that feeds a module its own results is cut into batches of one pass, for as long as all is finite."""
-    passes = round_.passes
-    if module not in passes or any(tensor.requires_grad for tensor in inputs):
-        return False
-    if round_.may_train and len(passes) < _MAX_PASSES_ASIDE:
-        return False
-    if len(passes) > 2 * _MAX_PASSES_ASIDE:  # It has been found bad, or it would have been cut.
-        return False
-    readings = [round_.screen.read(_FED_BACK, tensor) for tensor in inputs]
-    round_.screen.fetch()
-    return not (round_.ledger.bad() or any(reading.kinds for reading in readings if reading))
+    def _is_sound_sampling(self, round_: Round, module: nn.Module, inputs: Sequence[torch.Tensor]) -> bool:
+        """A loop that feeds a module its own results is cut into batches of one pass, for as long as all is finite."""
+        passes = round_.passes
+        if module not in passes or any(tensor.requires_grad for tensor in inputs):
+            return False
+        if round_.may_train and not self.only_infers and len(passes) < _MAX_PASSES_ASIDE:
+            return False
+        if len(passes) > 2 * _MAX_PASSES_ASIDE:  # It has been found bad, or it would have been cut.
+            return False
+        readings = [round_.screen.read(_FED_BACK, tensor) for tensor in inputs]
+        round_.screen.fetch()
+        return not (round_.ledger.bad() or any(reading.kinds for reading in readings if reading))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
 from types import FrameType
@@ -20,6 +21,7 @@ from tb_nanplugin._adapters.torch.observe.micro_batches import MicroBatch
 from tb_nanplugin._adapters.torch.observe.round import Round
 from tb_nanplugin._adapters.torch.observe.round_parts import Depth
 from tb_nanplugin._adapters.torch.replay.attributes import AttributeKeeper
+from tb_nanplugin._adapters.torch.replay.objects import ObjectKeeper
 from tb_nanplugin._adapters.torch.replay.tape import Given, TapedCall
 from tb_nanplugin._adapters.torch.replay.trail import TrailCall
 from tb_nanplugin._adapters.torch.screen.reduction import PROBE, Clamp, Place, Screening
@@ -39,6 +41,7 @@ class PassReader:
     def __init__(self, core: Core, inventory: Inventory, loop: Loop, gradients: GradientHooks) -> None:
         self._core, self._inventory, self._loop, self._gradients = core, inventory, loop, gradients
         self._attributes, self._forward_writes = AttributeKeeper(), ForwardWrites(inventory)
+        self._objects = ObjectKeeper()
         self._round: Round | None = None
         self._call: TapedCall | None = None
         self._trailed: TrailCall | None = None
@@ -55,6 +58,7 @@ class PassReader:
 
     def begin_call(self, module: nn.Module, args: Any, kwargs: Any, caller: FrameType) -> bool:
         self._round = self._call = self._last = self._glimpse = self._trailed = None
+        self._latest = []
         tensors = tensors_in((args, kwargs))
         if internals.is_transforming():
             self._read_transformed(module, args, kwargs)
@@ -74,7 +78,10 @@ class PassReader:
         self, module: nn.Module, args: Any, kwargs: Any, caller: FrameType, tensors: list[torch.Tensor]
     ) -> None:
         round_ = self._round = self._loop.begin_pass(module, tensors, torch.is_grad_enabled())
-        self._call = round_.tape.begin(module, args, kwargs, caller, random=True, kind="pass")
+        hold = functools.partial(
+            self._objects.hold, learns=round_.in_full, is_judged_at_once=self._loop.judges_at_once(module)
+        )
+        self._call = round_.tape.begin(module, args, kwargs, caller, random=True, kind="pass", hold_object=hold)
         part = round_.micro_batches[-1]
         part.calls.append(self._call)
         for name, tensor in self._inventory.inputs(module, args, kwargs):
@@ -181,16 +188,19 @@ class PassReader:
         if round_ is not None and call is not None:
             round_.tape.end(call, output)
             self._learn_from_pass(round_, call)
+            self._objects.after_call()
             if self._glimpse:
                 part, stretch, start = self._glimpse
                 part.glimpses[call], self._glimpse = stretch[start:], None
             if call.is_pass:
-                round_.end_pass(self._latest)
+                round_.end_pass(call, self._latest)
                 self._loop.note_result(round_)
             for tensor in tensors_in(output):
                 if not tensor.ndim:
                     round_.note_scalar(call, "", tensor)
                     self._loop.note_result(round_, tensor)
+            if call.is_pass:
+                self._loop.end_pass(round_)
 
     def take_probe(self, name: str, value: torch.Tensor, expected: int) -> None:
         round_ = self._round or self._loop.round_of([value]) or self._loop.train
@@ -214,7 +224,7 @@ class PassReader:
             round_.micro_batches[-1].is_compiled = True
             readings = [round_.screen.read_extremes(*pair) for pair in zip(places, entry.extremes, strict=False)]
             self._latest = [reading for reading in readings if reading]
-            round_.end_pass(self._latest)
+            round_.end_pass(None, self._latest)
             round_.ledger.extend(self._latest)
 
     def _read(self, round_: Round, output_place: Place, tensor: torch.Tensor) -> Screening | None:

@@ -15,7 +15,6 @@ from tb_nanplugin._adapters.torch.observe.round_parts import (
     Crash,
     Depth,
     Fate,
-    Glance,
     Kept,
     Objective,
     Protection,
@@ -51,7 +50,9 @@ class Round:
         self.micro_batches = [MicroBatch()]
         """One for each of the ledger's stretches."""
         self.objectives: list[Objective] = []
-        self.predictions: list[Screening] = []
+        self.returns: dict[TapedCall | None, list[Screening]] = {}
+        """The readings of what each pass has returned. None stands for a pass inside a compiled function."""
+        self.call_number: int | None = None
         self.scalars: dict[Result, torch.Tensor] = {}
         """What may be the loss, as long as no backward pass has said which it is."""
         self.gradients: WaitingGradients | None = None
@@ -64,17 +65,31 @@ class Round:
         self.crash: Crash | None = None
         self.depth = Depth.UNDECIDED
         self.is_validation = False
-        self.glance: Glance | None = None
+        self.glance: list[Screening] | None = None
+        """The state after the last backward pass, so that the update needs no wait of its own."""
         self.sound_micro_batches = 0
         """So many, from the first on, are known to have done no harm."""
         self.is_sure = False
-        """Its update cannot fail, so the glance stands for what the update leaves."""
+        """Its update cannot fail, so nothing waits for the readings of what it leaves."""
         self._computed: list[tuple[Screening, Given]] = []
         """The inputs and targets that have a trail."""
 
     @property
     def passes(self) -> list[nn.Module]:
         return [module for part in self.micro_batches for module in part.modules]
+
+    @property
+    def predictions(self) -> list[Screening]:
+        """What the last pass has returned."""
+        return next(reversed(self.returns.values()), [])
+
+    @property
+    def results(self) -> list[Screening]:
+        """What the passes have returned to the loop, other than to feed another pass or a loss."""
+        if self.scalars or self.objectives:
+            return []
+        fed = ancestors(s.call for call in self.returns if call for s in call.sources if isinstance(s, Result))
+        return [reading for call, readings in self.returns.items() if call not in fed for reading in readings]
 
     @property
     def in_full(self) -> bool:
@@ -108,8 +123,20 @@ class Round:
         if self.stage is not Stage.TESTED:
             self.stage = Stage.FORWARD
 
-    def end_pass(self, predictions: list[Screening]) -> None:
-        self.predictions = predictions
+    def end_pass(self, call: TapedCall | None, predictions: list[Screening]) -> None:
+        self.returns.pop(None, None)
+        self.returns[call] = predictions
+
+    def count_as_call(self, number: int) -> None:
+        self.call_number = number
+
+    def keep_first_bad_pass(self) -> None:
+        """Its passes have turned out to be calls that nothing was trained on."""
+        calls = list(self.returns)
+        bad = next((call for call in calls if any(reading.kinds for reading in self.returns[call])), calls[-1])
+        self.returns, self.call_number = {bad: self.returns[bad]}, calls.index(bad) + 1
+        self.micro_batches[0].calls = [bad] if bad else []
+        self.rule_out_training()
 
     def rule_out_training(self) -> None:
         self.may_train, self.is_validation = False, True
@@ -117,7 +144,7 @@ class Round:
     def read_in_full(self, in_full: bool) -> None:
         self.depth = Depth.FULL if in_full else Depth.TRIPWIRE
 
-    def note_glance(self, glance: Glance) -> None:
+    def note_glance(self, glance: list[Screening]) -> None:
         self.glance = glance
 
     def note_sound(self) -> None:
@@ -135,6 +162,8 @@ class Round:
         for part, stretch in zip(self.micro_batches, self.ledger.stretches, strict=True):
             for call in part.glimpses.keys() & outputs.keys():
                 _replace(stretch, part.glimpses.pop(call), outputs[call])
+                if returned := self.returns.get(call):
+                    self.returns[call] = outputs[call][-len(returned) :]
 
     def note_reread(self, objective: Objective | None, gradients: list[Screening] | None) -> None:
         """From here on it is read in full. Sound micro-batches are dropped, since they would not look alike."""
@@ -157,7 +186,13 @@ class Round:
             if not (part.is_let_go or (may_be_undone and part is self.micro_batches[0])):
                 part.forget_attributes()
             part.is_let_go = True
-        self.kept = replace(self.kept, recent_state=state)
+        self.returns, self.kept = {}, replace(self.kept, recent_state=state)
+
+    def keep_only_readings(self, empty: Tape) -> None:
+        """Its step is over, and will be handed over only during the next."""
+        self.tape, self.objectives, self.scalars, self.returns, self.kept = empty, [], {}, {}, Kept()
+        for part in self.micro_batches:
+            part.calls, part.glimpses = [], {}
 
     def note_test(self, scalar: torch.Tensor | None) -> None:
         """The loop has tested a value for NaN, or seen one. `scalar`: that value, if it may be the loss."""

@@ -71,16 +71,6 @@ class Objective:
         return any(reading.kinds for _, reading in self.losses) or any(reading.kinds for reading in self.gradients)
 
 
-class Glance(NamedTuple):
-    """A glance is what was read of the variables after a backward pass, so that the update needs no wait of its own."""
-
-    state: list[Screening]
-    weights: list[Screening]
-    weight_ids: frozenset[int]
-    slots: list[Screening]
-    """Those that are due."""
-
-
 @dataclass(frozen=True)
 class WaitingGradients:
     """These gradients wait for an update. The fields say what the loop has done with them since the backward pass."""

@@ -75,30 +75,20 @@ class SlotSchedule:
             return False
         return not internals.has_step_hooks(optimizer) and all(map(_is_ordinary_group, optimizer.param_groups))
 
-    def can_wait(self, optimizer: Optimizer, gradients_were_tame: bool, step: int) -> bool:
-        """After the update: whether the slots may stay unread."""
+    def can_wait(self, optimizer: Optimizer, gradients_were_tame: bool, is_sure: bool, step: int) -> bool:
+        """After the update: whether the slots may stay unread. `is_sure`: it was known that it could not fail."""
         if (history := self._histories.get(optimizer)) is None:
             return False
-        history.stamps = self._stamps(optimizer)
+        slots = history.stamps.slots
+        history.stamps = _Stamps(slots, internals.versions(slots)) if is_sure else self._stamps(optimizer)
         history.updates += 1
-        safe = type(optimizer) in _AVERAGING and history.is_untouched and gradients_were_tame and history.updates > 2
+        is_averaged = type(optimizer) in _AVERAGING and history.is_untouched and gradients_were_tame
+        safe = is_sure or (is_averaged and history.updates > 2)
         if safe and history.updates % READ_EVERY:
             return True
         # If they are safe, only a write that PyTorch did not count can show now, and it may be an old one.
         self.clean_at, history.read_at = history.read_at if safe else None, step
         return False
-
-    def is_due(self, optimizer: Optimizer) -> bool:
-        """Before an update that may turn out to be sure."""
-        history = self._histories.get(optimizer)
-        return history is not None and (history.updates + 1) % READ_EVERY == 0
-
-    def pass_over(self, optimizer: Optimizer, step: int) -> None:
-        """After an update that could not fail. Slots that were due have been read before it."""
-        history = self._histories[optimizer]
-        history.read_at = step if self.is_due(optimizer) else history.read_at
-        history.stamps = history.stamps._replace(versions=internals.versions(history.stamps.slots))
-        history.updates += 1
 
     def _stamps(self, optimizer: Optimizer) -> _Stamps:
         tables = list(optimizer.state.values())

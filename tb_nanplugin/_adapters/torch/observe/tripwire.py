@@ -9,7 +9,7 @@ from torch import nn
 
 from tb_nanplugin._adapters.torch.observe.attention import Attention
 from tb_nanplugin._adapters.torch.observe.round import Round
-from tb_nanplugin._adapters.torch.observe.round_parts import Depth, Objective
+from tb_nanplugin._adapters.torch.observe.round_parts import Depth, Objective, Stage
 from tb_nanplugin._adapters.torch.observe.variables import Variables
 from tb_nanplugin._adapters.torch.ranks import Ranks
 from tb_nanplugin._adapters.torch.replay.keeper import ReplayKeeper
@@ -17,9 +17,8 @@ from tb_nanplugin._adapters.torch.replay.playback import has_scripted_weights
 from tb_nanplugin._adapters.torch.replay.replayer import StepReplayer
 from tb_nanplugin._adapters.torch.replay.rereading import Rereading
 from tb_nanplugin._adapters.torch.screen.reduction import Screening
-from tb_nanplugin._records.kinds import NEGINF
 from tb_nanplugin._records.model import Split
-from tb_nanplugin._watch.protocol import CannotReplayError, Core
+from tb_nanplugin._watch.protocol import CannotReplayError, Core, looks_like_mask
 
 
 class Tripwire:
@@ -59,7 +58,8 @@ class Tripwire:
         if round_.depth is not Depth.TRIPWIRE or not self._is_tripped(round_, others):
             return
         round_.trip()
-        if self._variables.dead or (self._core.schedule.is_harm_open and not round_.is_validation):
+        is_call = round_.call_number is not None and round_.stage is Stage.EMPTY
+        if self._variables.dead or self._core.schedule.is_harm_open_in("validation" if is_call else "train"):
             return
         objective = next((each for each in round_.objectives if each.is_bad), None)
         parts = {call: part for each in rounds for part in each.micro_batches for call in part.glimpses}
@@ -78,16 +78,26 @@ class Tripwire:
         else:
             self._core.schedule.read_everything()
 
+    def has_bad_result(self, round_: Round) -> bool:
+        """Of a call, whose readings have been fetched."""
+        return not all(self._is_harmless(round_, reading) for reading in round_.predictions if reading.kinds)
+
     def _is_tripped(self, round_: Round, others: Sequence[Screening]) -> bool:
+        if not (bad := [reading for reading in (*round_.ledger.bad(), *others) if reading.kinds]):
+            return round_.crash is not None
         # Another optimizer's loss may yet be computed from an output, when this update has changed the weights.
         outputs_count = len(self._inventory.optimizers) > 1 or not round_.objectives
-        return round_.crash is not None or any(
-            reading.place.role in ("loss", "gradient")
-            or (reading.place.role == "state" and self._variables.is_new(reading))
-            or (reading.place.role == "output" and outputs_count and reading.kinds != NEGINF)
-            for reading in (*round_.ledger.bad(), *others)
-            if reading.kinds
+        results = round_.results if round_.call_number else []
+        outputs = [r for r in bad if r.place.role == "output" and outputs_count and not self._is_harmless(round_, r)]
+        return (
+            round_.crash is not None
+            or any(reading.place.role in ("loss", "gradient") for reading in bad)
+            or any(reading.place.role == "state" and self._variables.is_new(reading) for reading in bad)
+            or any(reading in results or not looks_like_mask("output", reading.kinds) for reading in outputs)
         )
+
+    def _is_harmless(self, round_: Round, reading: Screening) -> bool:
+        return self._core.is_harmless(round_.ledger.tensor_of(reading), reading.kinds)
 
     def _came_again(self, rounds: Sequence[Round], objective: Objective | None, again: Rereading) -> bool:
         glimpses = [item for each in rounds for part in each.micro_batches for item in part.glimpses.items()]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 
 from tb_nanplugin._adapters.torch.guard import is_dropped
@@ -12,7 +13,7 @@ from tb_nanplugin._adapters.torch.observe.round import Round
 from tb_nanplugin._adapters.torch.observe.round_parts import Fate, Seat, Stage
 from tb_nanplugin._adapters.torch.observe.variables import Variables
 from tb_nanplugin._adapters.torch.replay.keeper import ReplayKeeper
-from tb_nanplugin._adapters.torch.steps import StepReporter
+from tb_nanplugin._adapters.torch.steps import StepCount, StepReporter
 from tb_nanplugin._watch.protocol import Core
 
 
@@ -137,9 +138,27 @@ class Turns:
                 "update keeps, such as a momentum of its own"
             )
         try:
-            self._reporter.report_step(rounds, together, is_late)
+            count = self._reporter.count_step(rounds, is_late)
+            if self._checker.is_sure_of(rounds):
+                self._put_off(rounds, count, together)
+            else:
+                self._reporter.report_step(rounds, count, together)
         finally:
             self._variables.written.clear()
             self._keeper.end_step()
             if not is_late:  # Or else the loop has prepared its next batch already.
                 self._keeper.trail.end_step()
+
+    def _put_off(self, rounds: Sequence[Round], count: StepCount, together: bool) -> None:
+        """What its update has left has been read, and comes to the host with the next step's readings."""
+        empty = self._keeper.new_tape()
+        for round_ in rounds:
+            round_.keep_only_readings(empty)
+        self._variables.screen.after_next_fetch(functools.partial(self._report_late, rounds, count))
+        if together:
+            self._reporter.halt_with_others()
+
+    def _report_late(self, rounds: Sequence[Round], count: StepCount) -> None:
+        with self._core.reading(UNREAD, count.number):
+            self._checker.conclude(rounds, is_open=False, is_last=True, together=False)
+        self._reporter.report_step(rounds, count, together=False)

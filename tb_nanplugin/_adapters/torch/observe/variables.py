@@ -28,8 +28,6 @@ class Variables:
         self.inventory, self.screen = inventory, screen
         self.constants = Constants(inventory)
         self.state_copier = StateCopier(inventory)
-        self.is_behind = False
-        """The weights were last read before an update, which could not fail."""
         self.written: set[int] = set()
         """The ids of the weights that the loop has written to since the last step, other than to update them."""
         self._trained = Listing((), ())

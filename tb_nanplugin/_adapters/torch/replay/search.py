@@ -53,8 +53,9 @@ class BirthSearch:
                 replay = tracer.blame([tensor for name, tensor in self._inventory.state() if name in spoiled_state])
             elif crash or not playback.calls:
                 replay = tracer.blame(tracer.latest_bad)
-            else:
-                replay = tracer.blame_result(playback.results[playback.calls[-1]])
+            else:  # A result that has fed a later call has been let go.
+                passes = [call for call in playback.calls if call.is_pass] or playback.calls[-1:]
+                replay = tracer.blame_result([tensor for call in passes for tensor in playback.results[call]])
             if replay and not replay.op:
                 replay = retrace(replay, playback, tracer)
             self.met_unsaved_state = replay is None and playback.has_changed_unsaved_state()

@@ -136,7 +136,14 @@ class Tape:
         return False
 
     def begin(
-        self, target: Any, args: Any, kwargs: Any, caller: FrameType | None, random: bool, kind: CallKind = "op"
+        self,
+        target: Any,
+        args: Any,
+        kwargs: Any,
+        caller: FrameType | None,
+        random: bool,
+        kind: CallKind = "op",
+        hold_object: Callable[[Any], Any] = lambda leaf: copy_object(leaf, torch.Tensor.detach),
     ) -> TapedCall:
         """Before the call runs, since it may write to its arguments."""
         sources: list[Given | Result] = []
@@ -150,7 +157,7 @@ class Tape:
                 return sources[-1]
             if self.copies and is_plain_object(leaf):
                 objects.append(leaf)
-                return copy_object(leaf, lambda tensor: tensor.detach())
+                return hold_object(leaf)
             return leaf
 
         arguments = (map_leaves(args, stand_in), map_leaves(kwargs, stand_in) if kwargs else {})

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +49,12 @@ class Ledger:
             stretch[:] = [each for r in stretch for each in (r.opened if isinstance(r, Sweep) and r.kinds else [r])]
         return self.bad()
 
+    def tensor_of(self, reading: Screening) -> Tensor:
+        """How the core knows the place of a reading."""
+        alike = (each for stretch in self.stretches for each in stretch if each.place is reading.place)
+        occurrence = sum(1 for _ in itertools.takewhile(lambda each: each is not reading, alike))
+        return _describe(reading.place, reading.dtype, reading.device, 0, occurrence)
+
     def to_step(
         self,
         number: int,
@@ -56,6 +63,7 @@ class Ledger:
         part: Callable[[Screening], BatchPart | None] = lambda reading: None,
         is_constant: Callable[[Place], bool] = lambda place: False,
         is_new: Callable[[Screening], bool] = lambda reading: False,
+        results: Collection[Screening] = (),
         **fields: Any,
     ) -> Step:
         """After the readings have been fetched. `left` are the variables as they were read again after an undo."""
@@ -71,11 +79,14 @@ class Ledger:
             magnitudes = np.full(len(plan.places), np.nan)
             np.fmax.at(magnitudes, plan.positions, each)
         step = Step(number, plan.layout, magnitudes, is_constant=lambda at: is_constant(plan.places[at]), **fields)
+        if not (is_bad or results):
+            return step
+        spread = [each for reading in readings for each in [reading] * (len(reading.place.members) or 1)]
+        step.results = [at for at, reading in zip(plan.positions.tolist(), spread, strict=True) if reading in results]
         if not is_bad:
             return step
         step.kinds = np.zeros(len(magnitudes), np.uint8)
         first_bad: dict[int, Screening] = {}
-        spread = [each for reading in readings for each in [reading] * (len(reading.place.members) or 1)]
         for position, reading in zip(plan.positions.tolist(), spread, strict=True):
             if reading.kinds:
                 step.kinds[position] |= reading.kinds

@@ -9,8 +9,9 @@ import contextlib
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 import torch
@@ -41,6 +42,7 @@ _MAX_COUNTS = 4
 """Large tensors that are counted between two transfers. The first to go bad is the one that matters."""
 _BLOCK_ROWS = 256
 _MAX_COMPANIES = 64
+_READINGS = attrgetter("readings")
 _INTEGERS: dict[int, Literal["h", "i", "q"]] = {2: "h", 4: "i", 8: "q"}
 
 
@@ -195,6 +197,7 @@ class Screen:
         self._counted: set[Place] = set()
         self._kept_bytes = self._counts = 0
         self._may_hold_bad = False
+        self._awaiting: Callable[[], None] | None = None
 
     def read(self, place: Place, tensor: torch.Tensor, stays: bool = False) -> Screening | None:
         """None if the tensor cannot hold a NaN. `stays`: it will be unchanged when the step is judged."""
@@ -281,6 +284,23 @@ class Screen:
 
     def fetch(self) -> None:
         """Completes all readings, with one transfer for each device."""
+        if self._batches or self._sweeps or self._repeats or any(map(_READINGS, self._sheets.values())):
+            self._complete()
+        self._kept_bytes, self._counts, self._may_hold_bad = 0, 0, False
+        if awaiting := self._awaiting:
+            self._awaiting = None
+            awaiting()
+
+    def after_next_fetch(self, action: Callable[[], None]) -> None:
+        """For readings that are not worth a wait of their own."""
+        self.fetch_if_awaited()
+        self._awaiting = action
+
+    def fetch_if_awaited(self) -> None:
+        if self._awaiting:
+            self.fetch()
+
+    def _complete(self) -> None:
         batched = [reading for readings, _ in self._batches for reading in readings]
         sweeps = [sweep for sweep, _ in self._sweeps]
         self._transfer()
@@ -302,7 +322,7 @@ class Screen:
                 elif repeat.tensor is not None:
                     repeat.tensor = _clamped(repeat.tensor, clamp)
             repeat.complete(extremes)
-        self._repeats, self._kept_bytes, self._counts, self._may_hold_bad = [], 0, 0, False
+        self._repeats = []
         self._counted &= self._bad_before
 
     def _preserve(self, reading: Screening, local: torch.Tensor) -> None:
@@ -332,6 +352,8 @@ class Screen:
                 parts.append((sheet.readings, sheet.rows()))
                 sheet.readings = []
         sweeps, self._sweeps = self._sweeps, []
+        if not (parts or sweeps):
+            return
         values = iter(_to_host([*(rows for _, rows in parts), *(each for _, peaks in sweeps for each in peaks)]))
         readings = [reading for readings, _ in parts for reading in readings]
         for reading in readings:

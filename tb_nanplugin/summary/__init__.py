@@ -1,14 +1,23 @@
-"""Summary ops for TensorFlow, with the conventions of `tf.summary`. TensorFlow is imported by the first call."""
+"""Summary ops for TensorFlow, and a `SummaryWriter` for PyTorch. Each imports its framework when it is first used."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tb_nanplugin.summary import v1
-from tb_nanplugin.summary._loading import load, unconverted
+from tb_nanplugin.summary._loading import load, load_torch_writer, unconverted
 
-__all__ = ["histogram", "nonfinite", "v1"]
+if TYPE_CHECKING:
+    from tb_nanplugin._adapters.torch.summary.writer import SummaryWriter as SummaryWriter
+
+__all__ = ["histogram", "nonfinite", "v1"]  # `import *` must not need PyTorch.
+
+
+def __getattr__(name: str) -> Any:
+    if name != "SummaryWriter":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return load_torch_writer()
 
 
 @unconverted

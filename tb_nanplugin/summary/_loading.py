@@ -1,4 +1,4 @@
-"""Puts off importing TensorFlow until an op is called."""
+"""Puts off importing a framework until it is needed."""
 
 from __future__ import annotations
 
@@ -16,8 +16,22 @@ def load(module: str) -> Any:
         if error.name != "tensorflow":
             raise
         raise ModuleNotFoundError(
-            "tb_nanplugin.summary needs TensorFlow, which is not installed. Install it, or log arrays of any other "
-            "framework with tb_nanplugin.watch(logdir).record(name, array)",
+            "tb_nanplugin.summary needs TensorFlow, which is not installed. Install it. In PyTorch use "
+            "summary.SummaryWriter, and log arrays of any other framework with "
+            "tb_nanplugin.watch(logdir).record(name, array)",
+            name=error.name,
+        ) from error
+
+
+def load_torch_writer() -> type:
+    try:
+        return importlib.import_module("tb_nanplugin._adapters.torch.summary.writer").SummaryWriter
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        raise ModuleNotFoundError(
+            "summary.SummaryWriter needs PyTorch, which is not installed. Install it. In TensorFlow use "
+            "summary.histogram",
             name=error.name,
         ) from error
 

@@ -61,3 +61,9 @@ def test_lightning():
 
     run(LIGHTNING, lightning=lightning, module=Module(), loader=torch.utils.data.DataLoader(batches(mine_at=3), None))
     assert place(run_in("logs").origin) == (3, "forward", "net.mine", "aten.log")
+
+
+def test_summary_writer():
+    *_, example = examples("summary.md")
+    run(example, logits=torch.tensor([1, np.nan]), mask=torch.tensor([0, -np.inf]), step=7)
+    assert [(each.origin.step, each.origin.tensor) for each in run_in("logs").incidents] == [(7, "logits")]

@@ -10,9 +10,9 @@ import pytest
 import tensorflow as tf
 
 from tb_nanplugin import summary
-from tb_nanplugin._adapters.tensorflow.summary.streams import stream_of
 from tb_nanplugin._records import model
 from tb_nanplugin._watch.recording.recorder import Recorder
+from tb_nanplugin._watch.summaries.streams import stream_of
 from tests.summary.logdirs import (
     INF,
     NAN,

@@ -10,9 +10,9 @@ import tensorflow as tf
 
 import tb_nanplugin
 from tb_nanplugin import summary
-from tb_nanplugin._adapters.tensorflow.summary.shortcut import Shortcut
 from tb_nanplugin._records import model
 from tb_nanplugin._records.read.files import read_entries
+from tb_nanplugin._watch.summaries.shortcut import Shortcut
 from tests.summary.logdirs import NAN, blame, only_run, records
 
 KILLED = """

@@ -6,7 +6,7 @@ import tensorflow as tf
 import tb_nanplugin
 from tests.manual import examples, run
 
-EAGER, TF1 = examples("summary.md")
+EAGER, TF1, _ = examples("summary.md")
 
 
 def origin():

@@ -86,5 +86,5 @@ def scalar_kinds(value: float) -> int:
 
 
 def edge_kinds(low: float, high: float) -> int:
-    """Of a histogram that has only its outer edges. `tf.summary.histogram` makes them NaN for a -Inf too."""
+    """Of a histogram that has only its outer edges. `tf.summary.histogram` may make them NaN for an Inf too."""
     return ANY if math.isnan(low) or math.isnan(high) else scalar_kinds(high) or scalar_kinds(low)

@@ -10,11 +10,12 @@ import tensorflow as tf
 
 from tb_nanplugin._adapters.tensorflow.summary import internals, places
 from tb_nanplugin._adapters.tensorflow.summary.histogram import as_bucket_count
-from tb_nanplugin._adapters.tensorflow.summary.streams import warn_once
-from tb_nanplugin._adapters.tensorflow.summary.values import LoggedPlace, Screened, as_tensor
+from tb_nanplugin._adapters.tensorflow.summary.values import Screened, as_tensor
 from tb_nanplugin._adapters.tensorflow.summary.writing import log_tensor, write_histogram
 from tb_nanplugin._records.kinds import parse_expected
 from tb_nanplugin._watch import probes
+from tb_nanplugin._watch.summaries.place import LoggedPlace
+from tb_nanplugin._watch.summaries.streams import warn_once
 
 _XLA_REMEDY = (
     "Watch the step, with tb_nanplugin.NanCallback or `watcher.wrap(step)`, and it is recorded inside the compiled "

@@ -18,10 +18,11 @@ import tensorflow as tf
 from tb_nanplugin._adapters.tensorflow.summary import internals, places
 from tb_nanplugin._adapters.tensorflow.summary.histogram import as_bucket_count, finite_values
 from tb_nanplugin._adapters.tensorflow.summary.ops import SummaryCall, summarize
-from tb_nanplugin._adapters.tensorflow.summary.streams import report_fault, stream_of
-from tb_nanplugin._adapters.tensorflow.summary.values import LoggedPlace, Screened
+from tb_nanplugin._adapters.tensorflow.summary.values import Screened
 from tb_nanplugin._records import model
 from tb_nanplugin._records.codec import decode, encode
+from tb_nanplugin._watch.summaries.place import LoggedPlace
+from tb_nanplugin._watch.summaries.streams import report_fault, stream_of
 
 _v1 = tf.compat.v1
 _PARCEL = "_nan/parcel"

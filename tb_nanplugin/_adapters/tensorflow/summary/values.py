@@ -19,17 +19,6 @@ from tb_nanplugin._watch.log import describe_error
 _COMPOSITES = (tf.SparseTensor, tf.RaggedTensor, tf.IndexedSlices)
 
 
-@dataclass(frozen=True)
-class LoggedPlace:
-    """What a call logs, apart from its value."""
-
-    name: str
-    device: str
-    dtype: str
-    expected: int
-    description: str | None = None
-
-
 def as_tensor(data: Any, caller: str) -> Any:
     """`data` as a dense or composite tensor of numbers. Raises a TypeError that names `caller` if it is none."""
     wanted = "expected a tensor of numbers, or something that converts to one"

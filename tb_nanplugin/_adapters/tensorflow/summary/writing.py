@@ -14,9 +14,10 @@ from tensorboard.plugins.histogram.metadata import create_summary_metadata
 
 from tb_nanplugin._adapters.tensorflow.summary import internals
 from tb_nanplugin._adapters.tensorflow.summary.histogram import bucket_rows, finite_values
-from tb_nanplugin._adapters.tensorflow.summary.streams import LoggedStream, report_fault, stream_of
-from tb_nanplugin._adapters.tensorflow.summary.values import LoggedPlace, Screened
+from tb_nanplugin._adapters.tensorflow.summary.values import Screened
 from tb_nanplugin._records.model import Measurement
+from tb_nanplugin._watch.summaries.place import LoggedPlace
+from tb_nanplugin._watch.summaries.streams import LoggedStream, report_fault, stream_of
 
 _built = itertools.count()
 

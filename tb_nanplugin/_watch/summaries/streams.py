@@ -9,13 +9,13 @@ from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from tb_nanplugin._adapters.tensorflow.summary.shortcut import Shortcut
-from tb_nanplugin._adapters.tensorflow.summary.values import LoggedPlace
 from tb_nanplugin._records.model import Measurement
 from tb_nanplugin._records.series import PLUGIN, READINGS_PLUGIN, Entry, to_summary
 from tb_nanplugin._watch.environment import launched_worker
 from tb_nanplugin._watch.log import describe_error, logger, say
 from tb_nanplugin._watch.recording.recorder import Recorder
+from tb_nanplugin._watch.summaries.place import LoggedPlace
+from tb_nanplugin._watch.summaries.shortcut import Shortcut
 
 WriteDurably = Callable[[bytes, int], object]
 """Writes a serialized `Summary` at a step, and flushes."""

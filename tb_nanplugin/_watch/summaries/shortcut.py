@@ -9,11 +9,11 @@ from __future__ import annotations
 
 import time
 
-from tb_nanplugin._adapters.tensorflow.summary.values import LoggedPlace
 from tb_nanplugin._records import model
 from tb_nanplugin._records.codec import decode, encode_progress, encode_reading
 from tb_nanplugin._records.series import PLUGIN, READINGS_PLUGIN, Entry, to_summary
 from tb_nanplugin._watch.recording.recorder import Recorder
+from tb_nanplugin._watch.summaries.place import LoggedPlace
 
 _BACKLOG = 64
 _CALM_MAGNITUDE = 256.0

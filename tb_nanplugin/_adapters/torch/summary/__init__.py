@@ -1,0 +1,1 @@
+"""PyTorch's `SummaryWriter`, with histograms that survive NaN and Inf."""

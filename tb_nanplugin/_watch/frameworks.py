@@ -46,7 +46,7 @@ def package_of(thing: Any) -> str | None:
 
 def package_for(*things: Any) -> str | None:
     """Of the first of a framework's objects that these are, hold or name. Else of the only one that is imported."""
-    found = list(dict.fromkeys(filter(None, map(package_of, _nearest_first(things)))))
+    found = list(dict.fromkeys(filter(None, map(package_of, nearest_first(things)))))
     if not found:
         imported = [package for package in ("tensorflow", "torch", "jax") if package in sys.modules]
         return imported[0] if len(imported) == 1 else None
@@ -54,7 +54,8 @@ def package_for(*things: Any) -> str | None:
     return next((package for package in found if package == f"keras.on_{found[0]}"), found[0])
 
 
-def _nearest_first(things: tuple[Any, ...]) -> Iterator[Any]:
+def nearest_first(things: tuple[Any, ...]) -> Iterator[Any]:
+    """These, and what they hold or name, as far as the first of a framework's own objects."""
     level = list(things)
     for _ in range(_DEPTH):
         yield from level

@@ -16,6 +16,7 @@ from tb_nanplugin._diagnosis.live.masks import looks_like_mask
 from tb_nanplugin._records.model import BatchPart, Replay, Role, Spell, Split, Tensor
 from tb_nanplugin._records.step import Step
 from tb_nanplugin._watch.capsules.contents import Fields, SavedStep, SavedVariable, StepContents, Stored
+from tb_nanplugin._watch.frameworks import nearest_first
 from tb_nanplugin._watch.log import describe_error
 from tb_nanplugin._watch.replay.lineage import Lineage, Site, Value
 from tb_nanplugin._watch.replay.source import Frame
@@ -29,6 +30,7 @@ __all__ = [
     "Stored",
     "describe_error",
     "looks_like_mask",
+    "nearest_first",
 ]
 
 Array = Any

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from operator import attrgetter
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -208,6 +208,11 @@ def is_recomputing(frame: FrameType | None) -> bool:
     return False
 
 
+def wraps_dispatch(frame: FrameType) -> bool:
+    """PyTorch puts these frames, which keep Dynamo out, around a dispatch mode's method."""
+    return frame.f_globals.get("__name__") in ("torch._compile", "torch._dynamo.eval_frame")
+
+
 def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that an aten op declares it changes."""
     given = _by_name(op, args, kwargs)
@@ -228,6 +233,13 @@ def _by_name(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str
 def is_compiled(module: nn.Module) -> bool:
     frames = sys.modules.get("torch._dynamo.eval_frame")
     return module._compiled_call_impl is not None or (frames is not None and isinstance(module, frames.OptimizedModule))
+
+
+def runs_compiled(thing: Any) -> bool:
+    """A module, or a function that `torch.compile` has returned."""
+    if issubclass(type(thing), nn.Module):
+        return is_compiled(thing)
+    return isinstance(thing, FunctionType) and "_torchdynamo_orig_callable" in vars(thing)
 
 
 def never_compile_alone(hook: Function) -> Function:

@@ -100,6 +100,10 @@ def stored_bytes(tensor: torch.Tensor) -> int:
     ).numel() * tensor.dtype.itemsize
 
 
+def is_sparse(tensor: torch.Tensor) -> bool:
+    return tensor.layout in _SPARSE
+
+
 def is_too_sparse(tensor: torch.Tensor) -> bool:
     """Whether it must not be made dense."""
     return tensor.layout in _SPARSE and tensor.numel() > _DENSE_ELEMENTS
@@ -202,3 +206,11 @@ def leaves_behind(roots: Sequence[torch.Tensor]) -> list[torch.Tensor]:
                 seen.add(node)
                 frontier.append(node)
     return [node.variable for node in seen if hasattr(node, "variable")]
+
+
+def is_same_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one is other or memory_of(one) == memory_of(other) != 0
+
+
+def memory_of(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if is_ordinary(tensor) else 0

@@ -60,7 +60,8 @@ class Evidence:
         return self.weights_diverged() and trend is not None and min(trend.magnitudes, default=0) > _UNSCALED_INPUT
 
     def accumulator_ran_away(self) -> bool:
-        is_variable = self.origin.phase in ("metric", "state")
+        """PyTorch's replicas never add up a buffer."""
+        is_variable = self.origin.phase in ("metric", "state") and self.setting.get("framework") != "torch"
         return is_variable and steady_factor(self.spell.trend) is not None and not self._is_in_recurrent_layer
 
     def state_grew(self) -> bool:
@@ -85,6 +86,8 @@ class Evidence:
 
     def reduced_too_few(self) -> bool:
         """A mean needs one element, and an unbiased deviation two."""
+        if self.is_forward_nan and any(0 in (operand.shape or ()) for operand in self.replay.operands):
+            return True
         if not self.is_forward_nan or not self.is_part_of(op_names.MEANS | op_names.DEVIATIONS):
             return False
         if self.op not in op_names.MEANS | op_names.DEVIATIONS:  # It is spelt out, and has divided by the count.

@@ -93,15 +93,15 @@ class SavedStep:
         owner = "the optimizer" if folder == "slots" else "the model"
         for index, (name, shape) in enumerate(wanted):
             if index >= len(keys) or keys[index] not in saved:
-                raise self._mismatch(f"{owner} has the {noun} {name}, and the capsule does not", owner)
+                raise self.mismatch(f"{owner} has the {noun} {name}, and the capsule does not", owner)
             if (own := saved[keys[index]].shape) != tuple(shape):
-                raise self._mismatch(f"{name} has the shape {list(shape)}, and {list(own)} in the capsule", owner)
+                raise self.mismatch(f"{name} has the shape {list(shape)}, and {list(own)} in the capsule", owner)
         used = set(keys[: len(wanted)])
         if extra := next((name for name in saved if name not in used), None):
-            raise self._mismatch(f"the capsule has the {noun} {extra}, and {owner} does not", owner)
+            raise self.mismatch(f"the capsule has the {noun} {extra}, and {owner} does not", owner)
         return [saved[key] for key in keys]
 
-    def _mismatch(self, difference: str, owner: str) -> ValueError:
+    def mismatch(self, difference: str, owner: str) -> ValueError:
         return ValueError(
             f"{self.path} does not fit: {difference}. Nothing was restored; build {owner} as it was in the run"
         )

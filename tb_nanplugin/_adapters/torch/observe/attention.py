@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -14,6 +15,8 @@ T = TypeVar("T")
 UNREAD = "a part of the model or the loop could not be watched"
 """One sentence for all faults that lose readings, so that the user is told once."""
 
+_attentions: weakref.WeakSet[Attention] = weakref.WeakSet()
+
 
 class Attention:
     """The attention of one adapter's hooks."""
@@ -23,6 +26,7 @@ class Attention:
         """While what runs is not the user's step: a recomputation for the backward pass, or a replay."""
         self.compiled = CompiledReadings()
         self._core = core
+        _attentions.add(self)
 
     @contextlib.contextmanager
     def deafened(self) -> Iterator[None]:
@@ -41,3 +45,12 @@ class Attention:
             with self._core.reading(UNREAD):
                 raise
         return None
+
+
+@contextlib.contextmanager
+def all_deafened() -> Iterator[None]:
+    """For `explain` inside a `watch` block, whose call is no part of a step."""
+    with contextlib.ExitStack() as stack:
+        for attention in list(_attentions):
+            stack.enter_context(attention.deafened())
+        yield

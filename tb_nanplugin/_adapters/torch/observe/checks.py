@@ -226,7 +226,7 @@ class RoundChecker:
 
     def _is_suspect(self, rounds: Sequence[Round]) -> bool:
         return any(
-            reading.place.role in ("loss", "gradient")
+            reading.place.role in ("loss", "gradient", "learning_rate")
             or (reading.place.role == "state" and self._variables.is_new(reading))
             for reading in _bad(rounds)
         )

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from tb_nanplugin._adapters.torch.names import Inventory, Named
-from tb_nanplugin._adapters.torch.tensors import is_ordinary, tensors_in
+from tb_nanplugin._adapters.torch.tensors import memory_of, tensors_in
 
 _IN_PLACE = re.compile("[^_]_$|^__i(add|sub|mul|truediv|div|pow)__$|^__setitem__$")
 _METADATA = frozenset(("requires_grad_", "detach_", "share_memory_"))
@@ -38,18 +38,18 @@ class WeightFinder:
             self._listed, self._by_memory = self._inventory.known_weights, {}
             self._by_id = {id(weight): weight for _, weight in self._listed}
             for weight in self._by_id.values():
-                self._by_memory.setdefault(_memory(weight), []).append(weight)
+                self._by_memory.setdefault(memory_of(weight), []).append(weight)
         found = []
         for tensor in tensors_in(target):
             if id(tensor) in self._by_id:
                 found.append(tensor)
-            elif (memory := _memory(tensor)) in self._by_memory:
-                found += [weight for weight in self._by_memory[memory] if _memory(weight) == memory != 0]
+            elif (memory := memory_of(tensor)) in self._by_memory:
+                found += [weight for weight in self._by_memory[memory] if memory_of(weight) == memory != 0]
         return found
 
     def note_moved(self, weight: torch.Tensor) -> None:
         """After `weight.data = ...`."""
-        owners = self._by_memory.setdefault(_memory(weight), [])
+        owners = self._by_memory.setdefault(memory_of(weight), [])
         if not any(owner is weight for owner in owners):
             owners.append(weight)
         if len(self._by_memory) > 4 * len(self._by_id):
@@ -62,11 +62,3 @@ class WeightFinder:
 
     def forget_gradients(self) -> None:
         self._gradients = None
-
-
-def is_same_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return one is other or _memory(one) == _memory(other) != 0
-
-
-def _memory(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if is_ordinary(tensor) else 0

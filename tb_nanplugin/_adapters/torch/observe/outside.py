@@ -13,7 +13,7 @@ from tb_nanplugin._adapters.torch.names import Listing
 from tb_nanplugin._adapters.torch.observe.attention import Attention
 from tb_nanplugin._adapters.torch.observe.device_asserts import raise_before_op
 from tb_nanplugin._adapters.torch.observe.gradients import DIFFERENTIATIONS, GradientHooks, GradientStamps
-from tb_nanplugin._adapters.torch.observe.hand_writes import WeightFinder, is_in_place, is_same_memory
+from tb_nanplugin._adapters.torch.observe.hand_writes import WeightFinder, is_in_place
 from tb_nanplugin._adapters.torch.observe.loop import Loop
 from tb_nanplugin._adapters.torch.observe.round import Round
 from tb_nanplugin._adapters.torch.observe.round_parts import Objective
@@ -23,7 +23,7 @@ from tb_nanplugin._adapters.torch.replay.ambient import is_random
 from tb_nanplugin._adapters.torch.replay.tape import TapedCall, ancestors, in_torch
 from tb_nanplugin._adapters.torch.replay.trail import TrailCall
 from tb_nanplugin._adapters.torch.screen.reduction import Place
-from tb_nanplugin._adapters.torch.tensors import is_inexact, leaves_behind, tensors_in
+from tb_nanplugin._adapters.torch.tensors import is_inexact, is_same_memory, leaves_behind, tensors_in
 
 _DATA = torch.Tensor.data
 _VIEW_PROPERTIES = frozenset(("T", "mT", "H", "mH", "real", "imag", "data"))

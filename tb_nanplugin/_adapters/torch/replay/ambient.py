@@ -6,7 +6,7 @@ import contextlib
 import functools
 import random
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -20,17 +20,26 @@ class RandomState:
     """A snapshot of the global random generators."""
 
     def __init__(self, accelerators: Sequence[torch.device]) -> None:
-        self._host = torch.get_rng_state()
-        self._devices = {device: torch.get_device_module(device).get_rng_state(device) for device in accelerators}
-        self._python = random.getstate()
-        self._numpy = np.random.get_state(legacy=False)
+        self.parts = {
+            "host": torch.get_rng_state(),
+            "devices": {str(device): torch.get_device_module(device).get_rng_state(device) for device in accelerators},
+            "python": random.getstate(),
+            "numpy": np.random.get_state(legacy=False),
+        }
 
     def restore(self) -> None:
-        torch.set_rng_state(self._host)
-        for device, state in self._devices.items():
-            torch.get_device_module(device).set_rng_state(state, device)
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
+        restore_random_state(self.parts)
+
+
+def restore_random_state(parts: Mapping[str, Any]) -> None:
+    """A capsule may name a device that this machine lacks."""
+    torch.set_rng_state(parts["host"])
+    for name, state in parts["devices"].items():
+        device = torch.device(name)
+        if (device.index or 0) < (backend := torch.get_device_module(device)).device_count():
+            backend.set_rng_state(state, device)
+    random.setstate(parts["python"])
+    np.random.set_state(parts["numpy"])
 
 
 class Ambient(NamedTuple):

@@ -15,8 +15,9 @@ from tb_nanplugin._adapters.torch.replay.cells import Cell
 from tb_nanplugin._adapters.torch.replay.objects import copy_object, is_plain_object
 from tb_nanplugin._adapters.torch.replay.tape import Given, Result, TapedCall
 from tb_nanplugin._adapters.torch.tensors import leaves_behind, map_leaves, tensors_in
-from tb_nanplugin._records.model import Role
+from tb_nanplugin._records.model import Phase, Role
 from tb_nanplugin._watch.protocol import CannotReplayError
+from tb_nanplugin._watch.replay.lineage import Site
 
 UNSEEN = "(unseen)"
 """The name of a value that was computed where the tape could not see it."""
@@ -128,6 +129,11 @@ def name_and_role(given: Given) -> tuple[str, Role]:
     if given.hides_graph:
         return given.name or UNSEEN, "output"
     return (given.name, "input") if given.name else ("target", "target")
+
+
+def site_of(call: TapedCall, phase: Phase) -> Site:
+    """For its ops, as far as no module stands for them."""
+    return Site("loss", phase, frames=call.frames, composite=getattr(call.target, "__name__", None))
 
 
 def has_scripted_weights(modules: Iterable[nn.Module]) -> bool:

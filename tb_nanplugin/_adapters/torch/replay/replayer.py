@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from tb_nanplugin._adapters.torch import internals
+from tb_nanplugin._adapters.torch.capsules.saving import Earlier, step_contents
 from tb_nanplugin._adapters.torch.observe.attention import Attention
 from tb_nanplugin._adapters.torch.observe.round import Round
 from tb_nanplugin._adapters.torch.observe.round_parts import Fate, Objective
@@ -23,9 +23,8 @@ from tb_nanplugin._adapters.torch.replay.search import BirthSearch
 from tb_nanplugin._adapters.torch.replay.tape import Given, Result, TapedCall, ancestors
 from tb_nanplugin._adapters.torch.replay.tracer import PLUMBING
 from tb_nanplugin._adapters.torch.replay.update import BAD_BEFORE_UPDATE, UpdateSearch
-from tb_nanplugin._adapters.torch.tensors import is_packed, is_too_sparse, to_numpy
 from tb_nanplugin._records.model import LEARNING_RATE, Replay, Role, Spell
-from tb_nanplugin._watch.protocol import Array, CannotReplayError, Inquiry, Rerun, SavedVariable, StepContents
+from tb_nanplugin._watch.protocol import CannotReplayError, Inquiry, Rerun, StepContents
 from tb_nanplugin._watch.replay.lineage import Value
 
 _TAKES_FROM_STREAM = "`forward` takes from an iterator or a queue, which cannot be put back"
@@ -77,17 +76,17 @@ class StepReplayer:
         return Rerun(birth, self._doubt(round_, calls, inquiry.spell), compiled)
 
     def contents(self, spell: Spell) -> StepContents:
+        is_in_update = spell.tensor.phase == "update" and spell.tensor.role != "gradient"
         index, objective = self._first_bad(spell.reached)
-        calls, _ = self._recipe(index, objective)
-        values = self._values(0)
-        variables: list[tuple[Role, str, torch.Tensor]] = [("weight", *named) for named in self._inventory.weights()]
-        variables += [("state", *named) for named in self._inventory.state()]
-        saved = [
-            SavedVariable(name, role, to_numpy(values.get(id(tensor), tensor)))
-            for role, name, tensor in variables
-            if not is_packed(tensor) and not is_too_sparse(tensor)
-        ]
-        return StepContents(_batch(_given(calls)), saved)
+        if is_in_update and (objective is None or self._round_that_read(spell.tensor.name) < index):
+            index = self._round_that_read(spell.tensor.name)
+            objective = next(reversed(self._rounds[index].objectives), None)
+        calls, values = self._calls(index, objective), self._values(index)
+        has_updated = any(each.fate is Fate.APPLIED for each in self._rounds[:index])
+        earlier = Earlier(values, self._rounds[index].kept.variables, not self._lost_weight(index, values), has_updated)
+        playback = Playback(self._inventory, calls, values, self._keeper.accelerators)
+        with self._attention.deafened():
+            return step_contents(self._inventory, playback, _given(calls), earlier)
 
     @property
     def _refusal(self) -> str | None:
@@ -147,21 +146,31 @@ class StepReplayer:
     def _recipe(
         self, index: int, objective: Objective | None, also: Sequence[TapedCall] = ()
     ) -> tuple[list[TapedCall], dict[int, torch.Tensor]]:
+        calls, values = self._calls(index, objective, also), self._values(index)
+        if name := self._lost_weight(index, values):
+            raise CannotReplayError(f"{name} has changed during the step, and no copy was kept from before it")
+        return calls, values
+
+    def _calls(self, index: int, objective: Objective | None, also: Sequence[TapedCall] = ()) -> list[TapedCall]:
         if reason := self._refusal or self._rounds[index].tape.flaw:
             raise CannotReplayError(reason)
-        calls, values = _needed_calls(self._rounds[index], objective, also), self._values(index)
+        calls = _needed_calls(self._rounds[index], objective, also)
+        if not all(source.is_held for source in _given(calls)):
+            raise CannotReplayError("it goes on from an earlier micro-batch, whose inputs were not held")
+        if not all(source.is_unchanged for source in _given(calls)):
+            raise CannotReplayError("an input that could not be copied has been overwritten since")
+        return calls
+
+    def _lost_weight(self, index: int, values: dict[int, torch.Tensor]) -> str | None:
+        """The first that is not to be had as it was when a round began."""
         changed = {weight for each in self._rounds[index:] if each.fate is Fate.APPLIED for weight in each.updated}
         is_undone = any(each.protection.left is not None for each in self._rounds)
         for name, weight in self._inventory.weights():
             is_spoiled = not is_undone and any(at.name == name and at.role == "weight" for at in self._spoiled)
             is_updated = id(weight) in changed and weight.requires_grad
             if (is_updated or (is_spoiled and id(weight) not in self._variables.written)) and id(weight) not in values:
-                raise CannotReplayError(f"{name} has changed during the step, and no copy was kept from before it")
-        if not all(source.is_held for source in _given(calls)):
-            raise CannotReplayError("it goes on from an earlier micro-batch, whose inputs were not held")
-        if not all(source.is_unchanged for source in _given(calls)):
-            raise CannotReplayError("an input that could not be copied has been overwritten since")
-        return calls, values
+                return name
+        return None
 
     def _values(self, index: int) -> dict[int, torch.Tensor]:
         """By id, the variables that have changed since a round began."""
@@ -214,19 +223,3 @@ def _held_passes(round_: Round) -> list[TapedCall]:
 
 def _given(calls: list[TapedCall]) -> list[Given]:
     return list(dict.fromkeys(source for call in calls for source in call.sources if isinstance(source, Given)))
-
-
-def _batch(given: list[Given]) -> dict[str, Array]:
-    batch: dict[str, Array] = {}
-    seen: Counter[str] = Counter()
-    for source in given:
-        name = source.name or "target"
-        seen[name] += 1
-        name += f"#{seen[name]}" if seen[name] > 1 else ""
-        if is_too_sparse(source.tensor):
-            sparse = source.tensor.to_sparse_coo().coalesce()
-            batch[f"{name}/indices"], batch[f"{name}/values"] = to_numpy(sparse.indices()), to_numpy(sparse.values())
-            batch[f"{name}/shape"] = tuple(sparse.shape)
-        else:
-            batch[name] = to_numpy(source.tensor)
-    return batch

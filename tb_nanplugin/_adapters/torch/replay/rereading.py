@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -18,7 +17,7 @@ from tb_nanplugin._adapters.torch.observe.hooks import Hooks
 from tb_nanplugin._adapters.torch.observe.micro_batches import MicroBatch
 from tb_nanplugin._adapters.torch.observe.round_parts import Objective
 from tb_nanplugin._adapters.torch.replay.playback import Playback
-from tb_nanplugin._adapters.torch.replay.sandbox import Fence
+from tb_nanplugin._adapters.torch.replay.sandbox import fenced
 from tb_nanplugin._adapters.torch.replay.tape import TapedCall
 from tb_nanplugin._adapters.torch.screen.reduction import PROBE, Place, Screen, Screening
 from tb_nanplugin._adapters.torch.tensors import tensors_in
@@ -40,7 +39,7 @@ class Rereading:
 
     def read(self, playback: Playback, objective: Objective | None) -> None:
         """What it has read before an exception is kept."""
-        with self._core.replays.time_limit(), playback.staged(self), _Fenced().fencing():
+        with self._core.replays.time_limit(), playback.staged(self), fenced():
             hooks = Hooks(self._core, self)
             try:
                 for self._call in playback.calls:
@@ -97,20 +96,3 @@ class Rereading:
     def take_probe(self, name: str, value: torch.Tensor, expected: int) -> None:
         if self._call:
             self._add(self.outputs[self._call], place(name, "output", "forward", PROBE, expected), value)
-
-
-class _Fenced(internals.TorchDispatchMode):
-    """This mode does nothing but ask the fence."""
-
-    @contextlib.contextmanager
-    def fencing(self) -> Iterator[None]:
-        self._fence = Fence()
-        try:
-            with self:
-                yield
-        finally:
-            self._fence.restore_generators()
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._fence.check(op, args, kwargs or {})
-        return op(*args, **(kwargs or {}))

@@ -12,14 +12,14 @@ from tb_nanplugin._adapters.torch.names import is_sharded, unwrap
 from tb_nanplugin._adapters.torch.replay import sandbox
 from tb_nanplugin._adapters.torch.replay.cells import Stream
 from tb_nanplugin._adapters.torch.replay.objects import copy_object, is_plain_object
-from tb_nanplugin._adapters.torch.replay.playback import Playback, has_scripted_weights, name_and_role
+from tb_nanplugin._adapters.torch.replay.playback import Playback, has_scripted_weights, name_and_role, site_of
 from tb_nanplugin._adapters.torch.replay.tape import Given, Result, TapedCall
 from tb_nanplugin._adapters.torch.replay.tracer import OpTracer
 from tb_nanplugin._adapters.torch.replay.trail import TrailCall, trail_to
 from tb_nanplugin._adapters.torch.screen.counting import measure_tensor
 from tb_nanplugin._adapters.torch.tensors import is_inexact, map_leaves, tensors_in
 from tb_nanplugin._records.model import Replay
-from tb_nanplugin._watch.replay.lineage import ReplayTimeoutError, Site
+from tb_nanplugin._watch.replay.lineage import ReplayTimeoutError
 
 
 def retrace(blamed: Replay, playback: Playback, tracer: OpTracer) -> Replay:
@@ -73,7 +73,7 @@ def _run(calls: Sequence[TrailCall], given: Given, tracer: OpTracer) -> dict[Tap
         return copy_object(leaf, copy_of) if is_plain_object(leaf) else leaf
 
     for call in calls:
-        tracer.outer = Site("loss", "loss", frames=call.frames)
+        tracer.outer = site_of(call, "loss")
         args, kwargs = map_leaves(call.arguments, value_of)
         target = unwrap(call.target) if isinstance(call.target, nn.Module) else call.target
         with call.ambient.restored():

@@ -36,6 +36,29 @@ class Fence:
             generator.set_state(state)
 
 
+class _Fenced(internals.TorchDispatchMode):
+    """This mode does nothing but ask the fence."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.fence = Fence()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.fence.check(op, args, kwargs or {})
+        return op(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def fenced() -> Iterator[None]:
+    """For a rerun with no tracer, which has a fence of its own."""
+    mode = _Fenced()
+    try:
+        with mode:
+            yield
+    finally:
+        mode.fence.restore_generators()
+
+
 @contextlib.contextmanager
 def undisturbed(modules: Iterable[nn.Module], accelerators: Sequence[torch.device]) -> Iterator[list[Cell]]:
     """Op by op inside, and afterwards the modules' attributes and the random generators are as they were.

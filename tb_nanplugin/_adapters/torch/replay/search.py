@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 import torch
-from torch import nn
 
-from tb_nanplugin._adapters.torch.names import Inventory, unwrap
+from tb_nanplugin._adapters.torch.names import Inventory
 from tb_nanplugin._adapters.torch.observe.round_parts import Crash, Objective
-from tb_nanplugin._adapters.torch.replay.playback import UNSEEN, Playback
+from tb_nanplugin._adapters.torch.replay.owners import Owners
+from tb_nanplugin._adapters.torch.replay.playback import UNSEEN, Playback, site_of
 from tb_nanplugin._adapters.torch.replay.retracing import retrace
 from tb_nanplugin._adapters.torch.replay.tape import Result, TapedCall, ancestors
 from tb_nanplugin._adapters.torch.replay.tracer import HarmFoundError, OpTracer
-from tb_nanplugin._adapters.torch.replay.unlisted import UnlistedNames
-from tb_nanplugin._records.model import Phase, Replay, Role
+from tb_nanplugin._records.model import Replay, Role
 from tb_nanplugin._watch.protocol import Inquiry
-from tb_nanplugin._watch.replay.lineage import Site
-
-_LOSS_OPS = ("loss", "cross_entropy")
 
 
 class BirthSearch:
@@ -32,8 +28,7 @@ class BirthSearch:
         self._inventory, self._inquiry, self._playback = inventory, inquiry, playback
         self._variables: list[tuple[Role, str, torch.Tensor]] = [("weight", *named) for named in inventory.weights()]
         self._variables += [("state", *named) for named in inventory.state()]
-        self._unlisted = UnlistedNames()
-        self._tracer = tracer(inquiry, self._owner)
+        self._tracer = tracer(inquiry, Owners(inventory))
 
     def find(self, objective: Objective | None, crash: Crash | None, spoiled_state: Collection[str]) -> Replay | None:
         playback, tracer = self._playback, self._tracer
@@ -71,7 +66,7 @@ class BirthSearch:
         last_uses |= {source.call: None for source in ends if isinstance(source, Result)}
         before_passes = set(ancestors(call for call in calls if call.is_pass))
         for call in calls:
-            self._tracer.outer = Site("loss", "forward" if call in before_passes else "loss", frames=call.frames)
+            self._tracer.outer = site_of(call, "forward" if call in before_passes else "loss")
             self._playback.run(call)
             for source in call.sources:
                 if isinstance(source, Result) and last_uses[source.call] is call:
@@ -93,14 +88,3 @@ class BirthSearch:
         except HarmFoundError as found:
             return found.replay
         return None
-
-    def _owner(self, modules: Sequence[nn.Module], op: str) -> tuple[str, Phase | None] | None:
-        outputs = self._inventory.outputs
-        module = next((module for module in reversed(modules) if module in outputs), None)
-        is_loss = any(word in op for word in _LOSS_OPS)  # Some models compute their own.
-        if module is None:
-            path = None if is_loss else self._unlisted.innermost(modules)
-            return (path, "forward") if path else None
-        if is_loss:
-            return "loss" if module in map(unwrap, self._inventory.models) else outputs[module].name, "loss"
-        return outputs[module].name, outputs[module].phase

@@ -21,6 +21,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from tb_nanplugin._adapters.torch import internals
 from tb_nanplugin._adapters.torch.observe.device_asserts import raise_before_op
+from tb_nanplugin._adapters.torch.replay.composites import called_function
 from tb_nanplugin._adapters.torch.replay.sandbox import Fence
 from tb_nanplugin._adapters.torch.replay.second_opinion import is_finite_on_cpu
 from tb_nanplugin._adapters.torch.screen.counting import elements_of, is_finite, measure_tensor
@@ -100,11 +101,11 @@ class OpTracer(internals.TorchDispatchMode):
         self._failing_node: tuple[int, Site, torch.Tensor] | None = None
         """The running node, if it has made a bad value from finite ones, and its latest bad result."""
         self._node_results: dict[tuple[str | None, str | None], tuple[str, Measurement]] = {}
-        self._keeps_latest = spell.raised is not None
+        self.keeps_latest = spell.raised is not None
         self._fence = Fence()
         self._sparse_measurements: dict[Measurement | None, Measurement] = {}
         """Of large sparse tensors, by that of their stored values, which are all that the lineage is shown."""
-        self._looking = False
+        self.is_looking = False
         self._unmeasured = spell.tensor.name if spell.tensor.role == "output" and not spell.measurement else None
         self._watched_measurement: Measurement | None = None
 
@@ -191,7 +192,7 @@ class OpTracer(internals.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._looking or op is torch.ops.aten.lift_fresh.default:  # A constant is laid on the op that uses it.
+        if self.is_looking or op is torch.ops.aten.lift_fresh.default:  # A constant is laid on the op that uses it.
             return op(*args, **kwargs)
         self._fence.check(op, args, kwargs)
         self.lineage.check_time()
@@ -219,7 +220,7 @@ class OpTracer(internals.TorchDispatchMode):
         for tensor, value in outputs:
             if value.bad:
                 self._remember(tensor, value)
-                self.latest_bad = [tensor] if self._keeps_latest else []
+                self.latest_bad = [tensor] if self.keeps_latest else []
                 if node and (self._failing_node or not any(given.bad for given in inputs)):
                     self._failing_node = (internals.node_number(node), site, tensor)
         return result
@@ -242,7 +243,9 @@ class OpTracer(internals.TorchDispatchMode):
         outer = self.outer
         owner, phase = self._owner(self._modules, name) or (outer.name, outer.phase)
         frames: list[Frame] = [*stack_between(sys._getframe(), self.base), *outer.frames]
-        site = Site(owner, phase, str(op.overloadpacket), frames, kind=_kind(name, op))
+        composite = called_function(sys._getframe(), self.base) or outer.composite
+        composite = None if composite and composite.strip("_") in name else composite
+        site = Site(owner, phase, str(op.overloadpacket), frames, kind=_kind(name, op), composite=composite)
         self._note_node(site)
         return site
 
@@ -263,7 +266,14 @@ class OpTracer(internals.TorchDispatchMode):
             self._note_node(replace(site, op=str(op.overloadpacket)))
             return site
         self._note_node(forward)  # With `create_graph`, the derivative of this op is one more of the forward op.
-        return Site(forward.name, "backward", derivative, forward.frames, forward.op, _kind(name, op), forward.kind)
+        return replace(
+            forward,
+            phase="backward",
+            op=derivative,
+            forward_op=forward.op,
+            kind=_kind(name, op),
+            forward_kind=forward.kind,
+        )
 
     def _inputs(self, args: Sequence[Any], site: Site, written: list[torch.Tensor]) -> list[Value]:
         values = []
@@ -327,11 +337,11 @@ class OpTracer(internals.TorchDispatchMode):
     @contextlib.contextmanager
     def looking(self) -> Iterator[None]:
         """The ops inside are ours, and not the step's."""
-        before, self._looking = self._looking, True
+        before, self.is_looking = self.is_looking, True
         try:
             yield
         finally:
-            self._looking = before
+            self.is_looking = before
 
 
 def _forget(lineage: weakref.ref[Lineage], keys: dict[Any, None]) -> None:

@@ -22,12 +22,12 @@ import torch
 from torch import nn
 
 from tb_nanplugin._adapters.torch import internals
-from tb_nanplugin._adapters.torch.observe.hand_writes import is_in_place, is_same_memory
+from tb_nanplugin._adapters.torch.observe.hand_writes import is_in_place
 from tb_nanplugin._adapters.torch.replay.ambient import Ambient, is_random
 from tb_nanplugin._adapters.torch.replay.objects import copy_object, is_plain_object
 from tb_nanplugin._adapters.torch.replay.tape import Given, Result, TapedCall, ancestors, callers_of
 from tb_nanplugin._adapters.torch.screen.counting import is_finite
-from tb_nanplugin._adapters.torch.tensors import is_inexact, is_ordinary, map_leaves, tensors_in
+from tb_nanplugin._adapters.torch.tensors import is_inexact, is_ordinary, is_same_memory, map_leaves, tensors_in
 
 _MAX_DEPTH = 512
 _MAX_ROOTS = 2048

@@ -1,4 +1,4 @@
-"""Names the layers of a model that the step calls and that was not given to `watch`, such as a teacher."""
+"""Names the layer that an op runs in, also in a model that was not given to `watch`, such as a teacher."""
 
 from __future__ import annotations
 
@@ -9,18 +9,33 @@ from typing import Any
 
 from torch import nn
 
-from tb_nanplugin._adapters.torch.names import paths_in, unwrap
+from tb_nanplugin._adapters.torch.names import Inventory, paths_in, unwrap
 from tb_nanplugin._adapters.torch.replay.tape import in_torch
+from tb_nanplugin._records.model import Phase
 from tb_nanplugin._watch.replay.source import is_ours
 
+_LOSS_OPS = ("loss", "cross_entropy")
 
-class UnlistedNames:
-    """A path begins with the user's variable for the model, since a reference has the trained model's class."""
 
-    def __init__(self) -> None:
+class Owners:
+    """This is the tracer's `Owner`."""
+
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory = inventory
         self._paths: dict[nn.Module, dict[nn.Module, str]] = {}
 
-    def innermost(self, running: Sequence[nn.Module]) -> str | None:
+    def __call__(self, running: Sequence[nn.Module], op: str) -> tuple[str, Phase | None] | None:
+        outputs = self._inventory.outputs
+        module = next((module for module in reversed(running) if module in outputs), None)
+        is_loss = any(word in op for word in _LOSS_OPS)  # Some models compute their own.
+        if module is None:
+            path = None if is_loss else self._unlisted(running)
+            return (path, "forward") if path else None
+        if is_loss:
+            return "loss" if module in map(unwrap, self._inventory.models) else outputs[module].name, "loss"
+        return outputs[module].name, outputs[module].phase
+
+    def _unlisted(self, running: Sequence[nn.Module]) -> str | None:
         """None if they hold no weights, and are only a part of the loop's arithmetic."""
         if not running:
             return None
@@ -31,6 +46,7 @@ class UnlistedNames:
 
 
 def _label(model: nn.Module) -> str:
+    """The user's variable for it, since a reference model has the class of the trained one."""
     names = (name for name, value in _variables(sys._getframe()) if _is_same(value, model) and name != "self")
     return next(names, type(model).__name__)
 

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from tb_nanplugin._watch.frameworks import package_of
 from tb_nanplugin._watch.log import describe_error
 from tb_nanplugin._watch.options import Options
 from tb_nanplugin._watch.protocol import Adapter, Core, StepFunction
@@ -74,14 +75,9 @@ def attach_for_callback(
 
 def _home_of(given: Any, is_model: bool) -> tuple[str, list[str]]:
     """The package of its adapter, and the libraries that this builds on."""
-    packages = {cls.__module__.partition(".")[0] for cls in type(given).__mro__}
-    if "keras" in packages:
-        backend = sys.modules["keras"].backend.backend()
-        return "tensorflow" if backend == "tensorflow" else f"keras.on_{backend}", [backend, "keras"]
-    if packages & {"tensorflow", "tf_keras"}:
-        return "tensorflow", ["tensorflow", *(packages & {"tf_keras"})]
-    if "torch" in packages:
-        return "torch", ["torch"]
+    if (package := package_of(given)) and package != "jax":
+        bases = {cls.__module__.partition(".")[0] for cls in type(given).__mro__}
+        return package, [package.removeprefix("keras.on_"), *(bases & {"keras", "tf_keras"})]
     if not is_model:
         raise TypeError(
             f"watch got a {type(given).__name__} as its optimizer, and no model; give one of PyTorch or Keras. "

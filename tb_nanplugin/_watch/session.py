@@ -64,7 +64,7 @@ class Session:
         self._layouts: weakref.WeakKeyDictionary[Layout, Layout] = weakref.WeakKeyDictionary()
         self._noted_steps: dict[int, int | None] = {}
         """The steps whose notes are written, each with its bad micro-batch."""
-        self._has_observed = False
+        self.has_observed = False
         self._ending: model.Ending = "closed"
         self._pid = os.getpid()
         atexit.register(self.close)
@@ -93,7 +93,7 @@ class Session:
             self._announce(recorder, recorder.add_initial(self._with_expected(step)), None)
 
     def observe(self, step: Step, replayer: Replayer | None = None) -> bool:
-        outcome, self._has_observed = Outcome(), True
+        outcome, self.has_observed = Outcome(), True
         with self._recording("a step could not be recorded", step.number) as recorder:
             self._announcer.introduce(step)
             if self.steps.follows_trainer:
@@ -134,7 +134,7 @@ class Session:
         self, name: str, device: str, dtype: str, expected: int, step: int, seen: model.Measurement
     ) -> bool:
         """Like `observe`, for one tensor outside a watched step."""
-        outcome, self._has_observed = Outcome(), True
+        outcome, self.has_observed = Outcome(), True
         with self._recording("a tensor could not be recorded", step) as recorder:
             outcome = recorder.add_logged(name, device, dtype, expected | self.options.expected_in(name), step, seen)
             self._announce(recorder, outcome, None)
@@ -182,7 +182,7 @@ class Session:
         with self._lock:
             if self.closed:
                 return
-            if not (self._has_observed or interrupted) and os.getpid() == self._pid:
+            if not (self.has_observed or interrupted) and os.getpid() == self._pid:
                 self.narrow(
                     "no step was seen. Give watch the model and the optimizer that the loop uses, wrap the step "
                     "function in TensorFlow and JAX, and train before the watcher is closed"
@@ -221,7 +221,7 @@ class Session:
         return recorder
 
     def _miss(self, number: int) -> None:
-        self._has_observed = True
+        self.has_observed = True
         if not self.closed:
             with self._recording("a missed step could not be recorded") as recorder:
                 recorder.miss(number)

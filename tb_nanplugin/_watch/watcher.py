@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import functools
 import inspect
 import os
+import sys
 import weakref
 from collections.abc import Iterable, Mapping
 from types import TracebackType
@@ -15,7 +18,7 @@ from tb_nanplugin._records.measure import as_numeric, measure
 from tb_nanplugin._watch.attach import attach_to_models, attach_to_step
 from tb_nanplugin._watch.options import Every, Expected, OnNan, Options, ReplayOption, as_step
 from tb_nanplugin._watch.probes import check_name
-from tb_nanplugin._watch.protocol import Adapter, StepFunction
+from tb_nanplugin._watch.protocol import Adapter, NonFiniteError, StepFunction
 from tb_nanplugin._watch.session import Session, StopTraining
 
 _originals: weakref.WeakKeyDictionary[StepFunction, StepFunction] = weakref.WeakKeyDictionary()
@@ -35,7 +38,7 @@ def watch(
     every: Every = "auto",
     expected: Expected | None = None,
 ) -> Watcher:
-    """Watches a training loop, or arrays that you record, until the `with` block ends.
+    """Watches a training loop, or arrays that you record, until the `with` block ends, or else until `close` or exit.
 
     Args:
         logdir: the run's directory. The records go into a directory of their own below it.
@@ -74,6 +77,8 @@ class Watcher:
             except BaseException:
                 self._session.close(interrupted=True)
                 raise
+        self._pid = os.getpid()
+        atexit.register(self._close_at_exit)
 
     def wrap(self, step: StepFunction, *, state: tuple[int, int] | None = None) -> StepFunction:
         """Returns the step function with the watching built in. Each call of it is one step.
@@ -176,7 +181,14 @@ class Watcher:
         self._session.note(self._early_notes or {})
         return self._adapter.wrap(step, state)
 
+    def _close_at_exit(self) -> None:
+        """With no `with` block. The last steps are judged, and the exception that has ended the program is too."""
+        if os.getpid() == self._pid:
+            with contextlib.suppress(NonFiniteError):  # Its verdict is in the log, and nothing is left to end.
+                self._close(getattr(sys, "last_value", None))
+
     def _close(self, error: BaseException | None) -> None:
+        atexit.unregister(self._close_at_exit)
         try:
             if self._adapter:
                 self._adapter.close(error)

@@ -29,7 +29,8 @@ def test_the_example_with_notes(tmp_path, monkeypatch):
 
 
 def test_every_page_with_an_example_has_a_test_that_runs_it():
-    tests = "".join(path.read_text(encoding="utf-8") for path in CHECKOUT.glob("tests/*/test_manual.py"))
+    files = [*CHECKOUT.glob("tests/*/test_manual.py"), CHECKOUT / "tests/on_torch/test_run.py"]
+    tests = "".join(path.read_text(encoding="utf-8") for path in files)
     here = ["compare.md", "report.md", "watching.md"]
     assert [name for name in PAGES if examples(name) and f'examples("{name}")' not in tests] == here
 

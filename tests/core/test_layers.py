@@ -79,6 +79,7 @@ def imports_of(layer):
         ("_adapters", {"_surfaces"}),
         ("_checkpoints", {"_watch", "_adapters", "_surfaces"}),
         ("_surfaces", {"_watch", "_adapters"}),
+        ("_run", {"_records", "_diagnosis", "_surfaces"}),
     ],
 )
 def test_imports_flow_one_way(layer, forbidden):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
 
 from torch import nn
@@ -71,6 +72,10 @@ class TorchAdapter:
     def wrap(self, step: StepFunction, state: Any) -> StepFunction:
         """The loop is watched as it is, so there is nothing to build in."""
         return step
+
+    def hear_call(self, module: nn.Module, args: tuple[Any, ...], caller: FrameType) -> None:
+        """For an adapter that was made in a global pre-hook of this very call, too late for its own to run."""
+        self._hooks.hear_call(module, args, caller)
 
     def end_step(self) -> None:
         self._paused(self._loop.end_step)

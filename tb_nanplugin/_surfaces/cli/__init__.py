@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tb_nanplugin._surfaces.cli.output import EXIT_CODES, complain, exit_code, flush_both, show
+from tb_nanplugin._surfaces.cli.run import add_run_command
 from tb_nanplugin._surfaces.cli.scan import add_scan_command
 
 
@@ -48,6 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     add_scan_command(commands)
+    add_run_command(parser, commands)
     return parser
 
 

@@ -191,7 +191,7 @@ class Hooks:
         elif _is_tracing() or self.is_capturing() or not self._admits(module):
             return
         elif self._begin(module, args, caller) and can_suspend(module):
-            self._suspension = Suspension(module, caller, self._left, self._entered_after_interrupt)
+            self._suspension = Suspension(module, caller, self._left, self.hear_call)
             self._unregister()
         late = None
         if internals.has_forward_hooks(module) and not self._suspension:
@@ -201,7 +201,7 @@ class Hooks:
         self.safely(self._listener.enter, module, args)
         raise_before_module(module, args)
 
-    def _entered_after_interrupt(self, module: nn.Module, args: tuple[Any, ...], caller: FrameType) -> None:
+    def hear_call(self, module: nn.Module, args: tuple[Any, ...], caller: FrameType) -> None:
         if self.listens:
             self._entered(module, args, caller)
 

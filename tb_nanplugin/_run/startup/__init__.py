@@ -1,0 +1,1 @@
+"""The directory that goes on the program's PYTHONPATH."""

@@ -19,7 +19,8 @@ _LIMITS = {"limit", "bound", "threshold", "clip", "clamp", *_LOW, *_HIGH}
 _MASKS = {"mask", "masks"}
 _SETTINGS = {"hyper_parameters", "hparams", "config", "cfg", "args"}
 _COUNTERS = {"step", "steps", "epoch", "iter", "iterations", "count", "counter", "total"}
-_SLOTS = re.compile(r"OPTIMIZER_SLOT|(^|[./])optimizer")
+_SLOTS = re.compile(r"OPTIMIZER_SLOT|(^|[./])(optimizer|opt_state)")
+_QUANTIZATION = re.compile(r"(.+)\.(quant_state\.bitsandbytes__\w+|quant_map)")
 _UNNAMED = re.compile(r"(^|/)vars/\d+$")
 
 
@@ -28,7 +29,7 @@ def excuse(tensor: StoredTensor, tally: Tally, expected: Sequence[str]) -> str |
     names = _names(tensor)
     if any(fnmatchcase(name, pattern) or name == pattern for name in names for pattern in expected):
         return "named by --expected"
-    if tensor.is_plain and _SETTINGS.intersection(tensor.name.split(".")):
+    if tensor.is_plain and _SETTINGS.intersection(re.split(r"[./]", tensor.name)):
         return "a setting"
     if tally.counts.nan:
         return None
@@ -67,11 +68,16 @@ def _excuse_buffer(tensor: StoredTensor, tally: Tally, names: list[str]) -> str 
 def is_bookkeeping(tensor: StoredTensor) -> bool:
     """Whether its size says nothing of the model's health: a step count or a loss scale would outgrow any weight."""
     names = _names(tensor)
-    if tensor.is_plain or _is_named_mask(names):
+    if tensor.is_plain or _is_named_mask(names) or tensor.name.endswith("quant_map"):
         return True
     words = {word for name in names for word in _last_words(name)}
     is_scale = "scale" in words and not {"loss", "scaler", "dynamic"}.isdisjoint(_words(" ".join(names)))
     return not tensor.shape and bool(is_scale or words & (_COUNTERS | _RECORDS) or _SLOTS.search(tensor.name))
+
+
+def packed_by(name: str) -> str | None:
+    """The weight that an entry of bitsandbytes describes. Whatever its dtype, each byte is two 4-bit codes."""
+    return match[1] if (match := _QUANTIZATION.fullmatch(name)) else None
 
 
 def _names(tensor: StoredTensor) -> list[str]:

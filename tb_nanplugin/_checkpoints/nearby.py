@@ -14,9 +14,8 @@ from tb_nanplugin._records.paths import join_path, list_folder, modified_time
 _DEPTH = 3
 _FOLDERS_SEARCHED = 200
 """A data set may lie there too."""
-_NOT_SEARCHED = re.compile(r"\..*|nan(-worker\d+)?(-\d+)?|nan-capsules|.*orbax-checkpoint-tmp.*")
+_NOT_SEARCHED = re.compile(rf"\..*|nan(-worker\d+)?(-\d+)?|nan-capsules|.*{names.UNFINISHED_ORBAX}.*")
 _WEIGHTS = re.compile(r"ckpt|checkpoint|model|weights|params|state", re.IGNORECASE)
-_FLAX_FILE = re.compile(r"(checkpoint|ckpt)_\d+", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -62,5 +61,5 @@ def _checkpoints_among(files: list[str]) -> Iterator[tuple[str, str]]:
         if names.is_checkpoint_name(file) and names.may_hold_weights(file) and (not is_array or _WEIGHTS.search(file)):
             part = names.TENSORFLOW_PART.fullmatch(file)
             yield part[1] if part else file, file
-        elif _FLAX_FILE.fullmatch(file):
+        elif names.FLAX_FILE.fullmatch(file):
             yield file, file

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tb_nanplugin._checkpoints.by_design import excuse, is_bookkeeping
+from tb_nanplugin._checkpoints.by_design import excuse, is_bookkeeping, packed_by
 from tb_nanplugin._checkpoints.discovery import Candidate, discover
 from tb_nanplugin._checkpoints.formats.detection import READERS, identify
 from tb_nanplugin._checkpoints.progress import ProgressBar
@@ -47,6 +47,9 @@ class _Scanner:
         self._pool = pool
         self._bar = bar
         self._result = Checkpoint(str(candidate.path), errors=list(candidate.errors))
+        self._magnitudes: list[tuple[float, str]] = []
+        self._packed: set[str | None] = set()
+        """That a weight is packed may show only after it, or in another shard."""
 
     def run(self) -> Checkpoint:
         result = self._result
@@ -55,6 +58,10 @@ class _Scanner:
                 self._scan_file(file)
             except Exception as error:  # Each library has exceptions of its own for a damaged file.
                 self._note_error(file, error)
+        result.errors = list(dict.fromkeys(result.errors))
+        result.bad_tensors = [bad for bad in result.bad_tensors if bad.tensor not in self._packed]
+        if magnitudes := [(largest, name) for largest, name in self._magnitudes if name not in self._packed]:
+            result.largest_magnitude, result.largest_tensor = max(magnitudes, key=lambda pair: pair[0])
         if not result.tensors and not result.errors:
             result.errors.append("holds no tensors")
         if (more := len(result.errors) - _ERRORS_NAMED) > 1:
@@ -86,11 +93,9 @@ class _Scanner:
             index = tensor.locate(position) if tensor.locate else map(int, np.unravel_index(position, tensor.shape))
             described = (tensor.name, tensor.alias, tensor.dtype, tensor.shape)
             result.bad_tensors.append(BadTensor(*described, tally.counts, tuple(index), reason is None, reason))
-        is_largest = tally.largest is not None and (
-            result.largest_magnitude is None or tally.largest > result.largest_magnitude
-        )
-        if is_largest and not reason and not is_bookkeeping(tensor):
-            result.largest_magnitude, result.largest_tensor = tally.largest, tensor.name
+        self._packed.add(packed_by(tensor.name))
+        if tally.largest is not None and not reason and not is_bookkeeping(tensor):
+            self._magnitudes.append((tally.largest, tensor.name))
 
     def _tally(self, chunks: Iterable[np.ndarray]) -> Tally:
         tally = Tally()
@@ -101,9 +106,7 @@ class _Scanner:
 
     def _note_error(self, file: Path, error: Exception) -> None:
         cause = str(UnreadableError.wrapping(error))
-        message = f"{file.name}: {cause}" if len(self._files) > 1 else cause
-        if message not in self._result.errors:
-            self._result.errors.append(message)
+        self._result.errors.append(f"{file.name}: {cause}" if len(self._files) > 1 else cause)
 
 
 def _status(checkpoint: Checkpoint) -> Status:

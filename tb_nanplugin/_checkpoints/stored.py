@@ -90,12 +90,13 @@ def float_dtype(name: str) -> np.dtype:
     raise UnreadableError(f"cannot decode {name} values; a newer ml_dtypes may")
 
 
-def require(library: str, purpose: str) -> Any:
+def require(library: str, purpose: str, package: str | None = None) -> Any:
+    """`package` is the one to install, if that has another name."""
     try:
         return importlib.import_module(library)
     except ImportError as error:
         if error.name != library:
             raise UnreadableError(f"reading {purpose} needs {library}, which fails to import ({error})") from error
         raise UnreadableError(
-            f"reading {purpose} needs {library}, which is not installed: pip install {library}"
+            f"reading {purpose} needs {library}, which is not installed: pip install {package or library}"
         ) from error

@@ -3,33 +3,24 @@
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tb_nanplugin._checkpoints.formats.detection import KNOWN
+from tb_nanplugin._checkpoints.names import may_hold_weights
 from tb_nanplugin._checkpoints.results import Checkpoint
 from tb_nanplugin._checkpoints.series import names_step
-
-_ORBAX_MARKS = ("_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt", ".zarray")
-_NO_WEIGHTS = re.compile(r"rng|random_state|scheduler|scaler|sampler|training_args|optim", re.IGNORECASE)
-
-
-def unread_format(names: Collection[str]) -> str | None:
-    """What a folder with these files holds, if that is a checkpoint in a format that has no reader."""
-    if any(name.endswith(".distcp") for name in names):
-        return "a torch.distributed.checkpoint"
-    return "an Orbax checkpoint" if any(mark in names for mark in _ORBAX_MARKS) else None
 
 
 def passed_over(folders: Sequence[Path], checkpoints: Sequence[Checkpoint]) -> Iterator[Checkpoint]:
     """Each folder in which nothing was read, and the unread largest file of one in which no weights were."""
     paths = {Path(checkpoint.path) for checkpoint in checkpoints}
-    real = {Path(os.path.realpath(path)) for path in paths}
+    holders = {
+        folder for path in paths for each in (path, Path(os.path.realpath(path))) for folder in (each, *each.parents)
+    }
     for folder in folders:
-        if not any(path.is_relative_to(folder) for path in paths) and not any(
-            path.is_relative_to(folder.resolve()) for path in real
-        ):
+        is_part = folder.parent in paths  # Of a checkpoint that is a folder, as `scan DIRECTORY/*` gives them.
+        if holders.isdisjoint((folder, folder.resolve())) and not is_part:
             yield Checkpoint(str(folder), errors=[f"holds no checkpoint; scan reads {KNOWN}"])
     # A folder in which something could not be read is not called finite anyway.
     settled = {
@@ -56,5 +47,4 @@ def passed_over(folders: Sequence[Path], checkpoints: Sequence[Checkpoint]) -> I
 
 def _holds_weights(checkpoint: Checkpoint) -> bool:
     has_floats = checkpoint.largest_magnitude is not None or bool(checkpoint.bad_tensors)
-    name = Path(checkpoint.path).name
-    return has_floats and ("model" in name.lower() or not _NO_WEIGHTS.search(name))
+    return has_floats and may_hold_weights(Path(checkpoint.path).name)

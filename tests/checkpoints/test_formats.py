@@ -1,11 +1,15 @@
 """Each format, written by its own library with a known bad value in it."""
 
 import argparse
+import collections
+import datetime
 import os
 import pickle
+import shutil
 import sys
+import types
 import zipfile
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import h5py
 import keras
@@ -81,6 +85,19 @@ def test_the_bad_tensor_is_listed_with_its_counts_and_first_index(name, scan):
         assert "2 NaN, 1 +Inf, 1 -Inf, first at [2, 5]" in result.text
 
 
+def shout(folder):
+    for path in sorted(Path(folder).rglob("*"), reverse=True):
+        path.rename(path.with_name(path.name.upper()))
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_letter_case_does_not_matter(name, scan):
+    WRITERS[name](name)
+    shout(".")
+    for result in (scan(name.upper()), scan(), scan(*sorted(os.listdir()))):
+        assert (result.statuses, result.errors) == ({name.upper(): "failed"}, "")
+
+
 @pytest.mark.parametrize("name", WRITERS)
 def test_a_truncated_file_is_named_and_the_others_are_still_scanned(name, scan):
     WRITERS[name](name)
@@ -151,6 +168,37 @@ def test_numpy_values_and_a_namespace_in_a_pytorch_file(scan):
     assert (result.bad["mean"]["first_index"], result.errors) == ([1, 0], "")
 
 
+def test_paths_and_plain_containers_in_a_pytorch_file(scan):
+    from lightning.fabric.utilities.data import AttributeDict
+
+    bad = torch.tensor([1, NAN])
+    containers = {
+        "default": collections.defaultdict(list, w=[bad]),
+        "queue": collections.deque([bad], maxlen=3),
+        "frozen": frozenset([bad]),
+        "set": {bad},
+        "namespace": types.SimpleNamespace(w=bad),
+        "user": collections.UserDict(w=bad),
+        "lightning": AttributeDict(w=bad),
+    }
+    values = [Path("data"), PureWindowsPath("c:/"), range(3), slice(2), datetime.datetime.now(), torch.__version__]
+    torch.save(containers | {"values": values, "by_path": {Path("a"): 1}}, "m.ckpt")
+    result = scan()
+    assert ([name.split(".")[0] for name in result.bad], result.errors) == (list(containers), "")
+
+
+@pytest.mark.parametrize("suffix", ["pt", "safetensors"])
+def test_packed_4_bit_weights_are_no_numbers_but_their_scales_are(suffix, scan):
+    """As bitsandbytes saves a Linear4bit with `quant_storage=torch.bfloat16`."""
+    state = {"fc.weight": torch.tensor([0x7F, 0x7F, 0xFF, 0xFF], dtype=torch.uint8).view(torch.bfloat16)[:, None]}
+    state["fc.weight.quant_state.bitsandbytes__nf4"] = torch.tensor(list(b'{"quant_type": "nf4"}'), dtype=torch.uint8)
+    for scale, bad in ((0.5, []), (NAN, ["fc.weight.absmax"])):
+        state["fc.weight.absmax"] = torch.tensor([scale, 0.25])
+        (torch.save if suffix == "pt" else safetensors.torch.save_file)(state, f"m.{suffix}")
+        result = scan()
+        assert (list(result.bad), result.checkpoints[f"m.{suffix}"]["largest_tensor"]) == (bad, "fc.weight.absmax")
+
+
 class MakesADirectory:
     def __reduce__(self):
         return os.mkdir, ("ran",)
@@ -184,6 +232,9 @@ def test_shards_are_one_checkpoint(scan):
         assert (checkpoint["tensors"], checkpoint["errors"]) == (len(model.state_dict()), [])
         assert (list(result.bad), result.series) == (["h.1.mlp.c_fc.weight"], [])
     assert len(shards) > 2 and scan(shards[0]).code == 0
+    shutil.copytree("model", "loud/model")
+    shout("loud")
+    assert [(len(each["bad_tensors"]), each["errors"]) for each in scan("loud").checkpoints.values()] == [(1, [])]
     shards[0].unlink()
     assert f"{shards[0].name}: no such file" in scan().errors
     os.remove(listing)

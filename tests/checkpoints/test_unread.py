@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 
 NAN = float("nan")
 
@@ -29,14 +28,14 @@ def trainer_folder(step):
 @pytest.mark.parametrize(
     "save",
     [
-        lambda folder: dcp.save(weights(NAN), checkpoint_id=folder / "pytorch_model_fsdp_0", no_dist=True),
+        lambda folder: write(folder / "pytorch_model_fsdp_0/__0_0.distcp", 10),
         lambda folder: write(folder / "flax_model.msgpack", 10),
         lambda folder: write(folder / "state/params/_METADATA", 10),
         lambda folder: write(folder / "net.engine"),
         lambda folder: write(folder / "deep/down/net.engine"),
     ],
 )
-def test_weights_in_a_format_without_a_reader(scan, save):
+def test_weights_that_cannot_be_read(scan, save):
     torch.save(weights(1.0), trainer_folder(100) / "pytorch_model.bin")
     save(trainer_folder(200))
     result = scan("run")

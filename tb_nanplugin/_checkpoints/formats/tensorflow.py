@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tb_nanplugin._checkpoints.names import TENSORFLOW_PART
 from tb_nanplugin._checkpoints.stored import Contents, StoredTensor, UnreadableError, require, slabs
 
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -17,9 +20,31 @@ _VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
 
 def read_tensorflow(path: Path) -> Contents:
     """`path` is the `.index` file, or the single file of the oldest format."""
+    with _prefix_of(path) as prefix:
+        yield from _read(prefix)
+
+
+@contextlib.contextmanager
+def _prefix_of(path: Path) -> Iterator[str]:
+    """TensorFlow finds the parts only by their suffixes in lower case, so any others get links."""
+    if path.suffix.lower() != ".index":
+        yield str(path)
+        return
+    matches = ((TENSORFLOW_PART.fullmatch(name), name) for name in os.listdir(path.parent))
+    parts = {f"{path.stem}.{m[2].lower()}": name for m, name in matches if m and m[1].lower() == path.stem.lower()}
+    if all(path.with_name(name).exists() for name in parts):
+        yield str(path.with_suffix(""))
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        for link, name in parts.items():
+            Path(folder, link).symlink_to(path.with_name(name).absolute())
+        yield os.path.join(folder, path.stem)
+
+
+def _read(prefix: str) -> Contents:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     tf = require("tensorflow", "TensorFlow checkpoints")
-    reader = tf.train.load_checkpoint(str(path).removesuffix(".index"))
+    reader = tf.train.load_checkpoint(prefix)
     shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
 
     def read(key: str) -> Any:

@@ -1,12 +1,13 @@
 /** All the ways in which the selection changes. Keys and controls share them. */
 
-import { columnAt, firstBadOrder } from "./model/grid.js";
-import { selectionOf } from "./model/selection.js";
+import { columnAt, firstBadOrder, phasesOf } from "./model/grid.js";
+import { isHarmful } from "./model/kinds.js";
+import { leadingIncident, otherAttemptOf, runNameOf, selectionOf } from "./model/selection.js";
 import { centred, clamp, including, zoomed } from "./model/zoom.js";
 
 /** @import { Zoom } from "./model/zoom.js" */
 /** @import { Store } from "./store.js" */
-/** @import { Attempt, Choice, Incident } from "./types.js" */
+/** @import { Attempt, Choice, Incident, View } from "./types.js" */
 
 export class Actions {
   #store;
@@ -46,17 +47,66 @@ export class Actions {
 
   /** @param {string | undefined} run */
   openRun(run) {
-    const { other, tab } = this.#store.state.choice;
-    this.#replace({ run, tab, other });
+    this.#open({ run });
   }
 
+  /**
+   * Like `openRun`, and leaves the sweep view.
+   * @param {string} run
+   */
+  enterRun(run) {
+    this.arrange({ sweep: false });
+    this.openRun(run);
+  }
+
+  toggleSweep() {
+    this.arrange({ sweep: !this.#store.state.view.sweep });
+  }
+
+  /** Of the selected attempt. */
   toOrigin() {
-    this.openRun(selectionOf(this.#store.state).run?.run);
+    const { state } = this.#store;
+    const attempt = otherAttemptOf(state);
+    this.#showCells();
+    this.#open(attempt === undefined ? {} : { attempt });
+  }
+
+  /**
+   * At the step in which it went bad, if it did.
+   * @param {string} key
+   */
+  goToTensor(key) {
+    const { grid, incident, step } = selectionOf(this.#store.state);
+    const start = grid && incident ? columnAt(grid, incident.origin.step) : 0;
+    const row = grid?.rows.find((row) => row.key === key);
+    const column = row?.kinds.findIndex((kinds, column) => column >= start && isHarmful(kinds)) ?? -1;
+    this.#showCells();
+    this.jump({ tensor: key, step: grid?.first[column] ?? step });
+  }
+
+  /**
+   * To its first tensor that is bad in the selected step, or else to its first.
+   * @param {string} phase
+   */
+  goToPhase(phase) {
+    const { grid, column } = selectionOf(this.#store.state);
+    const rows = grid?.rows.filter((row) => row.phase === phase) ?? [];
+    const row = rows.find(({ kinds }) => isHarmful(kinds[column])) ?? rows.at(0);
+    if (row) this.jump({ tensor: row.key });
+  }
+
+  /** @param {number} by */
+  movePhase(by) {
+    const { grid, row } = selectionOf(this.#store.state);
+    const phases = grid ? phasesOf(grid) : [];
+    const index = row?.phase ? phases.indexOf(row.phase) : phases.length;
+    if (phases[index + by]) this.goToPhase(phases[index + by]);
   }
 
   /** @param {Incident} incident */
   openIncident({ origin: { attempt, split, device, step }, key }) {
-    this.#open({ attempt, split, device, step, tensor: key, tab: undefined });
+    this.#showCells();
+    this.#open({ attempt, split, device, step, tensor: key });
   }
 
   /**
@@ -64,19 +114,25 @@ export class Actions {
    * @param {string} [split]
    */
   openAttempt({ attempt, splits, device }, split) {
-    const incidents = selectionOf(this.#store.state).run?.incidents ?? [];
-    const own = incidents.filter(
+    const { run } = selectionOf(this.#store.state);
+    const own = (run?.incidents ?? []).filter(
       ({ origin }) => origin.attempt === attempt && origin.split === (split ?? origin.split),
     );
-    const incident = own.find(({ lasting }) => lasting) ?? own[0];
-    if (incident) this.openIncident(incident);
-    else this.#open({ attempt, split: split ?? splits[0], device });
+    const origin = run && leadingIncident(run, own)?.origin;
+    this.#open({ attempt, split: origin?.split ?? split ?? splits[0], device: origin?.device ?? device });
   }
 
-  /** @param {Pick<Choice, "tab" | "other">} change */
-  show(change) {
+  /** @param {Pick<Choice, "other" | "other_attempt">} counterpart */
+  compareWith({ other, other_attempt }) {
     const { state } = this.#store;
-    this.#store.update({ choice: { ...state.choice, run: selectionOf(state).run?.run, ...change } });
+    this.#store.update({ choice: { ...state.choice, run: runNameOf(state), other, other_attempt } });
+  }
+
+  /** @param {View} change */
+  arrange(change) {
+    const { state } = this.#store;
+    const choice = state.choice.run === undefined ? { ...state.choice, run: runNameOf(state) } : state.choice;
+    this.#store.update({ view: { ...state.view, ...change }, choice });
   }
 
   /** @param {number} columns */
@@ -142,16 +198,17 @@ export class Actions {
     return { from: grid?.first[start], to: grid?.last[start + count - 1] };
   }
 
-  /** @param {Choice} choice */
+  /** @param {Choice} choice All else follows the origin again. */
   #open(choice) {
     const { state } = this.#store;
-    this.#replace({ run: selectionOf(state).run?.run, other: state.choice.other, tab: state.choice.tab, ...choice });
+    const { other, other_attempt } = state.choice;
+    this.#store.update({ choice: { run: runNameOf(state), other, other_attempt, ...choice } });
+    this.#reveal();
   }
 
-  /** @param {Choice} choice */
-  #replace(choice) {
-    this.#store.update({ choice });
-    this.#reveal();
+  /** Only the heat map and its table show where the selection is. */
+  #showCells() {
+    this.arrange({ sweep: false, tab: this.#store.state.view.tab === "table" ? "table" : undefined });
   }
 
   #reveal() {

@@ -1,6 +1,6 @@
 /** The server's resources, from TensorBoard or from the answers saved in the page. */
 
-/** @import { Device, Finding, Grid, Parting, Row, Run, RunList, Scope } from "./types.js" */
+/** @import { Device, Finding, Grid, Parting, Row, Run, RunList, Scope, UnwatchedList, Verdict } from "./types.js" */
 /**
  * @typedef {Record<string, string | number>} Query
  * @typedef {(resource: string, query: Query) => Promise<any>} Transport
@@ -66,7 +66,22 @@ export class Api {
     const answer = this.#ahead ?? this.#pages("runs", {});
     this.#ahead = null;
     const pages = await answer;
+    return { ...pages[0], runs: pages.flatMap((page) => page.runs), loaded: Date.now() };
+  }
+
+  /** @returns {Promise<UnwatchedList>} */
+  async unwatched() {
+    const pages = await this.#pages("unwatched", {});
     return { ...pages[0], runs: pages.flatMap((page) => page.runs) };
+  }
+
+  /**
+   * Of one attempt alone or, if none is named, of the run.
+   * @param {{run: string, attempt?: number}} query
+   * @returns {Promise<Verdict>}
+   */
+  verdict({ run, attempt }) {
+    return attempt === undefined ? this.#ask("run", { run }) : this.#ask("attempt", { run, attempt });
   }
 
   /**
@@ -89,11 +104,12 @@ export class Api {
   async grid(query) {
     for (let tries = 0; tries < TRIES_WHILE_GROWING; tries++) {
       const pages = await this.#pages("grid", query);
-      const { version, first, last, missed, in_full, code_of_one, codes_per_octave, damage } = pages[0];
+      const { version, first, last, missed, in_full, code_of_one, codes_per_octave, damage, worker, calls } = pages[0];
       if (pages.some((page) => page.version !== version)) continue;
       const rows = (await Promise.all(pages.map(rowsOf))).flat();
       const coverage = { missed: new Set(missed), inFull: in_full };
-      return { rows, first, last, ...coverage, codeOfOne: code_of_one, codesPerOctave: codes_per_octave, damage };
+      const coding = { codeOfOne: code_of_one, codesPerOctave: codes_per_octave };
+      return { rows, first, last, worker, calls, ...coverage, ...coding, damage };
     }
     throw new Error("the run kept changing while it was read");
   }
@@ -117,11 +133,11 @@ export class Api {
   }
 
   /**
-   * @param {{run: string, other: string}} query
+   * @param {{run: string, other: string, attempt?: number, other_attempt?: number}} query
    * @returns {Promise<Parting>}
    */
-  parting(query) {
-    return this.#ask("parting", query);
+  parting({ attempt, other_attempt, ...runs }) {
+    return this.#ask("parting", { ...runs, ...(attempt && { attempt }), ...(other_attempt && { other_attempt }) });
   }
 
   /**

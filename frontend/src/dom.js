@@ -1,5 +1,7 @@
 /** Builds elements. Text only ever enters as text nodes and attribute values, so a user's names stay text. */
 
+import { isUnfolded, setUnfolded } from "./folds.js";
+
 /**
  * @typedef {Node | string | false | null | undefined} Child
  * @typedef {Record<string, string | number | boolean | null | undefined | ((event: any) => void)>} Attributes
@@ -47,13 +49,17 @@ function present(children) {
 }
 
 /**
- * Replaces the children. Focus stays with the control that has the same `data-focus`.
+ * Replaces the children. Focus stays with the control that has the same `data-focus`, and the scroll position with
+ * the box that has the same `data-scroll`.
  * @param {Element} container
  * @param {Child[]} children
  */
 export function fill(container, ...children) {
   const focused = container.contains(document.activeElement) && document.activeElement?.getAttribute("data-focus");
+  const boxes = () => [...container.querySelectorAll(":scope > [data-scroll]")];
+  const scrolled = new Map(boxes().map((box) => [box.getAttribute("data-scroll"), box.scrollTop]));
   container.replaceChildren(...present(children));
+  for (const box of boxes()) box.scrollTop = scrolled.get(box.getAttribute("data-scroll")) ?? 0;
   const heir = focused && container.querySelector(`[data-focus="${CSS.escape(focused)}"]`);
   if (heir instanceof HTMLElement) heir.focus({ preventScroll: true });
 }
@@ -83,12 +89,43 @@ export function dropdown(label, options, chosen, choose) {
 
 /**
  * @param {string} label
- * @param {(text: string) => void} oninput
+ * @param {boolean | undefined} checked
+ * @param {(checked: boolean) => void} choose
  */
-export function searchBox(label, oninput) {
+export function checkbox(label, checked, choose) {
+  const onchange = () => choose(!checked);
+  return h("label", {}, h("input", { type: "checkbox", checked, "data-focus": label, onchange }), label);
+}
+
+/**
+ * Enter, the down arrow and Escape leave the box, so that the page's keys work again.
+ * @param {string} label
+ * @param {(text: string) => void} oninput
+ * @param {() => void} onaccept On Enter and the down arrow.
+ */
+export function searchBox(label, oninput, onaccept) {
   const input = h("input", { type: "search", placeholder: label, "aria-label": label, spellcheck: "false" });
   input.addEventListener("input", () => oninput(input.value));
+  input.addEventListener("keydown", (event) => {
+    if (event.isComposing || !["Enter", "ArrowDown", "Escape"].includes(event.key)) return;
+    event.preventDefault();
+    input.blur();
+    if (event.key !== "Escape") onaccept();
+  });
   return input;
+}
+
+/**
+ * A part that is folded until the user unfolds it, and then stays so when it is drawn again.
+ * @param {string[]} place What it is remembered by.
+ * @param {string} summary
+ * @param {Child} content
+ */
+export function foldable(place, summary, content) {
+  const ontoggle = () => setUnfolded(element.open, ...place);
+  const heading = h("summary", { "data-focus": place.join() }, summary);
+  const element = h("details", { open: isUnfolded(...place), ontoggle }, heading, content);
+  return element;
 }
 
 /**

@@ -5,12 +5,14 @@
  * @property {boolean} live Whether asking again can bring news.
  * @property {(react: (dark: boolean) => void) => void} followTheme
  * @property {(react: () => void) => void} followReload
+ * @property {(react: (on: boolean) => void) => void} followAutoReload Never called where that is not known.
  * @property {(react: (fields: URLSearchParams) => void) => void} followUrl
  * @property {(fields: URLSearchParams) => void} writeUrl
  */
 
 // TensorBoard keeps `#nan&p.nan.key=value` through reloads and changes of tab.
 const PREFIX = "p.nan.";
+const SETTINGS = "_tb_global_settings";
 
 /** @returns {Host} */
 export function tensorBoardHost() {
@@ -28,6 +30,17 @@ export function tensorBoardHost() {
     followReload(react) {
       Object.assign(frame, { reload: react });
     },
+    followAutoReload(react) {
+      const report = () => {
+        try {
+          react(JSON.parse(localStorage.getItem(SETTINGS) ?? "{}").autoReload === true);
+        } catch {
+          // The browser may forbid the storage.
+        }
+      };
+      addEventListener("storage", report);
+      report();
+    },
     ...urlOf(parent, PREFIX),
   };
 }
@@ -42,6 +55,7 @@ export function standaloneHost() {
       react(query.matches);
     },
     followReload() {},
+    followAutoReload() {},
     ...urlOf(window, ""),
   };
 }

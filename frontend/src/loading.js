@@ -1,12 +1,12 @@
 /** Keeps the state's remote parts in step with the selection. */
 
 import { inspectedDevice, isBadAt } from "./model/devices.js";
-import { bornAt, runNameOf, selectionOf } from "./model/selection.js";
+import { bornAt, counterpartOf, listedRunOf, otherAttemptOf, selectionOf } from "./model/selection.js";
 
 /** @import { Api } from "./api.js" */
 /** @import { Store } from "./store.js" */
 /** @import { Remote, State } from "./types.js" */
-/** @typedef {"list" | "run" | "grid" | "devices" | "findings" | "otherRun" | "parting" | "otherGrid"} Slot */
+/** @typedef {{[S in keyof State]: State[S] extends Remote<unknown> ? S : never}[keyof State]} Slot */
 
 /** @type {Remote<never>} */
 export const IDLE = { value: null, error: null, loading: false };
@@ -22,7 +22,7 @@ const UNSETTLED_DELAY_MS = 500;
 export function keepLoaded(store, api) {
   /** @type {Map<Slot, {key: string, epoch: unknown, family?: string}>} */
   const requests = new Map();
-  let reloads = 0;
+  let [reloads, unwatchedReloads] = [0, 0];
 
   /**
    * @template {Slot} S
@@ -54,13 +54,18 @@ export function keepLoaded(store, api) {
   function sync() {
     need("list", {}, () => api.runs(), reloads);
     const list = store.state.list.value;
-    const run = runNameOf(store.state);
+    const listed = listedRunOf(store.state);
+    const run = listed?.unwatched ? undefined : listed?.run;
     need("run", run && { run }, (query) => api.run(query), list);
+    // The watched runs come first, since other plugins' events may take long to read.
+    need("unwatched", list && {}, () => api.unwatched(), `${reloads} ${unwatchedReloads}`);
+    const attempt = otherAttemptOf(store.state);
+    need("attempt", run && attempt !== undefined && { run, attempt }, (query) => api.verdict(query), list);
 
     // The list says what a run opens on, so that its heat map need not wait for its verdict.
-    const { attempt, split, device } = store.state.choice;
-    const opening =
-      (attempt ?? split ?? device) === undefined && list?.runs.find((listed) => listed.run === run)?.opening;
+    const { choice } = store.state;
+    const untouched = (choice.split ?? choice.device) === undefined;
+    const opening = untouched && [undefined, listed?.opening?.attempt].includes(choice.attempt) && listed?.opening;
     const scope = selectionOf(store.state).scope ?? (opening || undefined);
     // Another device's cells keep the keys and the scroll position working while this one's are on their way.
     const family = JSON.stringify([run, scope?.attempt, scope?.split]);
@@ -88,11 +93,12 @@ export function keepLoaded(store, api) {
       JSON.stringify(rowQuery),
     );
 
-    const other = list?.runs.find((listed) => listed.run === store.state.choice.other && listed.run !== run)?.run;
-    need("otherRun", other && { run: other }, (query) => api.run(query), list);
-    need("parting", run && other && { run, other }, (query) => api.parting(query), list);
+    const other = counterpartOf(store.state);
+    const pair = run && other && { run, attempt, other: other.run, other_attempt: other.attempt };
+    need("other", other, (query) => api.verdict(query), list);
+    need("parting", pair, (query) => api.parting(query), list);
     const otherScope = store.state.parting.value?.scopes?.[1];
-    need("otherGrid", other && otherScope && { run: other, ...otherScope }, (query) => api.grid(query), list);
+    need("otherGrid", other && otherScope && { run: other.run, ...otherScope }, (query) => api.grid(query), list);
   }
 
   function reload() {
@@ -104,6 +110,16 @@ export function keepLoaded(store, api) {
   store.watch(
     (state) => [state.list.value],
     ({ list }) => list.value?.settled === false && setTimeout(reload, UNSETTLED_DELAY_MS),
+  );
+  store.watch(
+    (state) => [state.unwatched.value],
+    ({ unwatched }) => {
+      if (unwatched.value?.settled !== false) return;
+      setTimeout(() => {
+        unwatchedReloads++;
+        sync();
+      }, UNSETTLED_DELAY_MS);
+    },
   );
   return reload;
 }

@@ -1,16 +1,22 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { choiceFromFields, fieldsFromChoice } from "../src/model/choice.js";
+import { fromFields, toFields } from "../src/model/choice.js";
 import { describeSpread, inspectedDevice, shortNames } from "../src/model/devices.js";
-import { magnitude, matcher } from "../src/model/format.js";
+import { age, magnitude, matcher } from "../src/model/format.js";
 import { verdictAsMarkdown } from "../src/model/markdown.js";
-import { arrange, compareSettings } from "../src/model/runs.js";
+import { mentionsIn } from "../src/model/mentions.js";
+import { compareSettings } from "../src/model/settings.js";
 import { buildTree, pathTo, visibleLines } from "../src/model/tree.js";
 
-test("a choice survives the URL, and nonsense in it is passed over", () => {
-  const choice = { run: "a b&c=#é", device: "", tensor: "x/y@output.1", attempt: 2, step: 0 };
-  assert.deepEqual(choiceFromFields(new URLSearchParams(String(fieldsFromChoice(choice)))), choice);
-  assert.deepEqual(choiceFromFields(new URLSearchParams("step=-1&attempt=x&from=&colour=red")), {});
+test("a choice and a view survive the URL, and nonsense in it is passed over", () => {
+  const choice = { run: "a b&c=#é", device: "", tensor: "x/y@output.1", attempt: 2, step: 0, other_attempt: 1 };
+  const view = { runs: "lr>=1 a&b", sort: "setting:lr", reversed: true, sweep: true };
+  assert.deepEqual(fromFields(new URLSearchParams(String(toFields(choice, { ...view, tensors: "" })))), {
+    choice,
+    view,
+  });
+  const mangled = new URLSearchParams("step=-1&attempt=x&from=&colour=red&grouped=no");
+  assert.deepEqual(fromFields(mangled), { choice: {}, view: {} });
 });
 
 test("magnitudes have two digits", () => {
@@ -110,16 +116,6 @@ test("devices that tie are counted together, and the first bad one is inspected"
   assert.equal(inspectedDevice(devices, "a", [4, 4]).device, "a");
 });
 
-test("runs without an origin come last whichever way the table is sorted", () => {
-  const failed = (run, tensor) => ({ run, status: "failed", origin: { tensor, device: "CPU:0" }, group: null });
-  const runs = [failed("r10", "b"), failed("r9", "a"), { run: "r1", status: "finite", origin: null, group: null }];
-  const order = (sort, reversed) =>
-    arrange(runs, { pattern: "", status: "", sort, reversed, grouped: false })[0].runs.map(({ run }) => run);
-  assert.deepEqual(order("step", true), ["r9", "r10", "r1"]);
-  assert.deepEqual(order("tensor", false), ["r9", "r10", "r1"]);
-  assert.deepEqual(order("run", false), ["r1", "r9", "r10"]);
-});
-
 test("a setting may have any name", () => {
   const { different, same } = compareSettings({ constructor: 1, lr: 2 }, { lr: 2 });
   assert.deepEqual([different, same.length], [[{ key: "constructor", ours: 1, theirs: undefined }], 1]);
@@ -130,10 +126,10 @@ test("nothing of the user's leaves the code in the Markdown", () => {
     run: "`a`\n# b",
     status: "failed",
     verdict: "in ```\n<b>",
-    main: null,
+    origin: null,
     settings: { "</details>": "\x1b[2J" },
   };
-  const markdown = verdictAsMarkdown({ ...run, forecasts: [], facts: ["f"], recurrences: [], advice: ["h"] });
+  const markdown = verdictAsMarkdown({ ...run, forecasts: [], facts: ["f"], advice: ["h"] });
   assert.deepEqual(markdown.split("\n\n"), [
     "**NaN report** for `` `a`\\u000a# b ``: failed",
     "````text\nin ```\\u000a<b>\nnote: f\nhelp: h\n````",
@@ -141,4 +137,27 @@ test("nothing of the user's leaves the code in the Markdown", () => {
     "```text\n</details>: \\u001b[2J\n```",
     "</details>\n",
   ]);
+});
+
+test("a note's tensors and steps are found, and its ordinary words are left alone", () => {
+  const row = (name, role = "output") => ({ name, role, key: `${name}@${role}` });
+  const rows = [row("a/b"), row("a/b.c"), row("2"), row("value"), row("batch"), row("loss", "loss"), row("f(x)")];
+  const grid = { rows: [...rows, row("w.k", "gradient"), row("w.k", "weight")], first: [0], last: [2000] };
+  const found = (note) => {
+    const parts = mentionsIn(note, grid);
+    assert.equal(parts.map(({ text }) => text).join(""), note);
+    return parts.flatMap(({ row, step }) => row?.key ?? step ?? []);
+  };
+  assert.deepEqual(found("it spread to a/b.c, a/b, a/bc and f(x)."), ["a/b.c@output", "a/b@output", "f(x)@output"]);
+  assert.deepEqual(found("the gradient of w.k, then w.k"), ["w.k@gradient", "w.k@weight"]);
+  assert.deepEqual(found("the loss showed it at step 1,234, 12 steps before step 2,001"), ["loss@loss", 1234]);
+  assert.deepEqual(found("the value lies in row 2 of batch 84"), []);
+  assert.deepEqual(found("it spread to layer 2 and value"), ["2@output", "value@output"]);
+});
+
+test("an age is given in one unit", () => {
+  assert.deepEqual(
+    [-5, 1.5, 119, 150, 3000].map((minutes) => age(minutes * 60_000)),
+    ["less than a minute ago", "1 minute ago", "119 minutes ago", "2 hours ago", "2 days ago"],
+  );
 });

@@ -1,6 +1,7 @@
 import pytest
 from playwright.sync_api import expect
 
+from tests.dashboard.awkward import write_awkward
 from tests.dashboard.pages import Page
 from tests.dashboard.servers import PATIENCE_SECONDS, chromium, tensorboard, wait_for_report
 from tests.dashboard.sweep import append_events, scalar, write_oddities, write_sweep
@@ -13,6 +14,7 @@ def logdir(tmp_path_factory):
     path = tmp_path_factory.mktemp("logs")
     write_sweep(path / "sweep")
     write_oddities(path / "odd")
+    write_awkward(path / "odd")
     append_events(path / "stock" / "events.out.tfevents.1", scalar(0))
     return path
 
@@ -47,4 +49,9 @@ def tab(browser):
 @pytest.fixture
 def show(tab, server):
     """Opens the dashboard at a selection."""
+    return lambda **choice: Page.alone(tab, server, **choice)
+
+
+@pytest.fixture
+def show_in_tensorboard(tab, server):
     return lambda **choice: Page.in_tensorboard(tab, server, **choice)

@@ -26,6 +26,7 @@ class Page:
         self.trend = frame.locator(".panel.trend")
         self.runs = frame.locator("tr.run")
         self.run_names = frame.locator("tr.run th button")
+        self.points = frame.locator(".point")
         self.lines = frame.locator(".labels .name")
         self.canvas = frame.locator(".viewport canvas")
 
@@ -33,6 +34,14 @@ class Page:
     def in_tensorboard(cls, tab, server, /, **choice):
         fields = "".join(f"&p.nan.{key}={urllib.parse.quote(str(value), safe='')}" for key, value in choice.items())
         return cls.at(tab, f"{server.url}#nan{fields}")
+
+    @classmethod
+    def alone(cls, tab, server, /, **choice):
+        """The plugin's frame without TensorBoard's own page around it, which takes seconds to start."""
+        tab.goto("about:blank")
+        fields = urllib.parse.urlencode(choice, quote_via=urllib.parse.quote)
+        tab.goto(f"{server.url}data/plugin_entry.html?name=nan#{fields}")
+        return cls(tab, tab.main_frame)
 
     @classmethod
     def at(cls, tab, url):

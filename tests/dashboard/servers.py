@@ -80,9 +80,11 @@ class TensorBoard:
 
 
 @contextlib.contextmanager
-def tensorboard(*flags, preamble=""):
+def tensorboard(*flags, preamble="", live=False):
+    """Unless `live`, it reads the logdir once and then leaves the cores to the tests."""
+    flags = (f"--reload_interval={1 if live else 3600}", *flags)
     program = ["-c", preamble + _WITHOUT_TENSORFLOW]
-    command = [sys.executable, *program, "--host=127.0.0.1", "--port=0", "--reload_interval=1", *map(str, flags)]
+    command = [sys.executable, *program, "--host=127.0.0.1", "--port=0", *map(str, flags)]
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")
         with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as process:

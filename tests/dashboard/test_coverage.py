@@ -100,21 +100,21 @@ def test_steps_between_the_runs_that_were_kept_are_not_counted():
 
 
 def test_the_page_says_what_was_read_when(tab, served):
-    page = Page.in_tensorboard(tab, served, run="sparse", step=FAIL_AT - 1)
+    page = Page.alone(tab, served, run="sparse", step=FAIL_AT - 1)
     expect(page.cell).to_contain_text(f"{ORIGIN} (output), step 2,100, GPU:0: not read")
     expect(page.devices.locator("tbody tr")).to_have_text(["GPU:0not read2,101"])
     expect(page.frame.locator(".legend.coverage")).to_contain_text("read in some of the cell's steps")
     assert page.trend.locator(".series.ours").first.get_attribute("d").count("L") >= 3
     assert not page.accessibility_faults()
 
-    page = Page.in_tensorboard(tab, served, run="other-grid", tensor=KEY, step=2050)
+    page = Page.alone(tab, served, run="other-grid", tensor=KEY, step=2050)
     expect(page.cell).to_contain_text("finite where read (3 of these 16 steps)")
     expect(page.mask).to_contain_text("finite where read (3 of these 16 steps)")
     expect(page.devices).to_contain_text("finite where read")
 
 
 def test_the_page_shows_missed_steps_and_calls_a_gradient_a_gradient(tab, served):
-    page = Page.in_tensorboard(tab, served, run="missed", tensor="loss@loss", step=700)
+    page = Page.alone(tab, served, run="missed", tensor="loss@loss", step=700)
     expect(page.cell).to_contain_text("step 700, all devices: could not be read")
     row = page.runs.filter(has_text="missed")
     expect(row).to_contain_text("unknownsome steps could not be read")

@@ -73,7 +73,7 @@ def written(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=["true", "false"], ids=["fast loader", "python loader"])
 def loaded(request, written):
-    with tensorboard("--logdir", written, f"--load_fast={request.param}") as running:
+    with tensorboard("--logdir", written, f"--load_fast={request.param}", live=True) as running:
         wait_for_report(running, written)
         yield running
 

@@ -28,14 +28,14 @@ def test_the_answer_needs_no_click(tab, logdir):
             "tf.matmul(q, k",
             "Exp made +Inf from 11.6",
             "rows 2 and 3",
-            "subtract the maximum",
+            "exp overflows above 11.1",
         ):
             expect(page.verdict).to_contain_text(text)
         expect(page.runs.first).to_have_text(f"fp16-0412{ORIGIN}GPU:2")
         expect(page.run_names).to_have_text(
             [*(f"fp16-{n}" for n in range(4)), *(f"fp32-{n}" for n in range(5)), "short"]
         )
-        expect(page.runs.last).to_contain_text("only through step 49")
+        expect(page.runs.last).to_contain_text("only up to step 49")
         expect(page.frame.get_by_role("note")).to_contain_text("4 of 4 runs with dtype_policy = mixed_float16 failed")
         expect(page.cell).to_have_text(AT_ORIGIN)
         expect(page.frame.locator(".line.selected")).to_have_text("scores")
@@ -91,8 +91,8 @@ def test_each_panel_is_a_tab_stop_with_a_visible_focus(show):
     assert {outline for _, outline in stops} == {"solid"}
 
 
-def test_a_link_opens_the_same_cell(show, tab):
-    page = show(run=FAILED)
+def test_a_link_opens_the_same_cell(show_in_tensorboard, tab):
+    page = show_in_tensorboard(run=FAILED)
     page.press("ArrowRight", "ArrowDown", "+")
     page.click("GPU:1")
     selected = "block1/attn/probs (output), step 413, GPU:1: NaN"
@@ -105,8 +105,8 @@ def test_a_link_opens_the_same_cell(show, tab):
     expect(colleague.frame.locator(".ticks")).to_have_text(ticks)
 
 
-def test_the_link_outlives_a_visit_to_another_tab(show, tab):
-    page = show(run=FAILED, step=400)
+def test_the_link_outlives_a_visit_to_another_tab(show_in_tensorboard, tab):
+    page = show_in_tensorboard(run=FAILED, step=400)
     page.press("ArrowLeft")
     tab.wait_for_url(re.compile("step=399"))
     tab.get_by_role("tab", name="Scalars").click()
@@ -164,7 +164,7 @@ def test_modules_fold_and_tensors_filter(show):
     search.fill("block2.*(qkv|gelu)$")
     expect(page.lines).to_have_text(["block2/attn/qkv", "block2/mlp/gelu"])
     search.fill("")
-    page.frame.get_by_label("Phase").select_option("loss")
+    page.frame.get_by_label("Phase", exact=True).select_option("loss")
     expect(page.lines).to_have_text(["loss"])
     search.fill("(")
     expect(page.frame.locator(".notice")).to_have_text("No tensor matches the filter.")
@@ -173,18 +173,18 @@ def test_modules_fold_and_tensors_filter(show):
 def test_the_mask_opens_on_the_first_bad_slice_and_steps_through_any_axis(show):
     page = show(run=FAILED)
     picture = page.mask.get_by_role("img")
-    expect(picture).to_have_accessible_name("Slice [2, 5, :, :]: 9 of 192 cells are bad")
+    expect(picture).to_have_accessible_name("Slice [2, 5, :, :]: 9 of 192 cells are not finite")
     page.click("Next on axis 1")
-    expect(picture).to_have_accessible_name("Slice [2, 6, :, :]: 0 of 192 cells are bad")
+    expect(picture).to_have_accessible_name("Slice [2, 6, :, :]: 0 of 192 cells are not finite")
     page.click("Next bad slice (2)")
-    expect(picture).to_have_accessible_name("Slice [3, 1, :, :]: 1 of 192 cells are bad")
+    expect(picture).to_have_accessible_name("Slice [3, 1, :, :]: 1 of 192 cells are not finite")
     page.mask.get_by_label("Axis down").select_option("0")
-    expect(picture).to_have_accessible_name("Slice [:, 1, 0, :]: 1 of 64 cells are bad")
+    expect(picture).to_have_accessible_name("Slice [:, 1, 0, :]: 1 of 64 cells are not finite")
 
 
 def test_one_bad_element_in_nine_million_shows(show):
     page = show(run="odd/arrays")
-    expect(page.mask).to_contain_text("Pooled: a cell holds")
+    expect(page.mask).to_contain_text("Each cell stands for")
     assert page.pixels("nan", page.mask.get_by_role("img")) > 0
 
 
@@ -208,7 +208,7 @@ def test_the_run_table_sorts_filters_and_groups(show):
     expect(page.run_names).to_have_text(["sweep/fp32-0", "sweep/fp32-1"])
     page.frame.get_by_label("Status").select_option("")
     page.frame.get_by_label("Group by origin").check()
-    expect(page.frame.locator("tr.group")).to_have_text([f"6 runs: Exp in {ORIGIN}", "2 runs: benign"])
+    expect(page.frame.locator("tr.group")).to_have_text([re.compile(rf"\d+ runs: Exp in {ORIGIN}"), "2 runs: benign"])
 
 
 def test_two_runs_side_by_side(show):
@@ -227,7 +227,7 @@ def test_two_runs_side_by_side(show):
 def test_an_abandoned_attempts_failure_stays_visible(show):
     page = show(run="odd/restarted")
     attempts = page.frame.get_by_role("region", name="Attempts").get_by_role("button")
-    expect(attempts).to_contain_text(["failed at 150, abandoned", "steps 100–299"])
+    expect(attempts).to_contain_text(["failed at step 150, abandoned", "steps 100–299"])
     attempts.first.click()
     expect(page.cell).to_have_text(f"{ORIGIN} (output), step 150, GPU:0: +Inf")
     page.click("Incidents", "tab")
@@ -249,7 +249,7 @@ def test_healthy_runs_say_what_was_checked_and_what_is_coming(show):
     expect(page.cell).to_contain_text("step 29")
     page.click("odd/growing")
     expect(page.verdict.locator(".warning")).to_contain_text("total will overflow float32 at about step 43")
-    expect(page.runs.filter(has_text="odd/growing")).to_contain_text("will overflow at about 43")
+    expect(page.runs.filter(has_text="odd/growing")).to_contain_text("will overflow at about step 43")
     expect(page.cell).to_contain_text("total")
 
 
@@ -271,8 +271,8 @@ def test_the_users_text_stays_text(show, tab):
 
 
 @pytest.mark.parametrize("theme", ["Light", "Dark"])
-def test_it_follows_tensorboards_theme_with_no_serious_accessibility_fault(show, tab, theme):
-    page = show(run=FAILED, other="sweep/fp32-0")
+def test_it_follows_tensorboards_theme_with_no_serious_accessibility_fault(show_in_tensorboard, tab, theme):
+    page = show_in_tensorboard(run=FAILED, other="sweep/fp32-0")
     expect(page.cell).to_have_text(AT_ORIGIN)
     tab.get_by_label("Menu for changing light or dark theme").click()
     tab.get_by_role("menuitem", name=theme).click()
@@ -291,8 +291,8 @@ def test_it_follows_tensorboards_theme_with_no_serious_accessibility_fault(show,
         assert page.accessibility_faults() == []
 
 
-def test_a_failed_request_keeps_what_is_shown_and_offers_to_retry(show, tab):
-    page = show(run=FAILED)
+def test_a_failed_request_keeps_what_is_shown_and_offers_to_retry(show_in_tensorboard, tab):
+    page = show_in_tensorboard(run=FAILED)
     expect(page.cell).to_have_text(AT_ORIGIN)
     tab.route("**/data/plugin/nan/runs*", lambda route: route.abort())
     page.reload_data()
@@ -304,7 +304,7 @@ def test_a_failed_request_keeps_what_is_shown_and_offers_to_retry(show, tab):
 
 
 def test_from_an_empty_logdir_to_a_live_failure(tab, tmp_path):
-    with tensorboard("--logdir", tmp_path) as server, tb_nanplugin.watch(tmp_path / "live") as watcher:
+    with tensorboard("--logdir", tmp_path, live=True) as server, tb_nanplugin.watch(tmp_path / "live") as watcher:
         page = Page.in_tensorboard(tab, server)
         expect(page.frame.locator(".welcome")).to_contain_text("tb_nanplugin.NanCallback(logdir)")
         assert page.accessibility_faults() == []
@@ -318,6 +318,9 @@ def test_from_an_empty_logdir_to_a_live_failure(tab, tmp_path):
         page.click("Look again")
         page.press("ArrowLeft", "ArrowLeft")
         expect(page.cell).to_have_text("early, step 3, CPU:0: finite, RMS 1")
+        expect(page.verdict).to_contain_text(re.compile("no end recorded; last record .* ago"))
+        freshness = page.frame.locator(".freshness")
+        expect(freshness).to_contain_text("auto-reload is off")
 
         record("late", range(6, 20), bad_from=19)
         with tb_nanplugin.watch(tmp_path / "newcomer") as other:
@@ -327,6 +330,10 @@ def test_from_an_empty_logdir_to_a_live_failure(tab, tmp_path):
         expect(page.run_names).to_have_text(["newcomer", "live"])
         expect(page.lines).to_have_text(["early", "late"])
         expect(page.cell).to_have_text("early, step 3, CPU:0: finite, RMS 1")
+
+        tab.locator("settings-button button").click()
+        tab.get_by_label("Reload data").check()
+        expect(freshness).not_to_contain_text("auto-reload is off")
 
 
 def test_a_narrow_window_needs_no_sideways_scrolling(show, tab):

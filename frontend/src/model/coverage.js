@@ -3,7 +3,7 @@
 import { whole } from "./format.js";
 
 /** @import { Cells, Grid } from "../types.js" */
-/** @typedef {Pick<Grid, "first" | "last" | "missed" | "inFull">} Columns */
+/** @typedef {Pick<Grid, "first" | "last" | "missed" | "inFull" | "calls">} Columns */
 
 /**
  * Of the columns from `start` to before `stop` as one cell.
@@ -30,6 +30,7 @@ export function coverageOf({ first, last, missed, inFull }, { inner }, start, st
  */
 export function whereRead(grid, cells, column) {
   if (coverageOf(grid, cells, column) !== "partial") return "";
+  if (grid.calls) return " where read (perhaps not in each call)";
   const [read, steps] = [grid.inFull?.[column] ?? -1, grid.last[column] - grid.first[column] + 1];
   if (read > 0) return ` where read (${whole(read)} of these ${whole(steps)} steps)`;
   return ` where read (perhaps not in each ${steps > 1 ? "step" : "batch"})`;
@@ -44,5 +45,7 @@ export function whereRead(grid, cells, column) {
 export function whyEmpty(grid, cells, column) {
   const coverage = coverageOf(grid, cells, column);
   if (coverage === "missed") return "could not be read, so nothing is known";
-  return coverage === "partial" ? "not read; a module's output is read only in some steps" : "not recorded";
+  return coverage === "partial"
+    ? `not read; a module's output is read only in some ${grid.calls ? "calls" : "steps"}`
+    : "not recorded";
 }

@@ -39,10 +39,21 @@ export function magnitude(value) {
   return value.toExponential(1).replace(".0e", "e").replace("e+", "e");
 }
 
-/** @param {Record<KindName, number>} counts */
-export function describeCounts(counts) {
+/** @param {number} milliseconds */
+export function age(milliseconds) {
+  const minutes = Math.floor(milliseconds / 60_000);
+  if (minutes < 1) return "less than a minute ago";
+  if (minutes < 120) return `${counted(minutes, "minute")} ago`;
+  return `${minutes < 48 * 60 ? counted(Math.floor(minutes / 60), "hour") : counted(Math.floor(minutes / 1440), "day")} ago`;
+}
+
+/**
+ * @param {Record<KindName, number>} counts
+ * @param {number} [harmless] The kinds that did no harm.
+ */
+export function describeCounts(counts, harmless = 0) {
   return KINDS.filter(({ name }) => counts[name])
-    .map(({ name, label }) => `${whole(counts[name])} ${label}`)
+    .map(({ name, label, bit }) => `${whole(counts[name])} ${label}${bit & harmless ? " (harmless)" : ""}`)
     .join(", ");
 }
 
@@ -56,7 +67,9 @@ export function rowLabel(row, name = row.name) {
 
 /** @param {Row} row */
 export function rowTitle(row) {
-  return row.role === "logged" || row.role === row.name ? rowLabel(row) : `${rowLabel(row)} (${row.role})`;
+  return row.role === "logged" || row.role === row.name
+    ? rowLabel(row)
+    : `${rowLabel(row)} (${row.role.replace("_", " ")})`;
 }
 
 /** @param {string} device Empty for all, and "worker3/" for all of a worker's. */

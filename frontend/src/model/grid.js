@@ -29,6 +29,14 @@ export function magnitudeOf({ codeOfOne, codesPerOctave }, code) {
 }
 
 /**
+ * In execution order.
+ * @param {Grid} grid
+ */
+export function phasesOf({ rows }) {
+  return [...new Set(rows.flatMap(({ phase }) => phase ?? []))];
+}
+
+/**
  * Several rows as one.
  * @param {Cells[]} rows
  * @param {number} columns

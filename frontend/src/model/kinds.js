@@ -12,9 +12,23 @@ export const KINDS = [
   { name: "-inf", bit: 4, label: "-Inf" },
 ];
 
+/** @param {KindName} kind */
+export function kindLabel(kind) {
+  return KINDS.find(({ name }) => name === kind)?.label;
+}
+
 /** @param {number} kinds */
 export function isHarmful(kinds) {
   return kinds > 0 && !(kinds & HARMLESS);
+}
+
+/**
+ * A mask's cell as it is drawn: by its harmful kinds, or pale if it has none.
+ * @param {number} kinds
+ * @param {number} harmless The kinds that did no harm.
+ */
+export function withHarmless(kinds, harmless) {
+  return kinds & ~harmless || (kinds && kinds | HARMLESS);
 }
 
 /**

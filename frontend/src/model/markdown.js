@@ -1,20 +1,25 @@
 /** A run's verdict for a bug report. The user's text goes where Markdown interprets nothing: in code. */
 
-import { mainIncident } from "./selection.js";
+/** @import { Source, Verdict } from "../types.js" */
 
-/** @import { Run } from "../types.js" */
-
-/** @param {Run} run */
+/** @param {Verdict} run */
 export function verdictAsMarkdown(run) {
-  const source = mainIncident(run)?.origin.source;
+  /** @param {Source} frame */
+  const frameLines = ({ file, line, function: name, code }) => [`--> ${file}:${line} in ${name}`, `    ${code}`];
+  const blamed = [run.origin?.source, run.origin?.library_source].flatMap((frame) => frame ?? []);
+  const stack = run.origin?.stack ?? [];
   const explanation = [
-    ...(source ? [`--> ${source.file}:${source.line} in ${source.function}`, `    ${source.code}`] : []),
+    ...blamed.flatMap(frameLines),
     ...run.forecasts.map(({ message }) => `warning: ${message}`),
-    ...[...run.facts, ...run.recurrences].map((fact) => `note: ${fact}`),
+    ...run.facts.map((fact) => `note: ${fact}`),
     ...run.advice.map((advice) => `help: ${advice}`),
   ];
   const settings = Object.entries(run.settings).map(([key, value]) => `${key}: ${value}`);
-  const parts = [`**NaN report** for ${codeSpan(run.run)}: ${run.status}`, codeBlock([run.verdict, ...explanation])];
+  const subject = codeSpan(run.run) + (run.attempt ? `, attempt ${run.attempt}` : "");
+  const parts = [`**NaN report** for ${subject}: ${run.status}`, codeBlock([run.verdict, ...explanation])];
+  if (stack.length > blamed.length) {
+    parts.push("<details><summary>Stack</summary>", codeBlock(stack.flatMap(frameLines)), "</details>");
+  }
   if (settings.length) parts.push("<details><summary>Settings</summary>", codeBlock(settings), "</details>");
   return `${parts.join("\n\n")}\n`;
 }

@@ -1,64 +1,113 @@
-/** The run table's filter, order and groups. */
+/** All runs in one list, and the run table's order and groups. */
 
-import { counted, matcher } from "./format.js";
+import { counted } from "./format.js";
+import { groupBy, shortRunNames } from "./names.js";
+import { runFilter } from "./run-filter.js";
+import { compareValues, settingOf } from "./settings.js";
+import { momentOf } from "./when.js";
 
-/** @import { RunRow } from "../types.js" */
+/** @import { Harm, RunList, RunRow, Scalar, State, Unwatched, UnwatchedList, View } from "../types.js" */
 
 /**
- * @typedef {"run" | "step" | "tensor" | "device"} SortKey
- * @typedef {{pattern: string, status: string, sort: SortKey, reversed: boolean, grouped: boolean}} Arrangement
+ * @typedef {object} Roster
+ * @property {RunRow[]} rows The earliest failure first, and the unwatched runs last.
+ * @property {Map<string, RunRow>} byName
+ * @property {string[]} keys Of the settings that vary, first those that set the failures apart.
+ * @property {(run: string) => string} labelOf
  */
 
-const NATURAL = new Intl.Collator("en", { numeric: true });
+/** What stands before a setting's key in `View.sort`. */
+export const BY_SETTING = "setting:";
+
+/** @type {{list: RunList | null, unwatched: UnwatchedList | null, roster: Roster} | undefined} */
+let latest;
+
+/** @param {Pick<State, "list" | "unwatched">} state */
+export function rosterOf({ list: { value: list }, unwatched: { value: unwatched } }) {
+  if (!latest || latest.list !== list || latest.unwatched !== unwatched) {
+    const watched = new Set(list?.runs.map(({ run }) => run));
+    const others = (unwatched?.runs ?? []).filter(({ run }) => !watched.has(run)).map(unwatchedRow);
+    const rows = [...(list?.runs ?? []), ...others];
+    const telling = (list?.conditions ?? []).flat().map(({ key }) => key);
+    const keys = [...new Set([...telling, ...rows.flatMap(({ settings }) => Object.keys(settings))])];
+    const labels = shortRunNames(rows.map(({ run }) => run));
+    const byName = new Map(rows.map((row) => [row.run, row]));
+    latest = { list, unwatched, roster: { rows, byName, keys, labelOf: (run) => labels.get(run) ?? run } };
+  }
+  return latest.roster;
+}
 
 /**
- * @param {RunRow[]} runs The earliest failure first, as the server sends them.
- * @param {Arrangement} arrangement
+ * @param {Unwatched} unwatched
+ * @returns {RunRow}
+ */
+function unwatchedRow(unwatched) {
+  const { run, series, first_step: first, last_step: last } = unwatched;
+  const lead = series.find(({ is_loss }) => is_loss) ?? series.at(0);
+  /** @type {Harm[]} */
+  const harm = lead ? [[lead.step, lead.step, lead.kind ?? "nan", true]] : [];
+  if (lead?.lasting) harm.push([lead.lasting_from ?? lead.step, lead.last_step, lead.kind ?? "nan", true]);
+  return {
+    run,
+    status: "unwatched",
+    unwatched,
+    origin: null,
+    group: null,
+    too_short: false,
+    damaged: unwatched.damage.length > 0,
+    limits: [],
+    overflow_step: null,
+    spans: [{ first, last, abandoned: false, harm, missed: [] }],
+    opening: null,
+    settings: {},
+  };
+}
+
+/**
+ * @param {Pick<Roster, "rows" | "keys">} roster
+ * @param {View} view
+ */
+export function filtered({ rows, keys }, { runs = "", status }) {
+  const { accepts } = runFilter(runs, keys);
+  return rows.filter((row) => (!status || row.status === status) && accepts(row));
+}
+
+/**
+ * @param {Pick<Roster, "rows" | "keys">} roster
+ * @param {View} view
  * @returns {{heading: string | null, runs: RunRow[]}[]}
  */
-export function arrange(runs, { pattern, status, sort, reversed, grouped }) {
-  const matches = matcher(pattern);
-  const kept = runs.filter(
-    ({ run, origin, ...row }) =>
-      (!status || row.status === status) &&
-      [run, origin?.tensor, origin?.device, origin?.op].some((text) => text && matches(text)),
-  );
-  /** @param {RunRow} row */
-  const textOf = (row) => (sort === "run" ? row.run : sort === "step" ? "" : (row.origin?.[sort] ?? ""));
-  kept.sort((a, b) => NATURAL.compare(textOf(a), textOf(b)));
-  if (reversed) kept.reverse();
-  // Runs that have no origin have nothing to be sorted by, and come last either way.
-  if (sort !== "run") kept.sort((a, b) => Number(!a.origin) - Number(!b.origin));
+export function arrange(roster, view) {
+  const { sort = "step", reversed, grouped } = view;
+  // Runs that have nothing to be sorted by come last either way.
+  const kept = filtered(roster, view).sort((a, b) => {
+    const [ours, theirs] = [sortValue(a, sort), sortValue(b, sort)];
+    const turned = reversed && ours !== undefined && theirs !== undefined;
+    return (turned ? -1 : 1) * compareValues(ours, theirs);
+  });
   if (!grouped) return [{ heading: null, runs: kept }];
-
-  /** @type {Map<number | string, RunRow[]>} */
-  const groups = new Map();
-  for (const row of kept) {
-    const key = row.group?.index ?? row.status;
-    if (!groups.get(key)?.push(row)) groups.set(key, [row]);
-  }
-  return [...groups.values()]
-    .sort(([a], [b]) => (a.group?.index ?? runs.length) - (b.group?.index ?? runs.length))
+  const last = roster.rows.length;
+  return [...groupBy(kept, (row) => row.group?.index ?? row.status).values()]
+    .sort(([a], [b]) => (a.group?.index ?? last) - (b.group?.index ?? last))
     .map((members) => {
       const [{ group, status }] = members;
       return { heading: group?.text ?? `${counted(members.length, "run")}: ${status}`, runs: members };
     });
 }
 
+/** The worst first. */
+export const STATUSES = ["failed", "recovered", "unknown", "benign", "finite", "unwatched"];
+
 /**
- * The settings of two runs, those that differ apart from those that do not.
- * @param {Record<string, unknown>} ours
- * @param {Record<string, unknown>} theirs
+ * @param {RunRow} row
+ * @param {string} sort
+ * @returns {Scalar | undefined}
  */
-export function compareSettings(ours, theirs) {
-  const [left, right] = [new Map(Object.entries(ours)), new Map(Object.entries(theirs))];
-  const rows = [...new Set([...left.keys(), ...right.keys()])].map((key) => ({
-    key,
-    ours: left.get(key),
-    theirs: right.get(key),
-  }));
-  return {
-    different: rows.filter((row) => row.ours !== row.theirs),
-    same: rows.filter((row) => row.ours === row.theirs),
-  };
+function sortValue(row, sort) {
+  if (sort.startsWith(BY_SETTING)) return settingOf(row, sort.slice(BY_SETTING.length));
+  if (sort === "run") return row.run;
+  if (sort === "status") return STATUSES.indexOf(row.status);
+  if (sort === "tensor" || sort === "device" || sort === "op") return row.origin?.[sort] ?? undefined;
+  // The failures come before the runs that recovered.
+  return row.origin ? (momentOf(row.origin) ?? 0) + (row.status === "failed" ? 0 : 2 ** 50) : undefined;
 }

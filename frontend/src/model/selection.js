@@ -1,6 +1,7 @@
 /** The selection in full: what the user chose, completed from the data that has come so far. */
 
 import { columnAt } from "./grid.js";
+import { rosterOf } from "./runs.js";
 import { centred, within } from "./zoom.js";
 
 /** @import { Choice, Grid, Incident, Row, Run, Scope, State } from "../types.js" */
@@ -21,9 +22,60 @@ import { centred, within } from "./zoom.js";
  */
 
 /** @param {State} state */
-export function runNameOf({ list, choice }) {
-  const runs = list.value?.runs ?? [];
-  return (runs.find(({ run }) => run === choice.run) ?? runs.at(0))?.run;
+export function listedRunOf(state) {
+  const [{ rows, byName }, { choice, unwatched }] = [rosterOf(state), state];
+  const mayCome = choice.run !== undefined && !unwatched.error && !unwatched.value?.settled;
+  return byName.get(choice.run ?? "") ?? (mayCome ? undefined : rows.at(0));
+}
+
+/** @param {State} state */
+export function runNameOf(state) {
+  return listedRunOf(state)?.run;
+}
+
+/**
+ * What a link holds. It names the run and the failed attempt on show, so that newer ones do not take their place.
+ * @param {State} state
+ * @returns {Choice}
+ */
+export function linkedChoice(state) {
+  const [listed, { choice }] = [listedRunOf(state), state];
+  if (!listed || (choice.run ?? listed.run) !== listed.run) return choice;
+  return {
+    ...choice,
+    run: listed.run,
+    attempt: choice.attempt ?? (listed.origin ? listed.opening?.attempt : undefined),
+  };
+}
+
+/**
+ * The selected attempt, unless it is the one that the run opens on.
+ * @param {State} state
+ */
+export function otherAttemptOf(state) {
+  const { run, scope } = selectionOf(state);
+  return scope?.attempt === run?.opening?.attempt ? undefined : scope?.attempt;
+}
+
+/**
+ * What the selection is compared with. An attempt is named only if it is not the one that its run opens on.
+ * @param {State} state
+ * @returns {{run: string, attempt?: number} | undefined}
+ */
+export function counterpartOf(state) {
+  const [{ run, scope }, { other = "", other_attempt }] = [selectionOf(state), state.choice];
+  const listed = rosterOf(state).byName.get(other);
+  const attempt = other_attempt ?? listed?.opening?.attempt;
+  if (!run || !listed || listed.unwatched || (other === run.run && attempt === scope?.attempt)) return undefined;
+  return attempt === listed.opening?.attempt ? { run: other } : { run: other, attempt };
+}
+
+/** @param {State} state */
+export function counterpartLabel(state) {
+  const [{ run }, { other = "", other_attempt }, roster] = [selectionOf(state), state.choice, rosterOf(state)];
+  const attempt = other_attempt ?? roster.byName.get(other)?.opening?.attempt;
+  if (other === run?.run) return `attempt ${attempt}`;
+  return roster.labelOf(other) + (other_attempt === undefined ? "" : `, attempt ${attempt}`);
 }
 
 /** @type {WeakMap<State, Selection>} Every view asks, and finding what a healthy run opens on reads all its cells. */
@@ -49,7 +101,7 @@ function complete(state) {
   if (!scope) return { run, column: 0 };
 
   const incidents = incidentsIn(run, scope);
-  const opening = incidents.find((incident) => incident === mainIncident(run)) ?? incidents.at(0);
+  const opening = leadingIncident(run, incidents);
   const grid = state.grid.value?.rows.length ? state.grid.value : undefined;
   const wanted = choice.tensor ?? opening?.key;
   const row = grid && (grid.rows.find(({ key }) => key === wanted) ?? noteworthyRow(run, grid));
@@ -68,6 +120,16 @@ function complete(state) {
 /** @param {Run} run */
 export function mainIncident(run) {
   return run.main === null ? undefined : run.incidents[run.main];
+}
+
+/**
+ * Of some of a run's incidents, the one that matters most.
+ * @param {Run} run
+ * @param {Incident[]} incidents
+ */
+export function leadingIncident(run, incidents) {
+  const main = mainIncident(run);
+  return incidents.find((incident) => incident === main) ?? incidents.find(({ lasting }) => lasting) ?? incidents.at(0);
 }
 
 /**
@@ -96,11 +158,15 @@ export function bornAt({ run, scope, tensor, steps }, device) {
  * @param {Choice} choice
  * @returns {Scope | undefined}
  */
-function scopeOf({ opening, attempts }, choice) {
+function scopeOf(run, choice) {
+  const { opening, attempts, incidents } = run;
   const attempt = attempts.find(({ attempt }) => attempt === choice.attempt) ?? attempts[(opening?.attempt ?? 0) - 1];
   if (!opening || !attempt) return undefined;
-  const split = [choice.split, opening.split].find((split) => split && attempt.splits.includes(split));
-  return { attempt: attempt.attempt, split: split ?? attempt.splits[0], device: choice.device ?? opening.device };
+  const own = incidents.filter(({ origin }) => origin.attempt === attempt.attempt);
+  const usual = attempt.attempt === opening.attempt ? opening : leadingIncident(run, own)?.origin;
+  const split = [choice.split, usual?.split].find((split) => split && attempt.splits.includes(split));
+  const device = choice.device ?? usual?.device ?? attempt.device;
+  return { attempt: attempt.attempt, split: split ?? attempt.splits[0], device };
 }
 
 /**

@@ -1,8 +1,9 @@
 /** A run's restarts on one time line. */
 
 import { button, fill, h } from "../dom.js";
-import { stepPhrase, whole } from "../model/format.js";
+import { counted, stepPhrase } from "../model/format.js";
 import { selectionOf } from "../model/selection.js";
+import { momentPhrase } from "../model/when.js";
 import { statusMark } from "./marks.js";
 import { lastStepOf, timeLine } from "./time-line.js";
 
@@ -25,10 +26,10 @@ export function attemptsView(store, actions) {
       const lastStep = lastStepOf(attempts);
       const lines = attempts.map((attempt) => {
         const content = [
-          statusMark(attempt.status, attempt.harm.at(0)?.[2]),
+          statusMark(attempt.status, attempt.origin?.kind),
           h("b", {}, `Attempt ${attempt.attempt}`),
           timeLine(attempt, lastStep),
-          h("span", {}, describe(attempt)),
+          h("span", { title: describe(attempt) }, describe(attempt)),
         ];
         return button(content, () => actions.openAttempt(attempt), {
           "aria-pressed": attempt.attempt === scope?.attempt,
@@ -44,9 +45,10 @@ export function attemptsView(store, actions) {
 }
 
 /** @param {Attempt} attempt */
-function describe({ first, last, status, harm, missed, abandoned, hosts }) {
-  const steps = first === null ? "no step" : stepPhrase([first, last ?? first]);
-  const outcome = harm.length ? `${status === "failed" ? status : "harm"} at ${whole(harm[0][0])}` : status;
+function describe({ first, last, calls, status, origin, missed, abandoned, hosts }) {
+  const steps = calls ? counted(calls, "call") : first === null ? "no step" : stepPhrase([first, last ?? first]);
+  const harm = status === "failed" ? "failed" : "recovered from harm";
+  const outcome = origin ? `${harm} at ${momentPhrase(origin)}` : status;
   const where = hosts.length ? ` on ${hosts[0]}${hosts.length > 1 ? " and others" : ""}` : "";
   const unread = missed.length
     ? `; ${stepPhrase(missed[0])}${missed.length > 1 ? " and others" : ""} could not be read`

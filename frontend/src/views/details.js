@@ -2,10 +2,11 @@
 
 import { button, fill, h } from "../dom.js";
 import { whereRead, whyEmpty } from "../model/coverage.js";
-import { deviceLabel, magnitude, rowTitle, stepPhrase } from "../model/format.js";
+import { deviceLabel, magnitude, rowTitle } from "../model/format.js";
 import { magnitudeOf } from "../model/grid.js";
-import { BLURRED, describeKinds, KINDS, leadingKind } from "../model/kinds.js";
+import { BLURRED, describeKinds, kindLabel, leadingKind } from "../model/kinds.js";
 import { bornAt, selectionOf } from "../model/selection.js";
+import { columnPhrase } from "../model/when.js";
 import { devicesView } from "./devices.js";
 import { maskView } from "./mask.js";
 import { trendView } from "./trend.js";
@@ -35,13 +36,13 @@ export function detailsView(store, actions) {
     (state) => {
       const selection = selectionOf(state);
       const { grid, row, column, scope, incident } = selection;
-      const fresh =
-        grid && row && scope && !state.grid.standIn
-          ? cellText(grid, row, column, deviceLabel(scope.device)) +
-            tracedFrom(bornAt(selection, scope.device), row, column)
-          : "";
-      if (fresh !== text.textContent) fill(text, fresh); // Or a screen reader would repeat it at every reload.
       spread.hidden = !incident;
+      if (!grid || !row || !scope || state.grid.standIn) return fill(text);
+      const [name, where, what] = cellText(grid, row, column, deviceLabel(row.on_device ? scope.device : grid.worker));
+      const content = what + tracedFrom(bornAt(selection, scope.device), row, column);
+      if (name + where + content === text.textContent) return; // Or a screen reader would repeat it at every reload.
+      text.title = name + where + content;
+      fill(text, h("span", { class: "keep-end" }, h("bdi", {}, name)), h("span", {}, where), h("span", {}, content));
     },
   );
   const panels = [devicesView(store, actions), maskView(store), trendView(store, actions)];
@@ -64,8 +65,7 @@ function tracedFrom(incident, row, column) {
   if (!incident) return "";
   const { kind, tensor, op } = incident.origin;
   if (kind === leadingKind(row.kinds[column]) && tensor === row.name) return "";
-  const label = KINDS.find(({ name }) => name === kind)?.label;
-  return `, from the ${label} ${op ? `that ${op} made ` : ""}in ${tensor}`;
+  return `, from the ${kindLabel(kind)} ${op ? `that ${op} made ` : ""}in ${tensor}`;
 }
 
 /**
@@ -73,11 +73,16 @@ function tracedFrom(incident, row, column) {
  * @param {Row} row
  * @param {number} column
  * @param {string} [device]
+ * @returns {[name: string, where: string, what: string]} Joined, they are one sentence.
  */
 export function cellText(grid, row, column, device) {
   const [kinds, value] = [row.kinds[column], magnitudeOf(grid, row.codes[column])];
-  const where = [rowTitle(row), stepPhrase([grid.first[column], grid.last[column]]), device].filter(Boolean).join(", ");
-  if (kinds) return `${where}: ${describeKinds(kinds)}${kinds & BLURRED ? ", here or in a neighbouring column" : ""}`;
-  if (value === null) return `${where}: ${whyEmpty(grid, row, column)}`;
-  return `${where}: finite${whereRead(grid, row, column)}, ${row.magnitude === "rms" ? "RMS" : "largest"} ${magnitude(value)}`;
+  const where = `, ${columnPhrase(grid, [grid.first[column], grid.last[column]])}${device ? `, ${device}` : ""}: `;
+  const measure = row.magnitude === "rms" ? "RMS" : "largest";
+  const what = kinds
+    ? `${describeKinds(kinds)}${kinds & BLURRED ? ", here or in a neighbouring column" : ""}`
+    : value === null
+      ? whyEmpty(grid, row, column)
+      : `finite${whereRead(grid, row, column)}, ${measure} ${magnitude(value)}`;
+  return [rowTitle(row), where, what];
 }

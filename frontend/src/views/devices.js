@@ -54,7 +54,7 @@ export function devicesView(store, actions) {
           tabindex: device === stop ? 0 : -1,
           ...attributes,
         });
-      fill(body, ...(devices.length > MOST_IN_A_TABLE ? chips : rows)(devices, steps, now, control));
+      fill(body, ...(devices.length > MOST_IN_A_TABLE ? chips : rows)(devices, steps, now, control, !grid?.calls));
       if (focused) body.querySelector("button:not([tabindex='-1'])")?.closest("button")?.focus();
     },
   );
@@ -78,29 +78,30 @@ export function devicesView(store, actions) {
  * @param {[number, number]} steps
  * @param {(device: Device) => string} now
  * @param {Control} control
+ * @param {boolean} dated False in inference, which has no steps.
  * @returns {HTMLElement[]}
  */
 
 /** @type {Layout} */
-const rows = (devices, steps, now, control) => {
+const rows = (devices, steps, now, control, dated) => {
   const cells = devices.map((device) => {
     const kinds = kindsAt(device, steps);
     return [
       control(device, [device.device], { class: "link", title: device.host }),
       h("span", {}, kinds ? kindsMark(kinds) : null, now(device)),
-      device.first_bad ? stepRange(device.first_bad) : "none seen",
+      ...(dated ? [device.first_bad ? stepRange(device.first_bad) : "none seen"] : []),
     ];
   });
-  return [table("Devices", ["Device", "Now", "First harm"], cells)];
+  return [table("Devices", dated ? ["Device", "At this step", "First harm"] : ["Device", "Holds"], cells)];
 };
 
 /** @type {Layout} */
-const chips = (devices, steps, now, control) => {
+const chips = (devices, steps, now, control, dated) => {
   const names = shortNames(devices.map(({ device }) => device));
   const buttons = devices.map((device, index) => {
     const seen = kindsAt(device, steps);
     const [kinds, kind] = [seen ?? 0, leadingKind(seen ?? 0)];
-    const first = device.first_bad ? `; first harm at ${stepPhrase(device.first_bad)}` : "";
+    const first = dated && device.first_bad ? `; first harm at ${stepPhrase(device.first_bad)}` : "";
     const label = `${device.device}${device.host ? ` on ${device.host}` : ""}: ${now(device)}${first}`;
     const colour = kind && isHarmful(kinds) ? `bad ${CLASSES[kind]}` : seen === null ? "unread" : null;
     return control(device, [kind && kindsMark(kinds), names[index]], {
@@ -109,5 +110,5 @@ const chips = (devices, steps, now, control) => {
       "aria-label": label,
     });
   });
-  return [h("p", { class: "caption" }, describeSpread(devices)), h("div", { class: "chips" }, ...buttons)];
+  return [h("p", { class: "caption" }, dated && describeSpread(devices)), h("div", { class: "chips" }, ...buttons)];
 };

@@ -1,11 +1,12 @@
-/** Around the heat map: its legends, the whole run in one line with the part in view framed, and the steps of the columns. */
+/** Above the heat map: its legend, the whole run in one line with the part in view framed, and the steps of the columns. */
 
 import { fill, freshContext, h } from "../dom.js";
-import { magnitude, stepRange, whole } from "../model/format.js";
+import { magnitude, whole } from "../model/format.js";
 import { joinRows } from "../model/grid.js";
 import { KINDS } from "../model/kinds.js";
 import { labelledColumns } from "../model/scale.js";
 import { selectionOf } from "../model/selection.js";
+import { columnText } from "../model/when.js";
 import { clamp, within } from "../model/zoom.js";
 import { Columns, GREY_RANGE, paintLine } from "./heat-map-paint.js";
 import { Brush, mark } from "./marks.js";
@@ -19,14 +20,14 @@ const CHARACTER_WIDTH = 7;
 
 export class Axis {
   #store;
-  #overview = h("canvas", { class: "overview", title: "The whole run. Click or drag to pan." });
-  #stride = h("span");
+  #overview = h("canvas", { class: "overview", title: "The whole run. Click or drag to move the view." });
+  parents = h("span", { class: "parents keep-end" });
   #ticks = h("div", { class: "ticks" });
   /** @type {WeakMap<Grid, Cells>} */
   #joined = new WeakMap();
   /** @type {Columns | null} */
   #all = null;
-  element = h("div", { class: "axis", "aria-hidden": true }, legend(), this.#overview, this.#stride, this.#ticks);
+  element = h("div", { class: "axis", "aria-hidden": true }, legend(), this.#overview, this.parents, this.#ticks);
 
   /**
    * @param {Store} store
@@ -52,11 +53,6 @@ export class Axis {
     if (!grid) return;
     this.#drawOverview(grid, columns);
     this.#drawTicks(grid, columns, column);
-    const { start, count } = columns.zoom;
-    const widths = grid.first.slice(start, start + count).map((first, i) => grid.last[start + i] - first + 1);
-    const [least, most] = [Math.min(...widths), Math.max(...widths)];
-    const all = `steps ${stepRange([grid.first[0], grid.last[grid.last.length - 1]])}`;
-    fill(this.#stride, most === 1 ? all : `${all}; here ${stepRange([least, most])} in a column`);
   }
 
   /**
@@ -83,7 +79,7 @@ export class Axis {
   #drawTicks(grid, columns, selected) {
     const { zoom, pitch, width } = columns;
     const widest = whole(grid.first[zoom.start + zoom.count - 1]).length * CHARACTER_WIDTH;
-    const own = stepRange([grid.first[selected], grid.last[selected]]);
+    const own = columnText(grid, [grid.first[selected], grid.last[selected]]);
     /**
      * @param {number} column
      * @param {string} text
@@ -102,34 +98,6 @@ export class Axis {
   }
 }
 
-/**
- * Below the heat map, where not everything was read.
- * @param {Store} store
- */
-export function coverageLegend(store) {
-  const element = h("p", { class: "legend coverage" });
-  /** @type {(swatch: string, text: string) => HTMLElement} */
-  const entry = (swatch, text) => h("span", {}, h("i", { class: swatch }), text);
-  store.watch(
-    (state) => [state.grid.value],
-    ({ grid: { value: grid } }) => {
-      const sparse = [
-        h("span", {}, "The modules' outputs are read only in some steps:"),
-        entry("whole", "read"),
-        entry("partial", "read in some of the cell's steps"),
-        entry("unread", "not read"),
-      ];
-      const entries = [
-        ...(grid?.inFull ? sparse : []),
-        ...(grid?.missed.size ? [entry("missed", "could not be read")] : []),
-      ];
-      element.hidden = !entries.length;
-      fill(element, ...entries);
-    },
-  );
-  return element;
-}
-
 function legend() {
   const [low, high] = GREY_RANGE.map(magnitude);
   return h(
@@ -138,7 +106,7 @@ function legend() {
     ...KINDS.map(({ name, label }) => h("span", {}, mark(name), label)),
     h(
       "span",
-      { title: "A pale cell is harmless: a mask, or a step that the loss scaler skipped" },
+      { title: "A pale cell is harmless: a mask, for example, or an overflow that a loss scaler handled" },
       h("i", { class: "pale" }),
       "harmless",
     ),

@@ -1,55 +1,44 @@
-/** The heat map's filters and zoom buttons. */
+/** The heat map's filters. */
 
-import { button, dropdown, fill, h, searchBox } from "../dom.js";
+import { checkbox, dropdown, fill, h, searchBox } from "../dom.js";
+import { phasesOf } from "../model/grid.js";
 import { selectionOf } from "../model/selection.js";
 
 /** @import { Actions } from "../actions.js" */
 /** @import { Store } from "../store.js" */
-/** @import { Filter } from "./heat-map.js" */
 
 /**
  * @param {Store} store
  * @param {Actions} actions
- * @param {(change: Partial<Filter>) => void} refilter
+ * @param {() => void} selectMatch
  */
-export function toolbarView(store, actions, refilter) {
-  const filter = searchBox("Filter tensors (regex)", (pattern) => refilter({ pattern }));
+export function toolbarView(store, actions, selectMatch) {
+  const filter = searchBox("Filter tensors (regex)", (tensors) => actions.arrange({ tensors }), selectMatch);
+  Object.assign(filter, { placeholder: "Filter tensors", title: "A name, or a regular expression" });
   const choices = h("span", { class: "choices" });
-  let phase = "";
-  /** @param {string} value */
-  const choosePhase = (value) => {
-    phase = value;
-    refilter({ phase });
-  };
-
   store.watch(
-    (state) => [state.grid.value, state.run.value],
+    (state) => [state.grid, state.run.value, state.view],
     (state) => {
       const { run, scope, grid } = selectionOf(state);
+      const { tensors = "", phase = "", affected } = state.view;
+      if (filter.value !== tensors) filter.value = tensors;
       if (!run || !scope || state.grid.loading) return;
-      const phases = [...new Set([...(grid?.rows ?? []).map((row) => row.phase ?? ""), phase])].filter(Boolean);
+      const phases = [...new Set([...(grid ? phasesOf(grid) : []), phase])].filter(Boolean);
       const attempt = run.attempts[scope.attempt - 1];
       /** @type {(names: string[]) => [string, string][]} */
       const options = (names) => names.map((name) => [name, name]);
+      const onlyAffected = checkbox("Affected", affected, (affected) => actions.arrange({ affected }));
+      onlyAffected.title = "Show only the tensors that hold a NaN or Inf";
       fill(
         choices,
-        phases.length > 0 && dropdown("Phase", [["", "all phases"], ...options(phases)], phase, choosePhase),
+        phases.length > 0 &&
+          dropdown("Phase", [["", "all phases"], ...options(phases)], phase, (phase) => actions.arrange({ phase })),
         attempt.splits.length > 1 &&
           dropdown("Split", options(attempt.splits), scope.split, (split) => actions.openAttempt(attempt, split)),
+        onlyAffected,
       );
     },
   );
 
-  const affected = h("input", { type: "checkbox" });
-  affected.addEventListener("change", () => refilter({ affected: affected.checked }));
-  const zoom = h(
-    "span",
-    { class: "button-group", role: "group", "aria-label": "Zoom" },
-    button("−", () => actions.zoomBy(2), { "aria-label": "Zoom out", title: "Zoom out (-)" }),
-    button("+", () => actions.zoomBy(0.5), { "aria-label": "Zoom in", title: "Zoom in (+)" }),
-    button("Whole run", () => actions.showWholeRun(), { title: "Show the whole run (0)" }),
-    button("Fit", () => actions.fitSelection(), { title: "Zoom to the selection (f)" }),
-  );
-  const onlyAffected = h("label", { title: "Only tensors that hold a NaN or Inf" }, affected, "Affected");
-  return { filter, element: h("div", { class: "toolbar" }, filter, choices, onlyAffected, zoom) };
+  return { filter, element: h("div", { class: "toolbar" }, filter, choices) };
 }

@@ -3,7 +3,7 @@
 import { h, svg } from "../dom.js";
 import { BLURRED, HARMLESS, leadingKind } from "../model/kinds.js";
 
-/** @import { KindName, Remote, Status } from "../types.js" */
+/** @import { KindName, Remote, RunRow, Status } from "../types.js" */
 
 /** Outlines in a box of 10 × 10. */
 export const SHAPES = {
@@ -11,12 +11,22 @@ export const SHAPES = {
   "+inf": "M5 .5 10 9.5H0Z",
   "-inf": "M5 9.5 10 .5H0Z",
   finite: "M0 5.4 1.3 4.1 3.6 6.4 8.7 1.3 10 2.6 3.6 9Z",
+  recovered: "M5 0A5 5 0 1 0 5 10 5 5 0 1 0 5 0ZM5 2A3 3 0 1 1 5 8 3 3 0 1 1 5 2Z",
   unknown: "M4 0H6V6.6H4ZM4 8H6V10H4Z",
+  unwatched: "M0 4H10V6H0Z",
   folded: "M3 1 8 5 3 9Z",
   open: "M1 3H9L5 8Z",
 };
 export const CLASSES = { nan: "nan", "+inf": "posinf", "-inf": "neginf" };
 
+const STATUS_MEANINGS = {
+  failed: "A NaN or Inf did harm, and the damage lasts",
+  recovered: "A NaN or Inf did harm, but later steps were healthy again",
+  benign: "There were NaN or Inf values, but none did harm",
+  finite: "No NaN or Inf was found in what was watched",
+  unknown: "Some records are damaged or missing",
+  unwatched: "tb_nanplugin did not watch this run; only its summaries are known",
+};
 const GREY_LEVELS = 12;
 const LEAST_SIZE_FOR_SHAPE = 8;
 const HATCH_PITCH = 4;
@@ -41,7 +51,19 @@ export function kindsMark(kinds) {
  * @param {KindName} [kind]
  */
 export function statusMark(status, kind) {
-  return mark(kind ?? (status === "unknown" ? "unknown" : "finite"));
+  if (status === "unknown" || status === "unwatched") return mark(kind ?? status);
+  return mark(status === "recovered" ? status : (kind ?? "finite"));
+}
+
+/** @param {RunRow} row */
+export function runMark({ status, origin, unwatched }) {
+  const loss = unwatched?.loss_failed ? unwatched.series.find(({ is_loss, lasting }) => is_loss && lasting) : undefined;
+  return statusMark(status, origin?.kind ?? loss?.kind ?? undefined);
+}
+
+/** @param {Status} status */
+export function statusPill(status) {
+  return h("span", { class: `status ${status}`, title: STATUS_MEANINGS[status] }, status);
 }
 
 /**

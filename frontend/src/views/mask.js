@@ -3,17 +3,18 @@
 import { button, dropdown, fill, freshContext, h, onResize } from "../dom.js";
 import { whereRead } from "../model/coverage.js";
 import { inspectedDevice, kindsAt } from "../model/devices.js";
-import { describeCounts, stepPhrase, whole } from "../model/format.js";
-import { describeKinds } from "../model/kinds.js";
+import { describeCounts, whole } from "../model/format.js";
+import { describeKinds, HARMLESS, isHarmful, withHarmless } from "../model/kinds.js";
 import { badSlices, cutSlice, firstBadSlice, indexText, nextBadSlice, turned } from "../model/mask.js";
 import { bornAt, selectionOf } from "../model/selection.js";
+import { columnPhrase } from "../model/when.js";
 import { clamp } from "../model/zoom.js";
 import { Brush, placeholder } from "./marks.js";
 
 /** @import { Slice } from "../model/mask.js" */
 /** @import { Store } from "../store.js" */
 /** @import { Mask, Measurement, State } from "../types.js" */
-/** @typedef {{measurement: Measurement, subject: string, identity: string}} Sight */
+/** @typedef {{measurement: Measurement, subject: string, identity: string, harmless: number}} Sight */
 
 const GREATEST_CELL = 16;
 const LEAST_BAD_CELL = 2; // Pixels, so that one bad element among thousands still shows.
@@ -31,21 +32,21 @@ export function maskView(store) {
     const sight = sightOf(store.state);
     fill(subject, "subject" in sight && sight.subject);
     if (!("subject" in sight)) return fill(body, sight);
-    const { measurement, identity } = sight;
+    const { measurement, identity, harmless } = sight;
     const { mask, counts, shape, first_index } = measurement;
     const size = shape.reduce((a, b) => a * b, 1);
     const whollyBad = counts.nan + counts["+inf"] + counts["-inf"] >= size;
     const uniform = whollyBad && Object.values(counts).filter(Boolean).length === 1;
     const first = whollyBad ? "" : `, first at [${first_index?.join(", ")}]`;
-    const summary = `${describeCounts(counts)} of ${whole(size)} in [${shape.join(", ")}]${first}`;
+    const summary = `${describeCounts(counts, harmless)} of ${whole(size)} in [${shape.join(", ")}]${first}`;
     const caption = h(
       "p",
       { class: "caption" },
-      shape.length ? summary : `The scalar is ${describeCounts(counts).slice(2)}.`,
+      shape.length ? summary : `The scalar is ${describeCounts(counts, harmless).slice(2)}.`,
     );
     if (!shape.length) return fill(body, caption);
     if (uniform || !mask) {
-      const why = uniform ? "Every element is bad." : "No mask was saved for this step.";
+      const why = uniform ? "No element is finite." : "No mask was saved here.";
       return fill(body, caption, h("p", { class: "placeholder" }, why));
     }
 
@@ -56,7 +57,7 @@ export function maskView(store) {
       viewed = { identity, slice: next };
       draw();
     };
-    const pooled = mask.pool.some((pool) => pool > 1) && `Pooled: a cell holds ${mask.pool.join(" × ")} elements.`;
+    const pooled = mask.pool.some((pool) => pool > 1) && `Each cell stands for ${mask.pool.join(" × ")} elements.`;
     const controls = shape.length > 1 && h("div", { class: "axes" }, ...axisControls(mask, shape, slice, view));
     fill(
       body,
@@ -64,7 +65,8 @@ export function maskView(store) {
       h("div", { class: "mask-body" }, picture, controls),
       pooled && h("p", { class: "caption" }, pooled),
     );
-    repaint = () => paintSlice(canvas, picture, mask, shape, slice);
+    const marked = { ...mask, cells: mask.cells.map((kinds) => withHarmless(kinds, harmless)) };
+    repaint = () => paintSlice(canvas, picture, marked, shape, slice);
     repaint();
   }
 
@@ -92,22 +94,28 @@ function sightOf(state) {
   if (born?.measurement && (born.measurement.mask || !finding)) {
     const { op, dtype, step } = born.origin;
     const subject = born.of_op && op ? `${dtype} result of ${op}, from the replay` : `${dtype} on ${name}`;
-    return { measurement: born.measurement, subject, identity: `origin ${identify(step)}` };
+    return { measurement: born.measurement, subject, identity: `origin ${identify(step)}`, harmless: born.spared };
   }
   if (finding) {
     const subject = `on ${name}${steps[0] === steps[1] ? "" : ` at step ${whole(finding.step)}`}`;
-    return { measurement: finding, subject, identity: identify(finding.step) };
+    const kinds = (device && kindsAt(device, [finding.step, finding.step])) ?? 0;
+    const harmless = born?.origin.step === finding.step ? born.spared : isHarmful(kinds) ? 0 : kinds & ~HARMLESS;
+    return { measurement: finding, subject, identity: identify(finding.step), harmless };
   }
   if (!device) return placeholder(state.grid.loading ? state.grid : state.devices, "");
   const kinds = kindsAt(device, steps);
   if (!kinds) {
     const what = kinds === null ? "Not recorded" : "Every element is finite";
     const read = kinds === 0 && grid && row && whereRead(grid, row, column);
-    return h("p", { class: "placeholder" }, `${what}${read || ` at ${stepPhrase(steps)}`} on ${name}.`);
+    return h(
+      "p",
+      { class: "placeholder" },
+      `${what}${read || ` ${grid?.calls ? "in" : "at"} ${columnPhrase(grid, steps)}`} on ${name}.`,
+    );
   }
   const nearest = findings.findLast(({ step }) => step < steps[0]) ?? findings.at(0);
   const hint = nearest ? ` They were counted at step ${whole(nearest.step)}.` : "";
-  return placeholder(state.findings, `${describeKinds(kinds)}, but the elements were not counted at this step.${hint}`);
+  return placeholder(state.findings, `${describeKinds(kinds)}, but the elements were not counted here.${hint}`);
 }
 
 /**
@@ -187,7 +195,7 @@ function paintSlice(canvas, room, mask, shape, slice) {
     });
     return `[${parts.join(", ")}]`;
   };
-  canvas.ariaLabel = `Slice ${subscript(() => null)}: ${cells.filter(Boolean).length} of ${cells.length} cells are bad`;
+  canvas.ariaLabel = `Slice ${subscript(() => null)}: ${cells.filter(Boolean).length} of ${cells.length} cells are not finite`;
   canvas.onpointermove = ({ offsetX, offsetY }) => {
     const [x, y] = [Math.floor(offsetX / cellWidth), Math.floor(offsetY / cellHeight)];
     const kinds = cells[y * width + x];

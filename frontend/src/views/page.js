@@ -1,7 +1,8 @@
 /** The whole page: its panels, and what it shows while it has no runs. */
 
 import { button, fill, h } from "../dom.js";
-import { selectionOf } from "../model/selection.js";
+import { rosterOf } from "../model/runs.js";
+import { listedRunOf, selectionOf } from "../model/selection.js";
 import { attemptsView } from "./attempts.js";
 import { detailsView } from "./details.js";
 import { HeatMap } from "./heat-map.js";
@@ -11,6 +12,7 @@ import { mark } from "./marks.js";
 import { runsView } from "./runs.js";
 import { sideBySideView } from "./side-by-side.js";
 import { tensorTableView } from "./tensor-table.js";
+import { unwatchedView } from "./unwatched.js";
 import { verdictView } from "./verdict.js";
 
 /** @import { Actions } from "../actions.js" */
@@ -31,26 +33,36 @@ const SNIPPETS = [
 export function page(store, actions) {
   const runs = runsView(store, actions);
   const heatMap = new HeatMap(store, actions);
-  const help = bindKeys(actions, heatMap, runs.move);
+  const help = bindKeys(store, actions, heatMap, runs);
   const tabs = tabsView(store, actions, help.open, {
     map: ["Heat map", heatMap.element, heatMap.toolbar],
     table: ["Affected tensors", tensorTableView(store, actions)],
     incidents: ["Incidents", incidentsView(store, actions)],
     compare: ["Side by side", sideBySideView(store, actions)],
   });
-  const main = h("main", {}, verdictView(store), attemptsView(store, actions), tabs, detailsView(store, actions));
+  const watched = h("div", { class: "watched" }, attemptsView(store, actions), tabs, detailsView(store, actions));
+  const main = h("main", {}, verdictView(store, actions), watched, unwatchedView(store));
   const dashboard = h("div", { class: "dashboard" }, runs.element, main);
   const welcome = h("main", { class: "welcome" });
   const alert = h("div", { class: "alert", role: "alert" });
 
   store.watch(
-    ({ list }) => [list.value, list.error],
-    ({ list }) => {
-      dashboard.hidden = !list.value?.runs.length;
+    (state) => [rosterOf(state), state.list.error, state.unwatched.error],
+    (state) => {
+      const { list, unwatched } = state;
+      dashboard.hidden = !rosterOf(state).rows.length;
       welcome.hidden = !dashboard.hidden;
-      if (list.value) fill(welcome, ...(welcome.hidden ? [] : gettingStarted(actions)));
+      if (welcome.hidden) fill(welcome);
+      else if (unwatched.value?.settled || unwatched.error) fill(welcome, ...gettingStarted(actions));
       else if (!list.error) fill(welcome, h("h1", { class: "loading" }, "Loading the runs…"));
       else fill(welcome, h("h1", {}, "The runs could not be loaded."));
+    },
+  );
+  store.watch(
+    (state) => [state.view.sweep, listedRunOf(state)],
+    (state) => {
+      main.hidden = dashboard.classList.toggle("sweep", Boolean(state.view.sweep));
+      watched.hidden = Boolean(listedRunOf(state)?.unwatched);
     },
   );
   store.watch(
@@ -78,7 +90,11 @@ function gettingStarted({ reload }) {
       " and one of these:",
     ),
     h("dl", {}, ...SNIPPETS.flatMap(([name, code]) => [h("dt", {}, name), h("dd", {}, h("pre", {}, code))])),
-    h("p", {}, "If you have, see that the run writes below TensorBoard's logdir. A large one takes a while to load."),
+    h(
+      "p",
+      {},
+      "If you have done that, check that the run writes below TensorBoard's logdir. A large logdir needs time to load.",
+    ),
     reload && button("Look again", reload),
   ];
 }
@@ -94,12 +110,12 @@ function tabsView(store, actions, openHelp, panels) {
   const list = h("div", { role: "tablist", "aria-label": "Views of the run" });
   const body = h("div", { class: "tab-body", role: "tabpanel" }, ...Object.values(panels).map(([, panel]) => panel));
   /** @param {string | undefined} name */
-  const show = (name) => actions.show({ tab: name === names[0] ? undefined : name });
+  const show = (name) => actions.arrange({ tab: name === names[0] ? undefined : name });
 
   store.watch(
-    (state) => [state.choice.tab, state.run.value],
+    (state) => [state.view.tab, state.run.value],
     (state) => {
-      const current = names.find((name) => name === state.choice.tab) ?? names[0];
+      const current = names.find((name) => name === state.view.tab) ?? names[0];
       const incidents = selectionOf(state).run?.incident_count;
       /** @param {KeyboardEvent} event */
       const onkeydown = (event) => {

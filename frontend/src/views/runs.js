@@ -1,25 +1,20 @@
-/** The run table, and what sets the failing runs apart. */
+/** All runs: a list at the side of one run or, as the sweep view, a table and a plot over the full width. */
 
-import { button, dropdown, fill, h, searchBox } from "../dom.js";
-import { counted, whole } from "../model/format.js";
-import { arrange } from "../model/runs.js";
+import { button, fill, h } from "../dom.js";
+import { whole } from "../model/format.js";
+import { arrange, rosterOf } from "../model/runs.js";
 import { runNameOf } from "../model/selection.js";
-import { mark, statusMark } from "./marks.js";
-import { lastStepOf, timeLine } from "./time-line.js";
+import { freshnessView } from "./freshness.js";
+import { mark } from "./marks.js";
+import { observationsView, runControls } from "./run-controls.js";
+import { narrowForm, wideForm } from "./run-rows.js";
+import { sweepPlotView } from "./sweep-plot.js";
 
 /** @import { Actions } from "../actions.js" */
-/** @import { Arrangement, SortKey } from "../model/runs.js" */
 /** @import { Store } from "../store.js" */
-/** @import { RunRow } from "../types.js" */
+/** @import { View } from "../types.js" */
+/** @import { Form } from "./run-rows.js" */
 
-const STATUSES = ["failed", "recovered", "unknown", "benign", "finite"];
-/** @type {[SortKey, string][]} */
-const COLUMNS = [
-  ["run", "Run"],
-  ["step", "Step"],
-  ["tensor", "Tensor"],
-  ["device", "Device"],
-];
 const ROWS_AT_A_TIME = 500;
 
 /**
@@ -27,44 +22,32 @@ const ROWS_AT_A_TIME = 500;
  * @param {Actions} actions
  */
 export function runsView(store, actions) {
-  /** @type {Arrangement} */
-  let arrangement = { pattern: "", status: "", sort: "step", reversed: false, grouped: false };
   let limit = ROWS_AT_A_TIME;
   /** @type {Map<string, HTMLElement>} In the order shown. */
   const rows = new Map();
-  const [options, observations] = [h("div", { class: "options" }), h("div", { class: "observations" })];
-  const scroller = h("div", { class: "run-table", onkeydown });
-
-  /** @param {Partial<Arrangement>} change */
-  function rearrange(change) {
-    arrangement = { ...arrangement, ...change };
-    draw();
-  }
+  const scroller = h("div", { onkeydown });
 
   function draw() {
-    const { runs = [], separations = [] } = store.state.list.value ?? {};
-    fill(options, statusFilter(runs, arrangement.status, rearrange), groupSwitch(arrangement.grouped, rearrange));
-    const observed = separations.map((text) => h("p", {}, h("b", {}, "Observed: "), text));
-    fill(observations, observed.length > 0 && h("div", { tabindex: 0, role: "note" }, ...observed));
-
-    const groups = arrange(runs, arrangement);
-    const lastStep = lastStepOf(runs.flatMap(({ spans }) => spans));
+    const [roster, { view }] = [rosterOf(store.state), store.state];
+    const form = view.sweep ? wideForm(roster) : narrowForm(roster);
+    const groups = arrange(roster, view);
     rows.clear();
-    const bodies = groups.map(({ heading, runs: members }) => {
-      const own = members.slice(0, limit - rows.size).map((run) => {
-        const row = runRow(run, lastStep, () => actions.openRun(run.run));
+    const bodies = groups.map(({ heading, runs }) => {
+      const own = runs.slice(0, limit - rows.size).map((run) => {
+        const row = h("tr", { class: "run", onclick: () => actions.enterRun(run.run) }, ...form.cellsOf(run));
         rows.set(run.run, row);
         return row;
       });
-      const title = heading && h("tr", { class: "group" }, h("th", { scope: "rowgroup", colspan: 4 }, heading));
-      return own.length > 0 && h("tbody", {}, title, ...own);
+      const title = heading && h("th", { scope: "rowgroup", colspan: form.columns.length }, heading);
+      return own.length > 0 && h("tbody", {}, title && h("tr", { class: "group" }, title), ...own);
     });
     const left = groups.reduce((sum, group) => sum + group.runs.length, 0) - rows.size;
+    scroller.className = `run-table ${view.sweep ? "wide" : "narrow"}`;
     fill(
       scroller,
-      h("table", { "aria-label": "Runs" }, h("thead", {}, headings(arrangement, rearrange)), ...bodies),
-      !rows.size && h("p", { class: "placeholder" }, "No run matches."),
-      left > 0 && button(`Show more of the other ${whole(left)}`, showMore),
+      h("table", { "aria-label": "Runs" }, h("thead", {}, headings(form, view, actions)), ...bodies),
+      !rows.size && h("p", { class: "placeholder" }, "No run matches the filter."),
+      left > 0 && button(`Show more runs (${whole(left)} left)`, showMore),
     );
     highlight();
   }
@@ -96,6 +79,11 @@ export function runsView(store, actions) {
     actions.openRun(next);
   }
 
+  function openFirst() {
+    const [first] = rows.keys();
+    if (first !== undefined && !rows.has(runNameOf(store.state) ?? "")) actions.openRun(first);
+  }
+
   /** @param {KeyboardEvent} event */
   function onkeydown(event) {
     if (event.key !== "ArrowUp" && event.key !== "ArrowDown") return;
@@ -103,96 +91,42 @@ export function runsView(store, actions) {
     move(event.key === "ArrowUp" ? -1 : 1);
   }
 
-  store.watch((state) => [state.list.value], draw);
+  store.watch(({ view, ...state }) => {
+    const { sweep, runs, status, sort, reversed, grouped } = view;
+    return [rosterOf(state), sweep, runs, status, sort, reversed, grouped];
+  }, draw);
   store.watch(
-    (state) => [runNameOf(state)],
+    (state) => [runNameOf(state), state.view.sweep],
     () => {
       const row = highlight();
-      requestAnimationFrame(() => row?.scrollIntoView({ block: "nearest" }));
+      const show = () => row?.scrollIntoView({ block: "nearest" });
+      // Twice, since rows that are out of view have only an estimated height.
+      requestAnimationFrame(() => {
+        show();
+        requestAnimationFrame(show);
+      });
     },
   );
-  const filter = searchBox("Filter runs (regex)", (pattern) => rearrange({ pattern }));
-  return { element: h("nav", { "aria-label": "Runs" }, filter, options, observations, scroller), move };
+  const controls = runControls(store, actions, openFirst);
+  const parts = [controls.element, observationsView(store, actions), sweepPlotView(store, actions), scroller];
+  const element = h("nav", { "aria-label": "Runs" }, ...parts, freshnessView(store, actions));
+  return { element, move, filter: controls.filter };
 }
 
 /**
- * @param {RunRow[]} runs
- * @param {string} chosen
- * @param {(change: Partial<Arrangement>) => void} rearrange
+ * @param {Form} form
+ * @param {View} view
+ * @param {Actions} actions
  */
-function statusFilter(runs, chosen, rearrange) {
-  /** @type {[string, string][]} */
-  const options = [["", counted(runs.length, "run")]];
-  for (const status of STATUSES) {
-    const { length } = runs.filter((run) => run.status === status);
-    if (length || status === chosen) options.push([status, `${whole(length)} ${status}`]);
-  }
-  return dropdown("Status", options, chosen, (status) => rearrange({ status }));
-}
-
-/**
- * @param {boolean} grouped
- * @param {(change: Partial<Arrangement>) => void} rearrange
- */
-function groupSwitch(grouped, rearrange) {
-  const onchange = () => rearrange({ grouped: !grouped });
-  return h(
-    "label",
-    {},
-    h("input", { type: "checkbox", checked: grouped, "data-focus": "group", onchange }),
-    "Group by origin",
-  );
-}
-
-/**
- * @param {Arrangement} arrangement
- * @param {(change: Partial<Arrangement>) => void} rearrange
- */
-function headings({ sort, reversed }, rearrange) {
-  const cells = COLUMNS.map(([key, title]) => {
+function headings({ columns }, { sort = "step", reversed }, actions) {
+  const cells = columns.map(([key, title]) => {
+    if (!key) return h("th", { scope: "col" }, title);
     const sorted = key === sort;
     const arrow = sorted && mark("open", reversed ? "" : "flipped");
-    const control = button([title, arrow], () => rearrange({ sort: key, reversed: sorted && !reversed }), {
+    const control = button([title, arrow], () => actions.arrange({ sort: key, reversed: sorted && !reversed }), {
       "data-focus": `sort ${key}`,
     });
     return h("th", { scope: "col", "aria-sort": sorted ? (reversed ? "descending" : "ascending") : null }, control);
   });
   return h("tr", {}, ...cells);
-}
-
-/**
- * @param {RunRow} row
- * @param {number} lastStep
- * @param {() => void} onclick
- */
-function runRow(row, lastStep, onclick) {
-  const { run, status, origin, spans } = row;
-  const name = h("button", { type: "button", title: run, "data-focus": `run ${run}` }, run);
-  const place = origin ? origin.tensor : describeHealth(row);
-  const remarks = [origin && status === "recovered" && status, origin && row.damaged && "damaged"].filter(Boolean);
-  return h(
-    "tr",
-    { class: "run", onclick },
-    h("th", { scope: "row" }, statusMark(status, origin?.kind), name, h("small", {}, remarks.join(", "))),
-    h("td", {}, origin ? whole(origin.step) : status),
-    h("td", { title: place, class: !origin && row.overflow_step !== null ? "warning" : null }, place),
-    h(
-      "td",
-      { title: origin?.device },
-      origin?.device,
-      h("span", { class: "spans" }, ...spans.slice(-3).map((span) => timeLine(span, lastStep))),
-    ),
-  );
-}
-
-/** @param {RunRow} row */
-function describeHealth({ damaged, limits, overflow_step, spans, too_short }) {
-  const last = spans.findLast((span) => span.last !== null)?.last ?? null;
-  if (damaged) return "damaged records";
-  if (spans.at(-1)?.missed.length) return "some steps could not be read";
-  if (limits.length) return limits.join("; ");
-  if (last === null) return "no step yet";
-  if (overflow_step !== null && overflow_step >= last) return `will overflow at about ${whole(overflow_step)}`;
-  if (spans.some(({ abandoned }) => abandoned)) return `through ${whole(last)}; failed before a restart`;
-  return `${too_short ? "only " : ""}through step ${whole(last)}`;
 }

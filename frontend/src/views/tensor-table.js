@@ -19,32 +19,54 @@ const MOST_ROWS = 2000;
  */
 export function tensorTableView(store, actions) {
   const element = h("div", { class: "sheet" });
+  /** @type {Map<string, HTMLTableRowElement>} By the key of the heat map's row. */
+  let lines = new Map();
+  let scrolledFor = "";
   store.watch(
-    (state) => [state.grid, state.run.value, state.choice.tab === "table"],
+    (state) => [state.grid, state.run.value, state.view.tab === "table"],
     (state) => {
       const { grid, scope } = selectionOf(state);
-      if (state.choice.tab !== "table") return fill(element);
+      lines = new Map();
+      if (state.view.tab !== "table") return fill(element);
       if (!grid || !scope || state.grid.standIn)
         return fill(element, placeholder(state.grid, "There is no readable history."));
       const affected = affectedRows(grid);
-      const where = `${deviceLabel(scope.device)}, ${scope.split}`;
+      const where = `${deviceLabel(grid.rows.some((row) => row.on_device) ? scope.device : grid.worker)}${grid.calls ? "" : `, ${scope.split}`}`;
       if (!affected.length) return fill(element, placeholder(state.grid, `No NaN or Inf was recorded (${where}).`));
       const rows = affected.slice(0, MOST_ROWS).map(({ row, column }) => {
         const earlier = row.inner ? row.codes.subarray(0, column).findLast(Boolean) : row.codes[column - 1];
         const before = magnitudeOf(grid, earlier ?? 0);
         const select = () => actions.jump({ tensor: row.key, step: grid.first[column] });
-        return [
-          button(rowLabel(row), select, { class: "link", "data-focus": row.key }),
-          row.phase && row.phase !== row.role ? `${row.phase}, ${row.role}` : row.role,
-          h("span", {}, kindsMark(row.kinds[column]), describeKinds(row.kinds[column])),
+        const course = [
           stepRange([grid.first[column], grid.last[column]]),
           whole(grid.last[row.kinds.findLastIndex(Boolean)]),
           before === null ? "" : magnitude(before),
         ];
+        return [
+          button(rowLabel(row), select, { class: "link", "data-focus": row.key }),
+          row.phase && row.phase !== row.role ? `${row.phase}, ${row.role}` : row.role,
+          h("span", {}, kindsMark(row.kinds[column]), describeKinds(row.kinds[column])),
+          ...(grid.calls ? [] : course),
+        ];
       });
-      const headings = [`Tensor (${where})`, "Phase", "Kind", "First step", "Last step", "Magnitude before"];
+      const headings = [`Tensor (${where})`, "Phase", "Kind"];
+      if (!grid.calls) headings.push("First step", "Last step", "Magnitude before");
       const rest = affected.length - rows.length;
-      fill(element, table("Affected tensors", headings, rows), rest > 0 && h("p", {}, `And ${whole(rest)} more.`));
+      const listing = table("Affected tensors", headings, rows);
+      lines = new Map([...listing.tBodies[0].rows].map((line, index) => [affected[index].row.key, line]));
+      fill(element, listing, rest > 0 && h("p", {}, `And ${whole(rest)} more.`));
+    },
+  );
+  store.watch(
+    (state) => [lines, selectionOf(state).tensor, state.reveals],
+    (state) => {
+      const { tensor = "" } = selectionOf(state);
+      element.querySelector("[aria-current]")?.removeAttribute("aria-current");
+      const [line, occasion] = [lines.get(tensor), `${state.reveals} ${tensor}`];
+      line?.setAttribute("aria-current", "true");
+      // New data must not move what the user is reading.
+      if (line && occasion !== scrolledFor) line.scrollIntoView({ block: "nearest" });
+      scrolledFor = line ? occasion : "";
     },
   );
   return element;

@@ -1,4 +1,4 @@
-/** Attempts as bars on an axis of steps. Each ends where its data ends. */
+/** Attempts as bars on an axis of steps or, in inference, of calls. Each ends where its data ends. */
 
 import { h } from "../dom.js";
 import { CLASSES } from "./marks.js";
@@ -7,14 +7,17 @@ import { CLASSES } from "./marks.js";
 
 /** @param {Span[]} spans */
 export function lastStepOf(spans) {
-  return spans.reduce((most, { last, missed }) => Math.max(most, last ?? 0, missed.at(-1)?.[1] ?? 0), 0);
+  return spans.reduce(
+    (most, { last, calls, missed }) => Math.max(most, calls ? calls - 1 : (last ?? 0), missed.at(-1)?.[1] ?? 0),
+    0,
+  );
 }
 
 /**
  * @param {Span} span
  * @param {number} lastStep Of the axis.
  */
-export function timeLine({ first, last, harm, missed, abandoned }, lastStep) {
+export function timeLine({ first, last, calls, harm, missed, abandoned }, lastStep) {
   /**
    * @param {number} from
    * @param {number} to
@@ -27,8 +30,8 @@ export function timeLine({ first, last, harm, missed, abandoned }, lastStep) {
   return h(
     "span",
     { class: `time-line${abandoned ? " abandoned" : ""}`, "aria-hidden": true },
-    first !== null && bar(first, last ?? first, "ran"),
+    calls ? bar(0, calls - 1, "ran") : first !== null && bar(first, last ?? first, "ran"),
     ...missed.map(([from, to]) => bar(from, to, "missed")),
-    ...harm.map(([from, to, kind]) => bar(from, to, CLASSES[kind])),
+    ...harm.map(([from, to, kind, unbroken]) => bar(from, to, CLASSES[kind] + (unbroken ? "" : " broken"))),
   );
 }

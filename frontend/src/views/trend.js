@@ -5,7 +5,7 @@ import { magnitude, stepPhrase, whole } from "../model/format.js";
 import { columnAt, magnitudeOf } from "../model/grid.js";
 import { HARMLESS, isHarmful, leadingKind } from "../model/kinds.js";
 import { decadesOf, roundTicks } from "../model/scale.js";
-import { selectionOf } from "../model/selection.js";
+import { counterpartLabel, selectionOf } from "../model/selection.js";
 import { CLASSES, placeholder, SHAPES } from "./marks.js";
 
 /** @import { Actions } from "../actions.js" */
@@ -16,6 +16,7 @@ import { CLASSES, placeholder, SHAPES } from "./marks.js";
 const [LEFT, RIGHT, TOP, BOTTOM] = [38, 10, 16, 16];
 const MARK_SPACING = 9;
 const DOT_SPACING = 6;
+const ZERO_GAP = 16; // A logarithm has no place for 0, so it gets a line of its own below the scale.
 const REACH = 3; // Beyond the first and the last step, for a dot there.
 
 /**
@@ -32,11 +33,16 @@ export function trendView(store, actions) {
       fill(caption);
       return fill(body, placeholder(state.grid, ""));
     }
+    if (grid.calls) {
+      fill(caption);
+      return fill(body, h("p", { class: "placeholder" }, "All calls share one cell, so there is no line to draw."));
+    }
     const range = [grid.first[zoom.start], grid.last[zoom.start + zoom.count - 1]];
     const [ours, theirs] = [pointsOf(grid, row, range), otherPoints(state, row, range)];
     const kind = row.magnitude === "rms" ? "RMS of the finite values" : "largest finite value";
-    const other = theirs.length > 0 && h("span", { class: "other", title: state.choice.other }, state.choice.other);
-    fill(caption, other ? h("span", { class: "ours" }, "this run") : kind, other);
+    const other =
+      theirs.length > 0 && h("span", { class: "other", title: state.choice.other }, counterpartLabel(state));
+    fill(caption, other ? h("span", { class: "ours" }, "selected") : kind, other);
 
     const [width, height] = [body.clientWidth, body.clientHeight];
     const values = [...ours, ...theirs].flatMap(({ value }) => value ?? []);
@@ -44,8 +50,11 @@ export function trendView(store, actions) {
     const span = Math.max(range[1] - range[0], 1);
     /** @param {number} step */
     const x = (step) => LEFT + ((step - range[0]) / span) * (width - LEFT - RIGHT);
+    const [hasZero, hasScale] = [values.includes(0), values.some(Boolean)];
+    const tall = height - TOP - BOTTOM - (hasZero ? ZERO_GAP : 0);
     /** @param {number} log */
-    const y = (log) => TOP + ((high - Math.max(log, low)) / (high - low)) * (height - TOP - BOTTOM);
+    const y = (log) => (log === -Infinity ? height - BOTTOM - 2 : TOP + ((high - log) / (high - low)) * tall);
+    const levels = [...(hasScale ? roundTicks(low, high, tall / 22) : []), ...(hasZero ? [-Infinity] : [])];
     const limit = Math.log10(row.limit ?? Infinity);
     const plot = Math.max(width - LEFT - RIGHT + 2 * REACH, 1);
     const cursor = x((steps[0] + steps[1]) / 2);
@@ -57,12 +66,12 @@ export function trendView(store, actions) {
     const chart = svg(
       "svg",
       { width, height, role: "img", "aria-label": describe(kind, ours, range), onclick },
-      ...roundTicks(low, high, (height - TOP - BOTTOM) / 22).flatMap((log) => [
-        svg("path", { class: "rule", d: `M${LEFT} ${y(log)}H${width - RIGHT}` }),
+      ...levels.flatMap((log) => [
+        svg("path", { class: log === -Infinity ? "rule zero" : "rule", d: `M${LEFT} ${y(log)}H${width - RIGHT}` }),
         svg(
           "text",
           { x: LEFT - 5, y: y(log) + 3, "text-anchor": "end" },
-          Math.abs(log) < 3 ? magnitude(10 ** log) : `1e${log}`,
+          Math.abs(log) < 3 || log === -Infinity ? magnitude(10 ** log) : `1e${log}`,
         ),
       ]),
       ...roundTicks(range[0], range[1], width / 75).map((step) =>

@@ -1,104 +1,123 @@
 /** The answer: where the first harmful value came from, the line that made it, the facts, and then the advice. */
 
 import { button, fill, h } from "../dom.js";
+import { age } from "../model/format.js";
 import { verdictAsMarkdown } from "../model/markdown.js";
-import { mainIncident, runNameOf, selectionOf } from "../model/selection.js";
-import { placeholder, statusMark } from "./marks.js";
+import { mentionsIn } from "../model/mentions.js";
+import { rosterOf } from "../model/runs.js";
+import { runNameOf, selectionOf } from "../model/selection.js";
+import { verdictOf, warningsOf } from "../model/verdict.js";
+import { explanation } from "./explanation.js";
+import { placeholder, statusMark, statusPill } from "./marks.js";
 
+/** @import { Actions } from "../actions.js" */
+/** @import { Child } from "../dom.js" */
 /** @import { Store } from "../store.js" */
-/** @import { Run, Source } from "../types.js" */
+/** @import { State, Verdict } from "../types.js" */
 
 const COPIED_MS = 2000;
-const CONTEXT_LINES = 2;
+const LONG_HEADLINE = 100;
 
-/** @param {Store} store */
-export function verdictView(store) {
+/**
+ * @param {Store} store
+ * @param {Actions} actions
+ */
+export function verdictView(store, actions) {
   const element = h("section", { class: "verdict", "aria-label": "Verdict" });
+  const heard = h("span", { class: "heard" });
   store.watch(
-    (state) => [state.run, state.grid.value?.damage.join(), state.choice.run, state.list.value?.settled],
+    (state) => [
+      state.run,
+      state.attempt,
+      state.grid.value,
+      selectionOf(state).scope?.attempt,
+      rosterOf(state),
+      runNameOf(state),
+      warningsOf(state).join(),
+    ],
     (state) => {
-      const { run } = selectionOf(state);
-      if (!run) return fill(element, placeholder(state.run, ""));
-      const origin = mainIncident(run)?.origin;
-      const missing = (state.choice.run ?? run.run) !== runNameOf(state);
-      const forecasts = run.forecasts.map(({ message }) => message);
-      const failed = run.status === "failed";
+      const [verdict, { run, scope }] = [verdictOf(state), selectionOf(state)];
+      if (!verdict) return fill(element, placeholder(run ? state.attempt : state.run, ""));
+      const { status, origin } = verdict;
+      const forecasts = verdict.forecasts.map(({ message }) => message);
       // After a failure a forecast is only history.
-      const facts = [...run.facts, ...run.recurrences, ...(failed ? forecasts.map((text) => `forecast: ${text}`) : [])];
-      const warnings = [
-        ...(missing ? [`the link names the run ${state.choice.run}, of which there are no records here`] : []),
-        ...(state.list.value?.settled ? [] : ["the files are still being checked for damage"]),
-        ...(failed ? [] : forecasts),
-        ...(state.grid.value?.damage ?? []).map((fault) => `part of the history is damaged: ${fault}`),
-      ];
-      const heading = h("h1", {}, statusMark(run.status, origin?.kind), h("span", {}, run.verdict));
-      const name = h("p", { class: "run-name" }, h("bdi", {}, run.run), h("span", { class: "status" }, run.status));
+      const facts = [...verdict.facts, ...(status === "failed" ? forecasts.map((text) => `forecast: ${text}`) : [])];
+      const warnings = [...warningsOf(state), ...(status === "failed" ? [] : forecasts)];
+      const attempts = run?.attempts.length ?? 0;
+      const name = h(
+        "p",
+        { class: "run-name" },
+        h("span", { class: "keep-end", title: verdict.run }, h("bdi", {}, rosterOf(state).labelOf(verdict.run))),
+        attempts > 1 && h("span", {}, `attempt ${scope?.attempt} of ${attempts}`),
+        statusPill(status),
+        heard,
+      );
+      // A headline that begins with the user's name for something must keep its case.
+      const classes = [verdict.verdict.length > LONG_HEADLINE && "long", status !== "unwatched" && "sentence"];
+      const heading = h(
+        "h1",
+        { class: classes.filter(Boolean).join(" ") },
+        statusMark(status, origin?.kind),
+        h("span", {}, verdict.verdict),
+      );
       fill(
         element,
-        h("header", {}, h("div", {}, name, heading), copyButton(run)),
-        explanation(origin?.source ?? null, warnings, facts, run.advice),
+        h("header", {}, name, copyButton(verdict), heading),
+        explanation({ ...verdict, warnings, facts }, (text) => linked(text, state, actions)),
       );
+    },
+  );
+  store.watch(
+    (state) => [state.run.value, selectionOf(state).scope?.attempt, state.now],
+    (state) => {
+      const { run, scope } = selectionOf(state);
+      const attempt = scope && run?.attempts[scope.attempt - 1];
+      const time = attempt && !attempt.ended && attempt.last_heard ? attempt.last_heard * 1000 : null;
+      heard.title = time ? `${new Date(time).toLocaleString()}. It may still run, or it may have been killed.` : "";
+      fill(heard, time !== null && `no end recorded; last record ${age(state.now - time)}`);
     },
   );
   return element;
 }
 
 /**
- * @param {Source | null} source
- * @param {string[]} warnings
- * @param {string[]} facts
- * @param {string[]} advice
+ * @param {string} note
+ * @param {State} state
+ * @param {Actions} actions
+ * @returns {Child[]}
  */
-export function explanation(source, warnings, facts, advice) {
-  /**
-   * @param {string} label
-   * @param {string[]} texts
-   */
-  const items = (label, texts) =>
-    texts.length > 0 && h("ul", { class: `remarks ${label}` }, ...texts.map((text) => remark(label, text)));
-  const observed = [items("warning", warnings), items("note", facts)].filter(Boolean);
-  const blamed = [source && sourceView(source), items("help", advice)].filter(Boolean);
-  const columns = [observed, blamed].filter((parts) => parts.length).map((parts) => h("div", {}, ...parts));
-  const attributes = { class: "explanation", tabindex: 0, role: "group", "aria-label": "Explanation" };
-  return columns.length > 0 && h("div", { ...attributes, "data-focus": "explanation" }, ...columns);
-}
-
-/**
- * @param {string} label
- * @param {string} text Backticks in it mark code.
- */
-function remark(label, text) {
-  const parts = text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? h("code", {}, part) : part));
-  return h("li", {}, h("span", { class: "label" }, label), h("span", {}, ...parts));
-}
-
-/** @param {Source} source */
-function sourceView({ file, line, code, context, context_line, ...source }) {
-  const all = context.length ? context.map((text, i) => ({ text, number: context_line + i })) : [];
-  const near = all.filter(({ number, text }) => Math.abs(number - line) <= CONTEXT_LINES && text.trim());
-  const shown = near.length ? near : [{ text: code, number: line }];
-  const indent = Math.min(...shown.map(({ text }) => text.length - text.trimStart().length));
-  const lines = shown.map(({ text, number }) =>
-    h(number === line ? "mark" : "span", {}, h("span", { class: "number" }, String(number)), text.slice(indent)),
+function linked(note, state, actions) {
+  const { run, grid } = selectionOf(state);
+  /** @type {(text: string, follow: () => void) => HTMLElement} An anchor, since a button cannot break across lines. */
+  const link = (text, follow) => {
+    /** @param {Event} event */
+    const onclick = (event) => {
+      event.preventDefault();
+      follow();
+    };
+    return h("a", { href: "#", onclick, "data-focus": `${text} in ${note}` }, text);
+  };
+  const attempt = Number(note.match(/\battempt (\d+)/)?.[1]);
+  const other = run?.incidents.find(
+    ({ verdict, origin }) => note.endsWith(verdict) && (!attempt || origin.attempt === attempt),
   );
-  const name = file.split(/[/\\]/).slice(-2).join("/");
-  const caption = h(
-    "figcaption",
-    { title: `${file}:${line}` },
-    h("b", {}, `${name}:${line}`),
-    ` in ${source.function}`,
-  );
-  return h("figure", { class: "source" }, caption, h("pre", {}, ...lines));
+  if (other) return [note.slice(0, -other.verdict.length), link(other.verdict, () => actions.openIncident(other))];
+  if (!grid || attempt) return [note]; // The heat map may be another attempt's.
+  return mentionsIn(note, grid).map(({ text, row, step }) => {
+    if (row) return link(text, () => actions.goToTensor(row.key));
+    return step === undefined ? text : link(text, () => actions.jump({ step }));
+  });
 }
 
-/** @param {Run} run */
-function copyButton(run) {
+/** @param {Verdict} verdict */
+function copyButton(verdict) {
   const label = "Copy as Markdown";
   const element = button(
     label,
     async () => {
-      element.textContent = (await copy(verdictAsMarkdown(run))) ? "Copied" : "The browser refused";
-      element.focus();
+      const focused = element.matches(":focus-visible");
+      element.textContent = (await copy(verdictAsMarkdown(verdict))) ? "Copied" : "Could not copy";
+      if (focused) element.focus();
       setTimeout(() => element.replaceChildren(label), COPIED_MS);
     },
     { "aria-live": "polite", class: "copy" },

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 
 from tb_nanplugin._diagnosis.growth import forecast_message
-from tb_nanplugin._diagnosis.results import Attempt, HarmlessValue, Incident, OverflowForecast, Run, Status
+from tb_nanplugin._diagnosis.results import Advice, Attempt, HarmlessValue, Incident, OverflowForecast, Run, Status
 from tb_nanplugin._diagnosis.verdict.absolution import Charge, bring_charges
 from tb_nanplugin._diagnosis.verdict.attempts import AttemptLog, group_attempts
 from tb_nanplugin._diagnosis.verdict.coverage import Limit, limits_of, missed_ranges
@@ -22,6 +22,12 @@ _HARMLESS_REASONS = {
     "absorbed": "never reached the loss, a metric or a variable",
     "mask": "a mask",
 }
+_ON_DAMAGE = Advice(
+    "damaged_records",
+    "if the files were copied, copy them again from where the run wrote them. If they are damaged there too, "
+    "`tb-nanplugin scan CHECKPOINT` tells whether the run's last weights are finite",
+)
+_ON_NEWER_RECORDS = Advice("newer_records", "upgrade tb_nanplugin where you read the logs: a newer release wrote them")
 _EARLIER_INCIDENTS_NAMED = 3
 _RUNS_NAMED = 4
 
@@ -63,10 +69,7 @@ def diagnose(log: RunLog) -> Run:
             harm = "failure" if main.lasting else "incident"
             clauses.append(f"this {harm} of attempt {deciding.number} stands, since {leading.why_it_stands}")
     elif log.damage or not deciding.has_steps:
-        status = "unknown"
-        clauses = [
-            "some records are damaged, and the rest show nothing harmful" if log.damage else "no step is recorded yet"
-        ]
+        status, clauses = "unknown", [_why_unknown(log, logs)]
     else:
         status = "unknown" if any(limit.is_hole for limit in limits) else "benign" if harmless else "finite"
         clauses = [_all_clear(status, attempts[deciding.number - 1], harmless)]
@@ -84,7 +87,7 @@ def diagnose(log: RunLog) -> Run:
         verdict="; ".join(clauses),
         origin=main.origin if main else None,
         facts=[*(main.facts if main else []), *notes, *_run_facts(main, incidents, attempts, log.damage)],
-        advice=main.advice if main else [],
+        advice=main.advice if main else _advice_on(log.damage),
         incidents=incidents,
         attempts=attempts,
         harmless=harmless,
@@ -94,6 +97,20 @@ def diagnose(log: RunLog) -> Run:
         damage=log.damage,
         limits=[limit.text for limit in limits],
     )
+
+
+def _why_unknown(log: RunLog, logs: Sequence[AttemptLog]) -> str:
+    if not log.damage:
+        return "no step is recorded yet"
+    if any(each.has_steps for each in logs):
+        return "some records are damaged; those that can be read show nothing harmful"
+    return "no step of this run can be read, so nothing is known about it"
+
+
+def _advice_on(damage: Sequence[str]) -> list[Advice]:
+    if not damage:
+        return []
+    return [_ON_NEWER_RECORDS if any("upgrade tb_nanplugin" in fault for fault in damage) else _ON_DAMAGE]
 
 
 def _leading_charge(charges: Sequence[Charge]) -> Charge | None:

@@ -16,6 +16,7 @@ from tb_nanplugin._records.read.collector import collector_paused
 from tb_nanplugin._surfaces.plugin.harmless import HARMLESS
 from tb_nanplugin._surfaces.plugin.query import Query
 from tb_nanplugin._surfaces.plugin.scope import natural_order, row_key
+from tb_nanplugin._surfaces.plugin.time_line import inference_calls
 from tb_nanplugin._surfaces.plugin.wire import PAGE_BYTES, deflated, measurement_json, pages_of
 
 _BYTES_PER_CELL = 4
@@ -26,8 +27,9 @@ _TENSOR = 'a row of the grid, as in "dense/kernel@weight"'
 
 
 def grid_view(query: Query) -> dict[str, Any]:
-    table = query.scope().table(query.parameters.get("device", ""))
-    windows, rows = table.sheet.windows, list(map(_row_json, table.tensors, table.inner.tolist()))
+    scope = query.scope()
+    table = scope.table(query.parameters.get("device", ""))
+    windows, rows = table.sheet.windows, list(map(_row_json, table.tensors, table.inner.tolist(), table.on_device))
     # Most tables deflate to one page, which saves a round trip. The others are cut as if they did not deflate.
     pages = pages_of(rows, _BYTES_PER_CELL * len(windows))
     whole = _cells(table.sheet, slice(None)) if len(pages) <= _BEST_DEFLATION else None
@@ -41,6 +43,8 @@ def grid_view(query: Query) -> dict[str, Any]:
         "last": windows.last.tolist(),
         "missed": np.flatnonzero(table.coverage.missed).tolist(),
         "in_full": table.coverage.least_in_full.tolist() if table.inner.any() else None,
+        "calls": inference_calls(scope.run.attempts[scope.attempt - 1], scope.run.incidents),
+        "worker": table.worker,
         "rows": rows[page],
         "cells": whole if whole and len(pages) == 1 else _cells(table.sheet, page),
         "code_of_one": CODE_OF_ONE,
@@ -82,7 +86,7 @@ def _cells(sheet: Sheet, rows: slice) -> str:
     return deflated(np.stack([(codes >> 8).astype(np.uint8), codes.astype(np.uint8), sheet.kinds[rows]]).tobytes())
 
 
-def _row_json(tensor: Tensor, inner: bool) -> dict[str, Any]:
+def _row_json(tensor: Tensor, inner: bool, on_device: bool) -> dict[str, Any]:
     return {
         "key": row_key(tensor),
         "name": tensor.name,
@@ -93,6 +97,7 @@ def _row_json(tensor: Tensor, inner: bool) -> dict[str, Any]:
         "limit": dtype_limit(tensor.dtype),
         "magnitude": tensor.magnitude,
         "inner": inner,
+        "on_device": on_device,
     }
 
 

@@ -54,12 +54,15 @@ class Query:
         runs = self.library.snapshot(self.source, refresh=run not in self.snapshot.runs).runs
         return runs.get(run) or self.refuse(name, wanted)
 
+    def attempt(self, run: Run) -> int:
+        if not run.attempts:
+            self.refuse("run", "a run of which some record can be read")
+        return self.number("attempt", range(1, len(run.attempts) + 1))
+
     def scope(self) -> Scope:
         """From `run`, `attempt` and `split`."""
         run = self.run()
-        if not run.attempts:
-            self.refuse("run", "a run of which some record can be read")
-        attempt, wanted = self.number("attempt", range(1, len(run.attempts) + 1)), '"train" or "validation"'
+        attempt, wanted = self.attempt(run), '"train" or "validation"'
         given = self.text("split", wanted)
         split = next((split for split in get_args(Split) if split == given), None) or self.refuse("split", wanted)
         return self.scope_of(run, attempt, split)

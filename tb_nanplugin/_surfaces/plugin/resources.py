@@ -11,7 +11,7 @@ from typing import Any
 from tb_nanplugin._surfaces.plugin.detail_views import devices_view, findings_view, grid_view
 from tb_nanplugin._surfaces.plugin.parting_view import parting_view
 from tb_nanplugin._surfaces.plugin.query import Query
-from tb_nanplugin._surfaces.plugin.run_views import run_view, runs_view
+from tb_nanplugin._surfaces.plugin.run_views import attempt_view, run_view, runs_view
 from tb_nanplugin._surfaces.plugin.unwatched_view import unwatched_view
 
 Resource = Callable[[Query], dict[str, Any]]
@@ -19,6 +19,7 @@ Resource = Callable[[Query], dict[str, Any]]
 RESOURCES: dict[str, Resource] = {
     "runs": runs_view,
     "run": run_view,
+    "attempt": attempt_view,
     "grid": grid_view,
     "devices": devices_view,
     "findings": findings_view,

@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from tb_nanplugin._diagnosis.compare.settings import settings_of
-from tb_nanplugin._diagnosis.results import Attempt, Incident, Run, to_json
+from tb_nanplugin._diagnosis.compare.settings import settings_of, varying_settings
+from tb_nanplugin._diagnosis.results import Attempt, Incident, Origin, Run, to_json
 from tb_nanplugin._diagnosis.verdict.episodes import Episode, find_outbreaks
+from tb_nanplugin._diagnosis.verdict.rows import spared_kinds
+from tb_nanplugin._diagnosis.verdict.runs import diagnose_runs
 from tb_nanplugin._records.history.detail import split_of
-from tb_nanplugin._records.model import Split
-from tb_nanplugin._records.read.logs import StreamLog
+from tb_nanplugin._records.model import Scalar, Split
+from tb_nanplugin._records.read.logs import RunLog, StreamLog
 from tb_nanplugin._surfaces.plugin.query import Query
 from tb_nanplugin._surfaces.plugin.scope import row_key, workers_of
+from tb_nanplugin._surfaces.plugin.time_line import span_json
 from tb_nanplugin._surfaces.plugin.wire import measurement_json, pages_of
 
 MAX_INCIDENTS = 50
 
 _MAX_ATTEMPTS_IN_TABLE = 20
 _MAX_LISTED = 200
-_MAX_MISSED = 32
+_ORIGIN_IN_TABLE = ("step", "kind", "tensor", "device", "op", "inference", "batch")
 
 
 def runs_view(query: Query) -> dict[str, Any]:
@@ -33,16 +37,20 @@ def runs_view(query: Query) -> dict[str, Any]:
         for name in group.runs
     }
     too_short = set(comparison.too_short)
+    settings = varying_settings(list(snapshot.runs.values()))
+    separations = comparison.separations[:_MAX_LISTED]
     rows = [
-        _table_row(run)
-        | {"group": groups.get(run.run), "too_short": run.run in too_short, "opening": opening_of(query, run)}
+        _table_row(query, run)
+        | {"group": groups.get(run.run), "too_short": run.run in too_short, "settings": _portable(settings[run.run])}
         for run in snapshot.runs.values()
     ]
     pages = pages_of(rows)
     return {
         "pages": len(pages),
         "runs": rows[pages[query.number("page", range(len(pages)), default=0)]],
-        "separations": [separation.text for separation in comparison.separations[:_MAX_LISTED]],
+        "separations": [separation.text for separation in separations],
+        "conditions": [to_json(separation.conditions) for separation in separations],
+        "no_separation": comparison.no_separation,
         "settled": query.source.settled,
     }
 
@@ -59,23 +67,52 @@ def run_view(query: Query) -> dict[str, Any]:
     harms = _by_attempt(run)
     recurrences = query.snapshot.comparison.recurrences
     return {
-        "run": run.run,
-        "status": run.status,
-        "verdict": run.verdict,
-        "facts": run.facts[:_MAX_LISTED],
-        "advice": [advice.text for advice in run.advice],
-        "forecasts": to_json(run.forecasts[:_MAX_LISTED]),
+        **_verdict_json(run),
         "harmless": to_json(run.harmless[:_MAX_LISTED]),
         "harmless_count": len(run.harmless),
         "damage": run.damage[:_MAX_LISTED],
         "recurrences": [recurrence.text for recurrence in recurrences if recurrence.run == run.run],
-        "settings": settings_of(run),
         "attempts": [_attempt_json(each, harms[each.attempt], streams[each.attempt]) for each in run.attempts],
         "incidents": [_incident_json(incident, firsts[incident.origin.attempt]) for incident in shown],
         "incident_count": len(run.incidents),
         "main": next((index for index, incident in enumerate(shown) if incident is main), None),
         "opening": opening_of(query, run),
     }
+
+
+def attempt_view(query: Query) -> dict[str, Any]:
+    """The verdict and the settings that one attempt would have if it were the run's only one."""
+    run = query.run()
+    attempt = query.attempt(run)
+    (alone,) = diagnose_runs([RunLog(run.run, query.streams_of(run, attempt), run.damage)])
+    return _verdict_json(alone) | {"attempt": attempt}
+
+
+def _verdict_json(run: Run) -> dict[str, Any]:
+    return {
+        "run": run.run,
+        "status": run.status,
+        "verdict": run.verdict,
+        "origin": run.origin and _origin_json(run.origin),
+        "facts": run.facts[:_MAX_LISTED],
+        "advice": [advice.text for advice in run.advice],
+        "forecasts": to_json(run.forecasts[:_MAX_LISTED]),
+        "settings": _portable(settings_of(run)),
+    }
+
+
+def _portable(settings: Mapping[str, Scalar]) -> dict[str, Scalar]:
+    """JSON has no NaN or Inf, and JavaScript rounds a large integer, such as a seed."""
+
+    def fits(value: Scalar) -> bool:
+        return math.isfinite(value) if isinstance(value, float) else not isinstance(value, int) or abs(value) < 2**53
+
+    return {key: value if fits(value) else str(value) for key, value in settings.items()}
+
+
+def _origin_json(origin: Origin) -> dict[str, Any]:
+    """The facts give the notes and the rows in short; in full they can be very long."""
+    return dict(to_json(replace(origin, notes={}, rows=None, batch_rows=None, examples=None)))
 
 
 def opening_of(query: Query, run: Run) -> dict[str, Any] | None:
@@ -96,17 +133,25 @@ def _first_worker(streams: list[StreamLog]) -> str:
     return workers[0] if len(workers) > 1 else ""
 
 
-def _table_row(run: Run) -> dict[str, Any]:
+def _table_row(query: Query, run: Run) -> dict[str, Any]:
     origin, harms = run.origin, _by_attempt(run)
     return {
         "run": run.run,
         "status": run.status,
-        "origin": origin and {key: getattr(origin, key) for key in ("step", "kind", "tensor", "device", "op")},
+        "origin": origin and _origin_in_table(origin),
         "damaged": bool(run.damage),
         "limits": run.limits[:3] if run.status == "unknown" else [],
         "overflow_step": min((forecast.overflow_step for forecast in run.forecasts), default=None),
-        "spans": [_span(attempt, harms[attempt.attempt]) for attempt in run.attempts[-_MAX_ATTEMPTS_IN_TABLE:]],
+        "spans": [
+            span_json(attempt, harms[attempt.attempt], query.streams_of(run, attempt.attempt))
+            for attempt in run.attempts[-_MAX_ATTEMPTS_IN_TABLE:]
+        ],
+        "opening": opening_of(query, run),
     }
+
+
+def _origin_in_table(origin: Origin) -> dict[str, Any]:
+    return {key: getattr(origin, key) for key in _ORIGIN_IN_TABLE}
 
 
 def _by_attempt(run: Run) -> dict[int, list[Incident]]:
@@ -117,28 +162,14 @@ def _by_attempt(run: Run) -> dict[int, list[Incident]]:
     return incidents
 
 
-def _span(attempt: Attempt, incidents: list[Incident]) -> dict[str, Any]:
-    """An attempt on a time line, with the steps that its incidents cover and those that it has missed."""
-    return {
-        "first": attempt.first_step,
-        "last": attempt.last_step,
-        "abandoned": any(incident.abandoned for incident in incidents),
-        "harm": [[incident.origin.step, incident.last_step, incident.origin.kind] for incident in incidents[:5]],
-        "missed": _at_most(_MAX_MISSED, attempt.missed),
-    }
-
-
-def _at_most(count: int, ranges: list[list[int]]) -> list[list[int]]:
-    """The last takes in all the rest."""
-    return ranges if len(ranges) <= count else [*ranges[: count - 1], [ranges[count - 1][0], ranges[-1][1]]]
-
-
 def _attempt_json(attempt: Attempt, incidents: list[Incident], streams: list[StreamLog]) -> dict[str, Any]:
-    return _span(attempt, incidents) | {
+    return span_json(attempt, incidents, streams) | {
         "attempt": attempt.attempt,
+        "origin": _origin_in_table(incidents[0].origin) if incidents else None,
         "status": attempt.status,
         "started": attempt.started,
         "ended": attempt.ended,
+        "last_heard": max((stream.progress.time for stream in streams if stream.progress), default=attempt.started),
         "hosts": attempt.hosts[:4],
         "splits": _splits(streams),
         "device": _first_worker(streams),
@@ -167,10 +198,10 @@ def _incident_json(incident: Incident, firsts: list[Episode]) -> dict[str, Any]:
     )
     measurement = episode.measurement
     return {
-        # The facts give the notes and the rows in short; in full they can be very long.
-        "origin": to_json(replace(origin, notes={}, rows=None, batch_rows=None, examples=None)),
+        "origin": _origin_json(origin),
         "key": row_key(episode.spell.tensor),
         "measurement": measurement and measurement_json(measurement),
+        "spared": spared_kinds(episode),
         "of_op": measurement is not episode.spell.measurement,
         "counts": episode.spell.measurement and to_json(episode.spell.measurement.counts),
         "verdict": incident.verdict,

@@ -58,6 +58,10 @@ class Table:
     sheet: Sheet
     inner: np.ndarray
     """For each row, whether it was read only in the steps that were read in full."""
+    on_device: list[bool]
+    """For each row, whether the device that was asked for has it. The others are the worst over `worker`."""
+    worker: str
+    """What the names of the devices that were read begin with. Empty for all devices."""
     coverage: ColumnCoverage
     damage: list[str]
 
@@ -229,7 +233,9 @@ class Scope:
         if self.split == "train":
             coverage.count_single_steps(sheet, is_inner)
         faults = dict.fromkeys(fault for stream in streams for fault in damage[id(stream)])
-        return Table(tensors, sheet, is_inner, coverage, list(faults))
+        worker = streams[0].device_label("") if device and streams else ""
+        is_own = [place_of(tensor) in on_device for tensor in tensors]
+        return Table(tensors, sheet, is_inner, is_own, worker, coverage, list(faults))
 
 
 def _version(stream: StreamLog) -> tuple[object, ...]:

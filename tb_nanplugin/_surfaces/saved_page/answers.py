@@ -39,6 +39,9 @@ class Answers:
         self._ask("unwatched")
         self.unwatched, _ = self._library.unwatched(source)
         self._views = {run.run: self._ask("run", run=run.run) for run in self.runs}
+        for run in (run for run in self.runs if len(run.attempts) > 1):
+            for attempt in run.attempts:
+                self._ask("attempt", run=run.run, attempt=attempt.attempt)
         self._left = budget
         try:
             for stage in (self._add_opening, self._add_pairs, self._add_rest):

@@ -65,9 +65,11 @@ class Page:
         """How many of a canvas's pixels have a colour of the theme."""
         return (canvas or self.canvas).evaluate(_COUNT_PIXELS, colour)
 
-    def accessibility_faults(self):
-        self.frame.evaluate(AXE_SCRIPT + ";0")
-        violations = self.frame.evaluate("axe.run(document, { iframes: false })")["violations"]
+    def accessibility_faults(self, part="html"):
+        if not self.frame.evaluate("'axe' in window"):
+            self.frame.evaluate(AXE_SCRIPT + ";0")
+        check = "(part) => axe.run(part, { iframes: false, resultTypes: ['violations'] }).then((all) => all.violations)"
+        violations = self.frame.evaluate(check, part)
         return [
             (violation["id"], node["html"][:200])
             for violation in violations

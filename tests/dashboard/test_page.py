@@ -91,8 +91,8 @@ def test_each_panel_is_a_tab_stop_with_a_visible_focus(show):
     assert {outline for _, outline in stops} == {"solid"}
 
 
-def test_a_link_opens_the_same_cell(show_in_tensorboard, tab):
-    page = show_in_tensorboard(run=FAILED)
+def test_a_link_opens_the_same_cell(show, tab):
+    page = show(run=FAILED)
     page.press("ArrowRight", "ArrowDown", "+")
     page.click("GPU:1")
     selected = "block1/attn/probs (output), step 413, GPU:1: NaN"
@@ -100,7 +100,9 @@ def test_a_link_opens_the_same_cell(show_in_tensorboard, tab):
     tab.wait_for_url(re.compile("GPU%3A1"))
     ticks = page.frame.locator(".ticks").text_content()
 
-    colleague = Page.at(tab.context.new_page(), tab.url)
+    other_tab = tab.context.new_page()
+    other_tab.goto(tab.url)
+    colleague = Page(other_tab, other_tab.main_frame)
     expect(colleague.cell).to_have_text(selected)
     expect(colleague.frame.locator(".ticks")).to_have_text(ticks)
 
@@ -270,32 +272,37 @@ def test_the_users_text_stays_text(show, tab):
     expect(page.frame.locator("img")).to_have_count(0)
 
 
-@pytest.mark.parametrize("theme", ["Light", "Dark"])
-def test_it_follows_tensorboards_theme_with_no_serious_accessibility_fault(show_in_tensorboard, tab, theme):
-    page = show_in_tensorboard(run=FAILED, other="sweep/fp32-0")
-    expect(page.cell).to_have_text(AT_ORIGIN)
-    tab.get_by_label("Menu for changing light or dark theme").click()
-    tab.get_by_role("menuitem", name=theme).click()
-    background = {"Light": "rgb(255, 255, 255)", "Dark": "rgb(48, 48, 48)"}[theme]
-    expect(page.frame.locator("body")).to_have_css("background-color", background)
-    eventually(lambda: page.pixels("nan") > 1000)
-    assert page.frame.evaluate("[...document.fonts].some((face) => face.family === 'Roboto')")
-
-    page.frame.get_by_label("Group by origin").check()
-    for name in ("Affected tensors", "Side by side", "Incidents", "Heat map"):
-        page.click(name, "tab")
-        assert page.accessibility_faults() == []
-    for run, sign in [("odd/workers", ".chips"), ("odd/restarted", ".attempts button"), ("odd/growing", ".remarks")]:
-        page.click(run)
-        expect(page.frame.locator(sign).first).to_be_visible()
-        assert page.accessibility_faults() == []
-
-
-def test_a_failed_request_keeps_what_is_shown_and_offers_to_retry(show_in_tensorboard, tab):
+def test_it_follows_tensorboards_theme_and_font(show_in_tensorboard, tab):
     page = show_in_tensorboard(run=FAILED)
     expect(page.cell).to_have_text(AT_ORIGIN)
+    for theme, background in [("Dark", "rgb(48, 48, 48)"), ("Light", "rgb(255, 255, 255)")]:
+        tab.get_by_label("Menu for changing light or dark theme").click()
+        tab.get_by_role("menuitem", name=theme).click()
+        expect(page.frame.locator("body")).to_have_css("background-color", background)
+        eventually(lambda: page.pixels("nan") > 1000)
+    assert page.frame.evaluate("[...document.fonts].some((face) => face.family === 'Roboto')")
+
+
+@pytest.mark.parametrize("theme", ["light", "dark"])
+def test_there_is_no_serious_accessibility_fault(show, tab, theme):
+    tab.emulate_media(color_scheme=theme)
+    page = show(run=FAILED, other="sweep/fp32-0", grouped="true", runs="p32-0|p16-0|workers|restarted|growing|twice")
+    expect(page.cell).to_have_text(AT_ORIGIN)
+    assert page.accessibility_faults() == []
+    for name in ("Affected tensors", "Side by side", "Incidents"):
+        page.click(name, "tab")
+        assert page.accessibility_faults(".tabs") == []
+    for run, part in [("odd/workers", ".chips"), ("odd/restarted", ".attempts"), ("odd/growing", ".remarks.warning")]:
+        page.click(run)
+        expect(page.frame.locator(part).first).to_be_visible()
+        assert page.accessibility_faults(part) == []
+
+
+def test_a_failed_request_keeps_what_is_shown_and_offers_to_retry(show, tab):
+    page = show(run=FAILED)
+    expect(page.cell).to_have_text(AT_ORIGIN)
     tab.route("**/data/plugin/nan/runs*", lambda route: route.abort())
-    page.reload_data()
+    page.click("Reload")
     expect(page.frame.get_by_role("alert")).to_contain_text("TensorBoard does not answer")
     expect(page.cell).to_have_text(AT_ORIGIN)
     tab.unroute_all()

@@ -128,7 +128,7 @@ def shows(board, status, last_step):
 
 def test_tensorboard_follows_a_live_run_in_the_store(bucket):
     training = Training(f"s3://{bucket}/logs/run").train(3).train(1, spreading("head"))
-    with tensorboard(f"--logdir=s3://{bucket}/logs") as board:
+    with tensorboard(f"--logdir=s3://{bucket}/logs", live=True) as board:
         eventually(lambda: shows(board, "failed", 3))
         training.train(4).close()
         eventually(lambda: shows(board, "recovered", 7))

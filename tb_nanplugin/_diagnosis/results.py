@@ -60,6 +60,8 @@ class Origin:
     """From the user's outermost line to the op."""
     library_source: Source | None = None
     """Where the op lies deeper in a library than `source`."""
+    caller: Source | None = None
+    """The user's line that leads to the step, where `source` is a library's."""
     columns: list[int] | None = None
     """Of a bad input, the indices on its last axis."""
     position: int | None = None

@@ -67,7 +67,7 @@ def printable(text: str) -> str:
 def explanation_lines(origin: Origin | None, facts: Sequence[str], advice: Sequence[Advice]) -> list[str]:
     """What stands below a verdict in plain text: the source lines, then facts, then advice."""
     lines = []
-    for source in filter(None, (origin.source, origin.library_source) if origin else ()):
+    for source in filter(None, (origin.caller, origin.source, origin.library_source) if origin else ()):
         lines += [f"--> {source.file}:{source.line} in {source.function}", f"    {source.code}"]
     lines += [f"note: {fact}" for fact in facts]
     lines += [f"help: {item.text}" for item in advice]

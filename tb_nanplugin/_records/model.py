@@ -372,6 +372,8 @@ class Replay:
     """From the user's outermost line to the op, with no context."""
     library_source: Source | None = None
     """Where the op lies deeper in a library than `source`."""
+    caller: Source | None = None
+    """The user's line that leads to the step, where `source` is a library's."""
     composite: str | None = None
     """The framework's function that the op is a part of."""
     error: str | None = None

@@ -25,3 +25,5 @@ def test_the_stack_runs_from_the_users_outermost_line_to_the_op():
     assert (replay.source.line, replay.library_source.line) == (4, 3)
     later = [Frame("/home/train.py", 9, "train"), Frame("/home/train.py", 5, "main"), launcher]
     assert [frame.line for frame in with_callers(replay, later).stack] == [5, 4, 3, 1]
+    under_trainer = with_callers(with_lines(Replay("reproduced"), [model], ()), later)
+    assert (with_callers(replay, later).caller, under_trainer.caller.line, under_trainer.source.line) == (None, 9, 3)

@@ -54,6 +54,7 @@ def _the_values(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
     if (cells := blamed_cells(measurement, outbreak.first)) is None or origin.counts.total == 1 or origin.columns:
         return
     named_axes = len(find_samples(outbreak.first).part.leading_axes) + bool(origin.rows)
+    named_axes += origin.position is not None
     for axis, (length, hits) in enumerate(zip(origin.shape, np.nonzero(cells), strict=False)):
         indices = np.unique(hits).tolist()
         if len(indices) == 1 and 1 < length == cells.shape[axis] and axis >= named_axes:

@@ -64,6 +64,7 @@ def describe_origin(outbreak: Outbreak, attempt: int) -> Origin:
         watched_role=tensor.role,
         stack=list(replay.stack),
         library_source=replay.library_source,
+        caller=replay.caller,
         columns=find_columns(episode),
         position=find_position(episode),
         inference=episode.is_inference,

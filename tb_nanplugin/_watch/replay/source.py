@@ -77,7 +77,10 @@ def with_callers(replay: Replay, callers: Sequence[Frame]) -> Replay:
     known = {(source.file, source.function) for source in replay.stack}
     own = [_source(frame) for frame in reversed(callers) if not is_library(frame.file) and not is_ours(frame.file)]
     outer = list(itertools.takewhile(lambda source: (source.file, source.function) not in known, own))
-    return replace(replay, stack=(*outer[-_MAX_FRAMES:], *replay.stack)) if replay.stack else replay
+    if replay.source is None:
+        return replay
+    caller = outer[-1] if outer and is_library(replay.source.file) else None
+    return replace(replay, stack=(*outer[-_MAX_FRAMES:], *replay.stack), caller=caller)
 
 
 def _telling(frames: Sequence[Frame], plumbing: Sequence[str]) -> list[Frame]:

@@ -137,3 +137,8 @@ def silence(values):
 def test_an_infinity_that_was_given_is_a_mask_only_if_it_is_used_as_one(history, role, data, op, kind, blamed):
     tape = Tape(**history)
     assert tape.blame(tape("layer", op, tape.given("given", data, role), kind=kind)).name == blamed
+
+
+def test_a_bad_result_that_no_op_was_seen_to_make_is_not_finite(tape):
+    replay = tape.lineage.blame_result([tape.constant([1, -INF])])
+    assert (replay.op, replay.measurement.counts.neginf) == (None, 1)

@@ -202,6 +202,10 @@ class Lineage:
 
     def blame_result(self, results: Sequence[Value]) -> Replay | None:
         """For what a call returns, where a -Inf that was written down is a mask as long as it leaves something."""
+        for value in results:
+            if value.key not in self._taints:  # It was made where no op is seen, as in NumPy.
+                for made in self._enter(value, Site("", None)):
+                    made.deliberate = False
         suspects = [
             birth
             for value in results

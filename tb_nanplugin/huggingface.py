@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any
 
@@ -13,15 +15,16 @@ from torch import nn
 from transformers import Trainer, TrainerCallback
 
 from tb_nanplugin._adapters.torch.trainers import DrivenWatch
+from tb_nanplugin._watch.log import say
 from tb_nanplugin._watch.options import Every, Expected, OnNan, Options, ReplayOption
 
 __all__ = ["NanCallback"]
 
 
 class NanCallback(TrainerCallback):
-    """Watches `Trainer.train` and the evaluations within it. Steps are the trainer's `global_step`.
+    """Watches the trainer's `train`, `evaluate` and `predict`. Steps are its `global_step`.
 
-    Takes the options of `tb_nanplugin.watch`. Each `train` is one attempt of the run in `logdir`.
+    Takes the options of `tb_nanplugin.watch`. Each of these calls is one attempt of the run in `logdir`.
     """
 
     def __init__(
@@ -38,6 +41,8 @@ class NanCallback(TrainerCallback):
     ) -> None:
         self._options = Options(logdir, on_nan, initial_step, hparams, replay, capsule, expected, every)
         self._watch: DrivenWatch | None = None
+        self._has_warned = False
+        self._stand_around_evaluation()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if self._watch:
@@ -60,11 +65,68 @@ class NanCallback(TrainerCallback):
         if self._watch:
             self._watch.end_validation()
             control.should_training_stop |= self._watch.stop_wanted
+        elif not self._has_warned:
+            self._has_warned = True
+            say("this trainer evaluates in a loop of its own, which is not watched. Put `watch` around the call")
 
     def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         watch, self._watch = self._watch, None
         if watch:
             watch.close()
+
+    @classmethod
+    def _stand_around_evaluation(cls) -> None:
+        """A callback hears of an evaluation only after its first batch. A trainer with none of ours runs as ever."""
+        loop, evaluating = Trainer.evaluation_loop, cls._evaluating
+        if hasattr(loop, "tells_nan_callbacks"):
+            return
+
+        @functools.wraps(loop)
+        def evaluation_loop(trainer: Any, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+            with contextlib.ExitStack() as stack:
+                for callback in trainer.callback_handler.callbacks:
+                    if isinstance(callback, NanCallback):
+                        dataloader = stack.enter_context(evaluating(callback, trainer, dataloader))
+                return loop(trainer, dataloader, *args, **kwargs)
+
+        evaluation_loop.tells_nan_callbacks = True  # type: ignore[attr-defined]
+        Trainer.evaluation_loop = evaluation_loop
+
+    @contextlib.contextmanager
+    def _evaluating(self, trainer: Any, dataloader: Any) -> Iterator[Any]:
+        if self._watch and not self._watch.close_if_abandoned() and not self._watch.is_closed:
+            yield dataloader  # The training's own watch sees it.
+            return
+        model = trainer.model
+        watch = self._watch = DrivenWatch(self._options, "transformers", model, [], _helpers_of(trainer, model))
+        watch.begin_step(trainer.state.global_step, None, None)
+        try:
+            yield _Stoppable(dataloader, watch) if self._options.on_nan == "stop" else dataloader
+        except BaseException as error:
+            watch.close(error)
+            raise
+        finally:
+            self._watch = None
+        watch.close()
+
+
+class _Stoppable:
+    """This loader ends when `on_nan="stop"` asks, since nothing else can end an evaluation."""
+
+    def __init__(self, loader: Any, watch: DrivenWatch) -> None:
+        self._loader, self._watch = loader, watch
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch in self._loader:
+            yield batch
+            if self._watch.stop_wanted:
+                return
 
 
 def _training_frame() -> FrameType | None:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,22 +12,26 @@ from tb_nanplugin._adapters.torch.trainers import DrivenWatch
 from tb_nanplugin._watch.options import Every, Expected, OnNan, Options, ReplayOption
 from tb_nanplugin._watch.patching import patched
 
-# Lightning comes under two names, and a trainer takes only its own package's callbacks.
-if "pytorch_lightning" in sys.modules and "lightning" not in sys.modules:
-    from pytorch_lightning import Callback
-else:
-    try:
-        from lightning.pytorch import Callback  # type: ignore[no-redef]
-    except ModuleNotFoundError:
-        from pytorch_lightning import Callback
-
 __all__ = ["NanCallback"]
 
 
-class NanCallback(Callback):
-    """Watches `Trainer.fit` and the validation within it. Steps are the trainer's `global_step`.
+def _callback_classes() -> list[type]:
+    """Lightning comes under two names, and a trainer wants its own package's class. Either may be imported later."""
+    classes, failure = [], None
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        try:
+            classes.append(importlib.import_module(package).Callback)
+        except Exception as error:  # One that is not in use may be left over from another release.
+            failure = failure or error
+    if not classes:
+        raise ImportError("tb_nanplugin.lightning needs lightning or pytorch_lightning") from failure
+    return classes
 
-    Takes the options of `tb_nanplugin.watch`. Each `fit` is one attempt of the run in `logdir`.
+
+class NanCallback(*_callback_classes()):  # type: ignore[misc]
+    """Watches the trainer's `fit`, `validate`, `test` and `predict`. Steps are its `global_step`.
+
+    Takes the options of `tb_nanplugin.watch`. Each of these calls is one attempt of the run in `logdir`.
     """
 
     def __init__(
@@ -67,10 +71,28 @@ class NanCallback(Callback):
             self._watch.begin_step(trainer.global_step + self._uncounted, trainer.current_epoch + 1, None)
             self._stop_if_wanted(trainer)
 
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if not _is_fitting(trainer):
+            self._watch = DrivenWatch(self._options, _package_of(trainer), pl_module, [])
+            self._watch.begin_step(trainer.global_step + self._uncounted, None, None)
+
+    def on_validation_batch_start(self, trainer: Any, pl_module: Any, *batch: Any, **where: Any) -> None:
+        if self._watch and self._watch.stop_wanted and not _is_fitting(trainer):
+            raise StopIteration  # These loops know no `should_stop`, and take this for the end of their data.
+
     def on_validation_batch_end(self, trainer: Any, pl_module: Any, *batch: Any, **where: Any) -> None:
         if self._watch:
             self._watch.end_validation()
             self._stop_if_wanted(trainer)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if not _is_fitting(trainer):
+            self._close(None)
+
+    on_test_start = on_predict_start = on_validation_start
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
+    on_test_end = on_predict_end = on_validation_end
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._close(None)
@@ -80,7 +102,7 @@ class NanCallback(Callback):
 
     def _stop_if_wanted(self, trainer: Any) -> None:
         """Lightning ignores `should_stop` until it has trained for its minimum, so that is lifted."""
-        if self._watch and self._watch.stop_wanted:
+        if self._watch and self._watch.stop_wanted and _is_fitting(trainer):
             trainer.should_stop = True
             self._minimums.enter_context(patched(trainer.fit_loop, "min_epochs", 0))
             self._minimums.enter_context(patched(trainer.fit_loop.epoch_loop, "min_steps", None))
@@ -90,6 +112,10 @@ class NanCallback(Callback):
         self._minimums.close()
         if watch:
             watch.close(error)
+
+
+def _is_fitting(trainer: Any) -> bool:
+    return trainer.state.fn == "fit"
 
 
 def _package_of(trainer: Any) -> str:

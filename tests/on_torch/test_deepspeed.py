@@ -15,7 +15,7 @@ FORWARD, BACKWARD = (2, "forward", "Model", "aten.log"), (2, "backward", "Model"
 EXPECTED = {
     "bf16-forward-run": ("failed", FORWARD, "raised", 2, True),
     "fp32-none-raise": ("finite", None, "returned", 4, True),
-    "fp32-backward-continue": ("recovered", BACKWARD, "returned", 3, True),
+    "fp16-backward-raise": ("benign", None, "returned", 3, True),
     "bf16-backward-continue": ("failed", BACKWARD, "returned", 4, False),
     "bf16-backward-skip": ("recovered", BACKWARD, "returned", 3, True),
     "bf16-forward-stop": ("failed", FORWARD, "returned", 2, True),

@@ -175,6 +175,33 @@ def test_an_attach_that_fails_leaves_nothing_behind(tmp_path, examples, said, mo
     caplog.clear()
 
 
+@pytest.mark.parametrize(
+    ("method", "labelled", "on_nan", "batch"),
+    [("evaluate", True, "skip", 1), ("evaluate", True, "raise", 3), ("predict", False, "stop", 2)],
+)
+def test_the_trainer_evaluates_without_training(tmp_path, examples, method, labelled, on_nan, batch):
+    model = tiny_gpt2()
+    divide_by_token(model.transformer.ln_f, model.transformer.wte, examples[2 * batch - 1]["input_ids"][2])
+    data = [{key: row[key] for key in row if labelled or key != "labels"} for row in examples[:8]]
+    trainer = make_trainer(tmp_path, model, data, {"on_nan": on_nan}, per_device_eval_batch_size=2)
+    with pytest.raises(tb_nanplugin.NonFiniteError) if on_nan == "raise" else torch.enable_grad():
+        result = getattr(trainer, method)(data)
+    run = run_in(tmp_path / "logs")
+    assert (run.status, place(run.origin)[1:]) == ("failed", ("forward", "transformer.ln_f", "aten.div"))
+    assert (run.origin.batch, run.origin.rows) == (batch, [1])
+    assert on_nan != "stop" or len(result.predictions) == 2 * batch
+
+
+def test_an_evaluation_after_the_training_keeps_its_verdict(tmp_path, examples):
+    model = tiny_gpt2()
+    divide_by_token(model.transformer.ln_f, model.transformer.wte, examples[3]["input_ids"][2])
+    trainer = make_trainer(tmp_path, model, examples[:8], {"on_nan": "skip"})
+    trainer.train()
+    trainer.evaluate()
+    run = run_in(tmp_path / "logs")
+    assert (run.status, run.origin.step, len(run.attempts)) == ("recovered", 1, 2)
+
+
 class Module(lightning.LightningModule):
     def __init__(self):
         super().__init__()
@@ -185,7 +212,10 @@ class Module(lightning.LightningModule):
         self.log("loss", loss)
         return loss
 
-    validation_step = training_step
+    validation_step = test_step = training_step
+
+    def predict_step(self, batch):
+        return self.net(batch[0])
 
     def configure_optimizers(self):
         return adam(self)
@@ -228,7 +258,8 @@ def test_both_trainers_as_a_tripwire(tmp_path, examples, on_nan):
 def test_lightning_s_validation(tmp_path):
     held_out = batches(2)
     held_out[1][1][3] = NAN
-    fit(tmp_path, batches(), held_out)
+    trainer = fit(tmp_path, batches(), held_out)
+    trainer.test(trainer.model, torch.utils.data.DataLoader(batches(2), batch_size=None))  # It absolves nothing.
     origin = run_in(tmp_path).origin
     assert (origin.step, origin.split, origin.tensor, origin.rows) == (6, "validation", "target", [3])
 
@@ -301,6 +332,24 @@ def test_a_subclass_of_the_callback_under_lightning_s_other_name(tmp_path):
     trainer = pytorch_lightning.Trainer(accelerator=DEVICE, callbacks=Own(tmp_path), max_epochs=1, **quiet)
     trainer.fit(module, torch.utils.data.DataLoader(batches(mine_at=3), batch_size=None))
     assert place(run_in(tmp_path).origin) == (3, "forward", "net.mine", "aten.log")
+
+
+@pytest.mark.parametrize(("method", "on_nan"), [("validate", "raise"), ("test", "stop"), ("predict", "stop")])
+def test_lightning_evaluates_without_a_fit(tmp_path, method, on_nan):
+    callback, module, calls = tb_nanplugin.lightning.NanCallback(tmp_path, on_nan=on_nan), Module(), []
+    module.on_before_batch_transfer = lambda batch, index: calls.append(index) or batch
+    trainer = lightning.Trainer(accelerator=DEVICE, callbacks=callback, logger=False, enable_progress_bar=False)
+    with pytest.raises(tb_nanplugin.NonFiniteError) if on_nan == "raise" else torch.enable_grad():
+        getattr(trainer, method)(module, torch.utils.data.DataLoader(bad_rows_in(2), batch_size=None))
+    origin = run_in(tmp_path).origin
+    assert (origin.batch, origin.phase, origin.tensor, origin.rows) == (3, "input", "x", [4])
+    assert len(calls) <= 4
+
+
+def bad_rows_in(index):
+    data = batches()
+    data[index][0][4] = NAN
+    return data
 
 
 def test_an_exception_under_lightning_leaves_nothing_behind(tmp_path):

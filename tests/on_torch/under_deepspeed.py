@@ -22,6 +22,11 @@ from tests.on_torch.helpers import leftovers
 
 RANK = int(os.environ["RANK"])
 BAD_STEP, MICRO_BATCHES, STEPS = 2, 2, 4
+DTYPES = {
+    "fp32": {},
+    "bf16": {"bf16": {"enabled": True, "check_grad_overflow": False}},
+    "fp16": {"fp16": {"enabled": True, "initial_scale_power": 4}},
+}
 
 
 class Model(nn.Module):
@@ -60,7 +65,7 @@ def train(directory, scenario):
         report_to=[],
     )
     # The Trainer refuses the narrow types where there is no GPU, but DeepSpeed has them on the CPU.
-    arguments.hf_deepspeed_config.config |= {dtype: {"enabled": True}} if dtype != "fp32" else {}
+    arguments.hf_deepspeed_config.config |= DTYPES[dtype]
     own = [] if on_nan == "run" else [tb_nanplugin.huggingface.NanCallback(directory / scenario, on_nan=on_nan)]
     trainer = InOrder(Model(fault), arguments, train_dataset=data, callbacks=own)
     try:

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import importlib
 import os
 import sys
 import threading
@@ -193,7 +194,8 @@ def keras_batches():
 
 
 if __name__ == "__main__":
-    transformers.Trainer  # noqa: B018  It is imported at first use.
+    for module in ("transformers.trainer", "tb_nanplugin._run.torch_models"):
+        importlib.import_module(module)
     for name in sys.argv[1:]:
         if name.startswith("keras"):
             import keras  # noqa: F401

@@ -51,8 +51,8 @@ class DeepSpeedZero:
 
     @property
     def has_skipped(self) -> bool:
-        """Whether the loss scaler skipped the last `step`. With no loss scale, bad gradients are no routine matter."""
-        return bool(self._zero.overflow) and (self._zero.dynamic_loss_scale or self._zero.loss_scale != 1)
+        """Whether the last `step` found bad gradients and changed nothing, as it also does with no loss scale."""
+        return bool(self._zero.overflow)
 
     def surround_step(self, before: StepHook, after: StepHook) -> DeepSpeedZero:
         """Until `remove`."""

@@ -6,6 +6,7 @@ import atexit
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
@@ -43,12 +44,18 @@ class DrivenWatch:
         self.batch: int | None = None
         self.helpers = helpers or {}
         self._model, self._loop_frame = model, loop_frame
+        if options.on_nan == "skip" and not optimizers:
+            options = replace(options, on_nan="continue")  # An evaluation has no update to drop.
         core = self._core = open_core(options)
         self._adapter = attach_for_callback(
             core, model, lambda: TorchAdapter(core, [model], optimizers, self), [package]
         )
         _open.append(self)
         atexit.register(self.close_if_abandoned)
+
+    @property
+    def is_closed(self) -> bool:
+        return self not in _open
 
     @property
     def has_updated(self) -> bool:

@@ -43,6 +43,7 @@ class _Sequel:
         self._initial = {sight.tensor.name for sight in sights if sight.reason == "initial"}
         untrained = [progress.calls for progress in attempt.progress if progress.last_trained_step is None]
         self._calls = max(untrained, default=None)
+        self._only_evaluates = bool(self._calls) and not _has_trained(attempt)
         self._reaches: dict[_Harmed, tuple[int, float] | None] = {}
 
     def reach(self, harmed: _Harmed) -> tuple[int, float] | None:
@@ -70,6 +71,8 @@ class _Sequel:
             return "has not passed that step yet"
         if outbreak.first.is_inference and self._calls is not None and self._calls < (outbreak.first.spell.batch or 0):
             return "has not come as far as that call yet"
+        if self._only_evaluates and _has_trained(charge.attempt):  # As on a test set, which is other data.
+            return "only evaluates"
         if reach[1] < charge.attempt.last_heard[outbreak.first.stream.id]:
             return "ran beside it"
         return None
@@ -110,6 +113,10 @@ def _absolve_passed(heap: _Heap, sequel: _Sequel, harmed: _Harmed) -> None:
             heapq.heappush(heap, entry)
         else:
             entry[-1].is_absolved = True
+
+
+def _has_trained(attempt: AttemptLog) -> bool:
+    return any(progress.last_trained_step is not None for progress in attempt.progress)
 
 
 def _harmed_by(outbreak: Outbreak) -> _Harmed:

@@ -59,7 +59,7 @@
 /**
  * @typedef {{file: string, line: number, function: string, code: string, context: string[], context_line: number}} Source
  * @typedef {Scope & BriefOrigin & {dtype: string, source: Source | null, library_source: Source | null,
- *   stack: Source[]}} Origin
+ *   caller: Source | null, stack: Source[]}} Origin
  * @typedef {{shape: number[], pool: number[], cells: Uint8Array}} Mask
  * @typedef {{counts: Record<KindName, number>, shape: number[], first_index: number[] | null,
  *   mask: Mask | null}} Measurement

@@ -155,6 +155,15 @@ test("a note's tensors and steps are found, and its ordinary words are left alon
   assert.deepEqual(found("it spread to layer 2 and value"), ["2@output", "value@output"]);
 });
 
+test("the Markdown has the user's line, the library's, and the whole stack apart", () => {
+  const frame = (file) => ({ file, line: 1, function: "f", code: "g()" });
+  const origin = { caller: frame("own.py"), source: frame("lib.py"), stack: ["own.py", "mid.py", "lib.py"].map(frame) };
+  const empty = { settings: {}, forecasts: [], facts: [], advice: [] };
+  const [verdict, stack] = verdictAsMarkdown({ run: "r", verdict: "v", origin, ...empty }).split("Stack");
+  assert.deepEqual(verdict.match(/\w+\.py/g), ["own.py", "lib.py"]);
+  assert.deepEqual(stack.match(/\w+\.py/g), ["own.py", "mid.py", "lib.py"]);
+});
+
 test("an age is given in one unit", () => {
   assert.deepEqual(
     [-5, 1.5, 119, 150, 3000].map((minutes) => age(minutes * 60_000)),

@@ -1,12 +1,14 @@
 /** A run's verdict for a bug report. The user's text goes where Markdown interprets nothing: in code. */
 
+import { blamedLines } from "./verdict.js";
+
 /** @import { Source, Verdict } from "../types.js" */
 
 /** @param {Verdict} run */
 export function verdictAsMarkdown(run) {
   /** @param {Source} frame */
   const frameLines = ({ file, line, function: name, code }) => [`--> ${file}:${line} in ${name}`, `    ${code}`];
-  const blamed = [run.origin?.source, run.origin?.library_source].flatMap((frame) => frame ?? []);
+  const blamed = blamedLines(run.origin);
   const stack = run.origin?.stack ?? [];
   const explanation = [
     ...blamed.flatMap(frameLines),

@@ -3,7 +3,7 @@
 import { deviceLabel } from "./format.js";
 import { listedRunOf, otherAttemptOf, selectionOf } from "./selection.js";
 
-/** @import { State, Verdict } from "../types.js" */
+/** @import { Origin, State, Verdict } from "../types.js" */
 
 /**
  * The run's or, if another attempt is selected than the one that the run opens on, that attempt's own.
@@ -20,6 +20,14 @@ export function verdictOf(state) {
   if (!run || attempt === undefined) return run && { ...run, facts: [...run.facts, ...run.recurrences] };
   const own = state.attempt.value;
   return own?.run === run.run && own.attempt === attempt ? own : undefined;
+}
+
+/**
+ * The frames that are shown without asking, the outermost first.
+ * @param {Origin | null} origin
+ */
+export function blamedLines(origin) {
+  return [origin?.caller, origin?.source, origin?.library_source].flatMap((line) => line ?? []);
 }
 
 /** @param {State} state */

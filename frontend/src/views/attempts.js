@@ -11,6 +11,8 @@ import { lastStepOf, timeLine } from "./time-line.js";
 /** @import { Store } from "../store.js" */
 /** @import { Attempt } from "../types.js" */
 
+const ABANDONED = "\nAbandoned: a later attempt has run past this failure, so it does not decide the run's status.";
+
 /**
  * @param {Store} store
  * @param {Actions} actions
@@ -29,7 +31,7 @@ export function attemptsView(store, actions) {
           statusMark(attempt.status, attempt.origin?.kind),
           h("b", {}, `Attempt ${attempt.attempt}`),
           timeLine(attempt, lastStep),
-          h("span", { title: describe(attempt) }, describe(attempt)),
+          h("span", { title: describe(attempt) + (attempt.abandoned ? ABANDONED : "") }, describe(attempt)),
         ];
         return button(content, () => actions.openAttempt(attempt), {
           "aria-pressed": attempt.attempt === scope?.attempt,

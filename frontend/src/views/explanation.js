@@ -1,7 +1,7 @@
 /** What stands below a headline: warnings and notes and, beside them, the blamed line and the advice. */
 
 import { h } from "../dom.js";
-import { sourceViews } from "./source.js";
+import { sourceViews, stackView } from "./source.js";
 
 /** @import { Child } from "../dom.js" */
 /** @import { Origin } from "../types.js" */
@@ -17,7 +17,7 @@ import { sourceViews } from "./source.js";
  */
 export function explanation({ run, origin, warnings, facts, advice }, linked = plain) {
   const observed = [remarks("warning", warnings, linked), remarks("note", facts, linked)].filter(Boolean);
-  const blamed = [...sourceViews(origin, run), remarks("help", advice, plain)].filter(Boolean);
+  const blamed = [...sourceViews(origin), remarks("help", advice, plain), stackView(origin, run)].filter(Boolean);
   const columns = [
     observed.length > 0 && h("div", { class: "observed" }, ...observed),
     blamed.length > 0 && h("div", { class: "blamed" }, ...blamed),

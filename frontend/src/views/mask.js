@@ -38,7 +38,7 @@ export function maskView(store) {
     const whollyBad = counts.nan + counts["+inf"] + counts["-inf"] >= size;
     const uniform = whollyBad && Object.values(counts).filter(Boolean).length === 1;
     const first = whollyBad ? "" : `, first at [${first_index?.join(", ")}]`;
-    const summary = `${describeCounts(counts, harmless)} of ${whole(size)} in [${shape.join(", ")}]${first}`;
+    const summary = `${describeCounts(counts, harmless)} of ${whole(size)} in shape [${shape.join(", ")}]${first}`;
     const caption = h(
       "p",
       { class: "caption" },

@@ -82,14 +82,9 @@ export function page(store, actions) {
 function gettingStarted({ reload }) {
   return [
     h("h1", {}, "No NaN records were found."),
-    h(
-      "p",
-      {},
-      "Nothing is known about these runs yet. Add ",
-      h("code", {}, "import tb_nanplugin"),
-      " and one of these:",
-    ),
+    h("p", {}, "To watch a program, add ", h("code", {}, "import tb_nanplugin"), " and one of these:"),
     h("dl", {}, ...SNIPPETS.flatMap(([name, code]) => [h("dt", {}, name), h("dd", {}, h("pre", {}, code))])),
+    h("p", {}, "Or change nothing, and start it with ", h("code", {}, "tb-nanplugin run --logdir DIR train.py"), "."),
     h(
       "p",
       {},

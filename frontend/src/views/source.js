@@ -1,34 +1,33 @@
-/** The blamed line in its context, the library's line below it, and the whole stack. */
+/** The blamed line in its context, the user's or the library's line beside it, and the whole stack. */
 
 import { foldable, h } from "../dom.js";
 import { counted } from "../model/format.js";
+import { blamedLines } from "../model/verdict.js";
 
 /** @import { Origin, Source } from "../types.js" */
 
 const CONTEXT_LINES = 2;
 
+/** @param {Origin | null} origin */
+export function sourceViews(origin) {
+  const lines = blamedLines(origin);
+  return lines.map((line) => lineView(line, lines.length === 1 ? CONTEXT_LINES : 0));
+}
+
 /**
+ * Nothing, where the stack holds only the lines that are shown anyway.
  * @param {Origin | null} origin
  * @param {string} run
  */
-export function sourceViews(origin, run) {
-  if (!origin) return [];
-  const { source, library_source, stack } = origin;
-  const lines = [source, library_source].flatMap((line) => line ?? []);
-  const frames = stack.map((frame) => {
+export function stackView(origin, run) {
+  const lines = blamedLines(origin);
+  if (!origin || origin.stack.length <= lines.length) return null;
+  const frames = origin.stack.map((frame) => {
     const blamed = lines.some(({ file, line }) => file === frame.file && line === frame.line);
     return h("li", { class: blamed ? "blamed-frame" : null }, placeOf(frame), h("code", {}, frame.code));
   });
-  const summary = `Stack: ${counted(stack.length, "frame")}, the outermost first`;
-  return [
-    ...lines.map((line) => lineView(line, lines.length === 1 ? CONTEXT_LINES : 0)),
-    stack.length > lines.length &&
-      foldable(
-        [run, "stack", String(origin.attempt), String(origin.step)],
-        summary,
-        h("ol", { class: "stack" }, ...frames),
-      ),
-  ].filter(Boolean);
+  const summary = `Stack: ${counted(frames.length, "frame")}, the outermost first`;
+  return foldable([run, `stack ${origin.attempt} ${origin.step}`], summary, h("ol", { class: "stack" }, ...frames));
 }
 
 /**

@@ -25,7 +25,7 @@ export function unwatchedView(store) {
         h(
           "p",
           {},
-          `tb_nanplugin did not watch this run, so there is no heat map. Only the ${logged} that it logged are known. `,
+          `tb_nanplugin did not watch this run, so there is no heat map. Only its summaries are known: ${logged}. `,
           "A NaN in any other tensor cannot be seen here.",
         ),
         run.series.length > 0 && seriesTable(run),

@@ -5,10 +5,10 @@ import { age } from "../model/format.js";
 import { verdictAsMarkdown } from "../model/markdown.js";
 import { mentionsIn } from "../model/mentions.js";
 import { rosterOf } from "../model/runs.js";
-import { runNameOf, selectionOf } from "../model/selection.js";
+import { listedRunOf, runNameOf, selectionOf } from "../model/selection.js";
 import { verdictOf, warningsOf } from "../model/verdict.js";
 import { explanation } from "./explanation.js";
-import { placeholder, statusMark, statusPill } from "./marks.js";
+import { placeholder, runMark, statusMark, statusPill } from "./marks.js";
 
 /** @import { Actions } from "../actions.js" */
 /** @import { Child } from "../dom.js" */
@@ -38,7 +38,7 @@ export function verdictView(store, actions) {
     (state) => {
       const [verdict, { run, scope }] = [verdictOf(state), selectionOf(state)];
       if (!verdict) return fill(element, placeholder(run ? state.attempt : state.run, ""));
-      const { status, origin } = verdict;
+      const [{ status, origin }, listed] = [verdict, listedRunOf(state)];
       const forecasts = verdict.forecasts.map(({ message }) => message);
       // After a failure a forecast is only history.
       const facts = [...verdict.facts, ...(status === "failed" ? forecasts.map((text) => `forecast: ${text}`) : [])];
@@ -57,7 +57,7 @@ export function verdictView(store, actions) {
       const heading = h(
         "h1",
         { class: classes.filter(Boolean).join(" ") },
-        statusMark(status, origin?.kind),
+        listed?.unwatched ? runMark(listed) : statusMark(status, origin?.kind),
         h("span", {}, verdict.verdict),
       );
       fill(

@@ -99,6 +99,14 @@ def test_only_an_exception_that_a_bad_value_has_caused_is_a_finding():
         explain(lambda x: x.sqrt() @ x, X)
 
 
+def test_the_position_in_a_sequence():
+    model = nn.Sequential(nn.Embedding(4, 2), nn.Linear(2, 3))
+    model[0].weight.data[3] = 3e38
+    nn.init.ones_(model[1].weight)
+    origin = explain(model, torch.tensor([[0, 1, 2, 0, 1], [0, 1, 2, 3, 1]])).origin
+    assert (origin.rows, origin.position) == ([1], 3)
+
+
 def test_a_class_that_was_chosen_from_nan_is_no_finite_result():
     model = Net()
     assert explain(lambda x: model(x).topk(1).indices, MINED_X).origin.tensor == "mine"
@@ -125,11 +133,15 @@ def test_inside_a_watch_block_it_is_no_part_of_the_run(tmp_path):
     assert ((run := run_in(tmp_path)).status, run.attempts[0].last_step) == ("finite", 2)
 
 
-EYE = torch.eye(3)
+EYE, IGNORED = torch.eye(3), torch.full((8,), -100)
 REMEDIES = {
     "too_few_elements": (lambda: X[:1].std(0), lambda: X[:1].std(0) if len(X[:1]) > 1 else X.new_zeros(4)),
     "mean of nothing": (lambda: X[X > 99].mean(), lambda: X[X > 99].mean() if (X > 99).any() else X.new_zeros(())),
     "loss of nothing": (lambda: F.mse_loss(X[:0], X[:0]), None),
+    "log_or_division_at_zero": (
+        lambda: F.cross_entropy(X, IGNORED),
+        lambda: F.cross_entropy(X, IGNORED, reduction="sum") / (IGNORED >= 0).sum().clamp(min=1),
+    ),
     "equal_eigenvalues": (
         lambda a=0: torch.linalg.eigh(EYE.clone().requires_grad_() + a)[1].sin().mul(X[:3, :3]).sum(),
         lambda: REMEDIES["equal_eigenvalues"][0](torch.diag(1e-4 * torch.arange(3))),

@@ -191,3 +191,20 @@ print(run.status, run.origin.tensor, run.origin.op, run.advice[0].cause)
     root = __file__.rpartition("tests")[0]
     done = subprocess.run([sys.executable, "-c", script, tmp_path], cwd=root, capture_output=True, text=True)
     assert done.stdout.split() == ["failed", "block.attn", "aten._softmax", "masked_row"], done.stderr
+
+
+def test_the_running_function_and_the_hooks_of_an_optimizer():
+    seen = []
+
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            seen.append((internals.running_function()[1:], internals.newest_node_number()))
+            return 2 * x
+
+    node = Double.apply(x := torch.ones((), requires_grad=True)).grad_fn
+    assert seen == [((Double, (x,), {}), internals.node_number(node))]
+    with torch.no_grad():
+        assert internals.running_function() is None
+    assert set(internals.OPTIMIZER_HOOKS) <= set(vars(torch.optim.SGD([x])))
+    assert internals.runs_compiled(torch.compile(lambda: x)) and not internals.runs_compiled(lambda: x)

@@ -138,23 +138,6 @@ def test_an_input_buffer_that_the_loop_refills(tmp_path):
     assert place(run_in(tmp_path).origin) == (0, "forward", "mine", "aten.log")
 
 
-def test_a_custom_function_s_backward(tmp_path):
-    class Steep(torch.autograd.Function):
-        @staticmethod
-        def forward(context, x):
-            return x + 1
-
-        @staticmethod
-        def backward(context, gradient):
-            return gradient / 0
-
-    inside = watched(tmp_path / "in", nn.Sequential(Formula(Steep.apply)), batches(), loss_of=lambda out, _: out.sum())
-    assert place(inside.origin) == (0, "backward", "0", "SteepBackward")
-    assert inside.origin.source.code == "return gradient / 0"
-    outside = watched(tmp_path / "out", Net(), batches(), loss_of=lambda out, _: Steep.apply(out).sum())
-    assert (outside.origin.phase, outside.origin.replay) == ("backward", "unavailable")
-
-
 def test_a_fault_that_does_not_come_again_differs(tmp_path):
     glitches = iter([0.0, 0.0, INF])
     run = watched(tmp_path, nn.Sequential(nn.Linear(4, 1), Formula(lambda x: x + next(glitches, 0.0))), batches())

@@ -40,6 +40,8 @@ FLAT_WEIGHT = "_flat_param"
 # A twin of an optimizer must not call these.
 OPTIMIZER_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 
+_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
+
 MODULE_REGISTRIES = frozenset(vars(nn.Module()))
 """The attributes that `nn.Module` itself keeps."""
 
@@ -197,6 +199,21 @@ def node_number(node: Any) -> int:
 
 def newest_node_number() -> int:
     return torch.autograd._get_sequence_nr() - 1
+
+
+def running_function() -> tuple[FrameType, Any, Any, Any] | None:
+    """The `apply` of the user's `autograd.Function` whose `forward` is running: its frame, class, args and kwargs.
+
+    No mode hears of it, but only it and inference mode turn off both kinds of gradient.
+    """
+    if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
+        return None
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not _APPLY:
+        frame = frame.f_back
+    if frame is None or (own := frame.f_locals)["cls"].__module__.startswith("torch."):
+        return None
+    return frame, own["cls"], own["args"], own["kwargs"]
 
 
 def is_recomputing(frame: FrameType | None) -> bool:

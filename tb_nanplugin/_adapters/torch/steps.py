@@ -146,6 +146,8 @@ class StepReporter:
         if is_suspect:
             with self._core.contained(_NOT_REPLAYED):
                 inquiry = self._foresee(rounds)
+        if inquiry and inquiry.traces("learning_rate"):  # Each rank finds its line alone.
+            inquiry = None
         if (anywhere := self._ranks.largest(inquiry is not None)) and anywhere[0]:
             with self._core.contained(_NOT_REPLAYED):
                 replayer = JointReplayer(rounds, self._variables, self._keeper, self._attention)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tb_nanplugin._adapters.torch.replay.objects import is_plain_object
+from tb_nanplugin._adapters.torch.replay.objects import copy_object, is_plain_object
 from tb_nanplugin._adapters.torch.replay.tape import Given
 from tb_nanplugin._adapters.torch.tensors import dtype_name, is_sparse, map_leaves, to_numpy
 from tb_nanplugin._watch.protocol import Fields, Stored
@@ -44,7 +44,8 @@ class Packer:
         if isinstance(leaf, torch.Tensor | Given):
             return self.stored(leaf)
         if is_plain_object(leaf) and depth < _MAX_DEPTH:
-            return Fields(type(leaf), self.pack(vars(leaf), depth + 1))
+            whole = leaf if depth else copy_object(leaf, lambda tensor: tensor)  # The tape may hold a cache in part.
+            return Fields(type(leaf), self.pack(vars(whole), depth + 1))
         return leaf
 
 

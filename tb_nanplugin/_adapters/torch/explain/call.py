@@ -26,6 +26,7 @@ from tb_nanplugin._adapters.torch.explain.undo import CallUndo
 from tb_nanplugin._adapters.torch.names import Inventory, unwrap
 from tb_nanplugin._adapters.torch.observe.attention import all_deafened
 from tb_nanplugin._adapters.torch.observe.micro_batches import MicroBatch, part_of
+from tb_nanplugin._adapters.torch.observe.sequences import positions_in
 from tb_nanplugin._adapters.torch.replay.ambient import Ambient, RandomState
 from tb_nanplugin._adapters.torch.replay.owners import Owners
 from tb_nanplugin._adapters.torch.screen.counting import measure_tensor
@@ -84,12 +85,17 @@ class _Call:
         """`all_vary`: nothing takes a gradient of its own accord, so the arguments do."""
         function = unwrap(self._function) if isinstance(self._function, nn.Module) else self._function
         batch, raised, result = MicroBatch(), None, None
+        reached: Role
         tracer = CallTracer(self._inquiry, Owners(self._inventory), self._undo, batch)
         if inspect.isbuiltin(function) or getattr(function, "__module__", None) == F.__name__:
             tracer.outer = replace(tracer.outer, frames=stack_between(sys._getframe(), None))  # It has no line to show.
         with self._undone(), torch.compiler.set_stance("force_eager"):
             arguments = Arguments(function, self._args, self._kwargs, self._array_dtype, all_vary)
             self._undo.hold_leaves(arguments.leaves)
+            is_one_pass = isinstance(function, nn.Module)  # A function may make sequences of any other length.
+            length, first = (
+                positions_in(dict(arguments.named), arguments.args, arguments.kwargs) if is_one_pass else (None, 0)
+            )
             with tracer.tracing():
                 tracer.base = sys._getframe()
                 self._give(tracer, arguments, batch)
@@ -107,7 +113,8 @@ class _Call:
             birth = replace(birth, name="loss", phase="backward" if birth.phase == "backward" else "loss")
         devices = (tensor.device for tensor in tensors_in(result))
         device = device_name(next(devices, None) or next(iter(self._accelerators), torch.device("cpu")))
-        return TracedCall(Rerun(birth), device, reached, part_of([batch], 0, True), raised, has_gradients=has_gradients)
+        part = replace(part_of([batch], 0, True), positions=length, first_position=first)
+        return TracedCall(Rerun(birth), device, reached, part, raised, has_gradients=has_gradients)
 
     def _give(self, tracer: CallTracer, arguments: Arguments, batch: MicroBatch) -> None:
         for name, tensor in arguments.named:
@@ -135,7 +142,7 @@ class _Call:
         return None, "output", bool(gradients)
 
     def _new_gradients(self) -> list[torch.Tensor]:
-        return [leaf.grad for leaf in self._undo.leaves if leaf.grad is not None and self._undo.is_new_gradient(leaf)]
+        return [leaf.grad for leaf in self._undo.leaves if leaf.grad is not None and self._undo.has_new_gradient(leaf)]
 
     def _differentiate(self, loss: torch.Tensor | None) -> list[torch.Tensor]:
         """Through `grad`, since a reentrant checkpoint allows nothing else."""

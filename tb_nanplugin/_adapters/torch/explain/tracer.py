@@ -20,7 +20,7 @@ from tb_nanplugin._adapters.torch.observe.micro_batches import MicroBatch
 from tb_nanplugin._adapters.torch.optimizers import Optimizer
 from tb_nanplugin._adapters.torch.replay.tracer import OpTracer, Owner
 from tb_nanplugin._adapters.torch.tensors import tensors_in
-from tb_nanplugin._records.model import Replay
+from tb_nanplugin._records.model import Measurement, Replay
 from tb_nanplugin._watch.protocol import CannotReplayError, Inquiry
 from tb_nanplugin._watch.replay.lineage import Site
 
@@ -33,7 +33,6 @@ class CallTracer(OpTracer):
     def __init__(self, inquiry: Inquiry, owner: Owner, undo: CallUndo, batch: MicroBatch) -> None:
         super().__init__(inquiry, owner)
         self.outer, self.keeps_latest = Site(inquiry.spell.tensor.name, "forward"), True
-        self._unmeasured = None
         self.in_prediction: Replay | None = None
         """The first birth that has reached what a model returned, or what an index was chosen from."""
         self._undo, self._batch = undo, batch
@@ -64,6 +63,13 @@ class CallTracer(OpTracer):
         result = super().__torch_dispatch__(op, types, args, kwargs)
         self._undo.note_results(tensors_in(result), operands)
         return result
+
+    def _wants_output(self, layer: str) -> bool:
+        """Nothing has been screened, so any layer may turn out to be the one."""
+        return True
+
+    def _watched_measurement(self, birth: Replay) -> Measurement | None:
+        return self._bad_outputs.get(birth.name)
 
     def _meet(self, module: nn.Module, args: Any) -> None:
         if threading.get_ident() != self._thread:

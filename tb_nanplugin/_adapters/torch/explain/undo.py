@@ -88,7 +88,7 @@ class CallUndo:
         is_new = is_ordinary(tensor) and tensor.untyped_storage() in self._new_memory
         return is_new or any(is_same_memory(tensor, target) for target, _ in self._overwritten.values())
 
-    def is_new_gradient(self, leaf: torch.Tensor) -> bool:
+    def has_new_gradient(self, leaf: torch.Tensor) -> bool:
         return leaf.grad is not None and (
             leaf.grad is not self._leaves[id(leaf)].gradient or self.is_written(leaf.grad)
         )

@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
 
 from tb_nanplugin._adapters.torch.replay.objects import copy_object, is_plain_object
 from tb_nanplugin._adapters.torch.replay.tape import Given, TapedCall
@@ -14,8 +18,12 @@ _OFFSETS = ("start_pos", "input_pos", "offset")
 
 
 def positions_of(call: TapedCall) -> tuple[int | None, int]:
-    """The length of its sequences if it was given tokens, and how many positions a cache held before them."""
     inputs = {given.name: given.tensor for given in call.sources if isinstance(given, Given) and given.name}
+    return positions_in(inputs, *call.arguments)
+
+
+def positions_in(inputs: Mapping[str, torch.Tensor], args: Any, kwargs: Any) -> tuple[int | None, int]:
+    """The length of a call's sequences if it is given tokens, and how many positions a cache holds before them."""
     tokens = [
         tensor
         for name, tensor in sorted(inputs.items(), key=lambda named: not named[0].startswith("decoder"))
@@ -24,8 +32,11 @@ def positions_of(call: TapedCall) -> tuple[int | None, int]:
     ]
     if not tokens:
         return None, 0
-    args, kwargs = call.arguments
-    objects = [value for value in (*args, *kwargs.values()) if is_plain_object(value) and not isinstance(value, Given)]
+    objects = [
+        value
+        for value in (*args, *kwargs.values())
+        if is_plain_object(value) and not isinstance(value, Given | torch.Tensor)
+    ]
     offsets = [int(inputs[name].min()) for name in ("cache_position", *_OFFSETS) if name in inputs]
     offsets += [kwargs[name] for name in _OFFSETS if isinstance(kwargs.get(name), int)]
     caches = (copy_object(each, lambda tensor: tensor) for each in objects if hasattr(each, "get_seq_length"))

@@ -95,9 +95,8 @@ class Variables:
 
     def read_rates(self, optimizer: Optimizer) -> list[Screening]:
         """One that is a number is read only if it is bad."""
-        rates = (group.get("lr") for group in groups_of(optimizer))
-        rates = (torch.tensor(float(r)) if not isinstance(r, torch.Tensor) and is_bad_rate(r) else r for r in rates)
-        readings = (self.screen.read(RATE, rate) for rate in rates if isinstance(rate, torch.Tensor))
+        rates = (group["lr"] for group in groups_of(optimizer) if "lr" in group)
+        readings = (self.screen.read(RATE, torch.as_tensor(r)) for r in rates if torch.is_tensor(r) or is_bad_rate(r))
         return list(filter(None, readings))
 
     def is_new(self, reading: Screening) -> bool:

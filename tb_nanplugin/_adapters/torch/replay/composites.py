@@ -34,7 +34,7 @@ def called_function(frame: FrameType | None, base: FrameType | None) -> str | No
 def _called_at(code: CodeType, instruction: int) -> str | None:
     with contextlib.suppress(SyntaxError, ValueError, TypeError, IndexError):  # There may be no source.
         first, last, start, end = next(itertools.islice(code.co_positions(), instruction // 2, None))
-        lines = [line.encode() for line in linecache.getlines(code.co_filename)[first - 1 : last]]
+        lines = [line.encode() for line in linecache.getlines(code.co_filename)[(first or 0) - 1 : last]]
         lines[-1] = lines[-1][:end]
         call = ast.parse(b"(%s)" % b"".join(lines)[start:], mode="eval").body
         if isinstance(call, ast.Call):

@@ -82,7 +82,7 @@ class ReplayKeeper:
             self._state_after_step = self._variables.state_copier.copy()
 
     def keep_update(self, round_: Round, optimizer: Optimizer) -> None:
-        if self.is_armed and not self.is_joint:
+        if self.is_armed:
             round_.keep_update(UpdateCall(optimizer))
 
     def keep_variables(self, round_: Round) -> None:

@@ -116,12 +116,14 @@ class Tape:
         self.flaw: str | None = None
         """Why it cannot be replayed."""
         self.has_gap = False
-        """A custom `autograd.Function` ran outside the modules: its forward is on the tape, its backward is not."""
+        """An `autograd.Function` ran outside the modules, which shows only in the ops of its `forward`."""
         self.copies = copies
         self._history_of = history_of
         self._accelerators, self._is_weight, self._budget_bytes = accelerators, is_weight, budget_bytes
         self._results: dict[int, tuple[weakref.ref[torch.Tensor], Result]] = {}
         self._given: dict[tuple[int, int], tuple[weakref.ref[torch.Tensor], Given]] = {}
+        self._functions: dict[int, TapedCall | None] = {}
+        """The calls of such functions, by the numbers of their nodes."""
         self._held_bytes = 0
 
     def result_of(self, tensor: torch.Tensor) -> Result | None:
@@ -146,6 +148,8 @@ class Tape:
         hold_object: Callable[[Any], Any] = lambda leaf: copy_object(leaf, torch.Tensor.detach),
     ) -> TapedCall:
         """Before the call runs, since it may write to its arguments."""
+        if self.copies and not torch.is_grad_enabled() and internals.newest_node_number() not in self._functions:
+            self._begin_function()
         sources: list[Given | Result] = []
         objects = []
 
@@ -174,6 +178,9 @@ class Tape:
                 self._results[id(tensor)] = (weakref.ref(tensor), Result(call, index))
 
     def source_of(self, tensor: torch.Tensor) -> Given | Result:
+        if self._functions and tensor.grad_fn and (call := self._functions.get(internals.node_number(tensor.grad_fn))):
+            self.has_gap = True
+            return Result(call, tensor.output_nr)
         if result := self.result_of(tensor):
             self.has_gap |= tensor.grad_fn is not None and not result.call.ambient.grad_enabled
             return result
@@ -199,11 +206,22 @@ class Tape:
     def spoil(self, flaw: str) -> None:
         self.flaw = self.flaw or flaw
 
+    def _begin_function(self) -> None:
+        """With its `apply` on the tape, a replay runs its `backward` too."""
+        if running := internals.running_function():
+            (frame, function, args, kwargs), number = running, internals.newest_node_number()
+            self._functions[number] = None
+            call = self.begin(function.apply, args, kwargs, frame, random=True)
+            call.ambient = call.ambient._replace(grad_enabled=True)
+            self._functions[number] = call
+            self.calls.append(call)
+
     def _give_up(self) -> None:
         gibibytes = self._budget_bytes / 2**30
         self.spoil(f"the step's inputs take over {gibibytes:g} GiB, or it makes over {MAX_CALLS:,} calls")
         self.copies = False
         self.calls, self._results, self._given, self._held_bytes = [], {}, {}, 0
+        self._functions = {}
 
 
 def ancestors(calls: Iterable[TapedCall]) -> list[TapedCall]:

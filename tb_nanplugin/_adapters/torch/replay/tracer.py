@@ -107,7 +107,8 @@ class OpTracer(internals.TorchDispatchMode):
         """Of large sparse tensors, by that of their stored values, which are all that the lineage is shown."""
         self.is_looking = False
         self._unmeasured = spell.tensor.name if spell.tensor.role == "output" and not spell.measurement else None
-        self._watched_measurement: Measurement | None = None
+        self._bad_outputs: dict[str | None, Measurement] = {}
+        """The first of each layer that is wanted."""
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -176,7 +177,7 @@ class OpTracer(internals.TorchDispatchMode):
             return None
         if replay.phase != "backward":
             measurement = self._sparse_measurements.get(replay.measurement, replay.measurement)
-            return replace(replay, measurement=measurement, watched_measurement=self._watched_measurement)
+            return replace(replay, measurement=measurement, watched_measurement=self._watched_measurement(replay))
         # A derivative is named by its node, so it is the node's result that is described.
         self._measure_node()
         dtype, measurement = self._node_results.get((replay.op, replay.name), (replay.dtype, replay.measurement))
@@ -233,11 +234,18 @@ class OpTracer(internals.TorchDispatchMode):
 
     def _measure_if_watched(self, module: nn.Module, output: Any) -> None:
         """An accelerator keeps no copy of a bad output, and only that shows the batch's rows in some layers."""
-        if self._unmeasured and (owner := self._owner([module], "")) and owner[0] == self._unmeasured:
+        name = (owner := self._owner([module], "")) and owner[0]
+        if name and name not in self._bad_outputs and self._wants_output(name):
             with self.looking():
                 values = (self._value(tensor) for tensor in tensors_in(output) if is_inexact(tensor))
                 if bad := next((value for value in values if value and value.bad), None):
-                    self._unmeasured, self._watched_measurement = None, measure(bad.fetch())
+                    self._bad_outputs[name] = measure(bad.fetch())
+
+    def _wants_output(self, layer: str) -> bool:
+        return layer == self._unmeasured
+
+    def _watched_measurement(self, birth: Replay) -> Measurement | None:
+        return self._bad_outputs.get(self._unmeasured)
 
     def _forward_site(self, name: str, op: Any) -> Site:
         outer = self.outer

@@ -31,7 +31,8 @@ def test_loop(example):
 
 def test_a_capsule_reproduces_the_failure():
     watched("logs/run1", Net(), batches(mine_at=3), capsule=True)
-    assert run(CAPSULE, model=Net(), device=DEVICE, np=np, torch=torch, F=F, tb_nanplugin=tb_nanplugin)["loss"].isnan()
+    found = run(CAPSULE, model=(model := Net()), optimizer=adam(model), F=F, tb_nanplugin=tb_nanplugin)["found"]
+    assert (found.origin.tensor, found.origin.op) == ("mine", "aten.log")
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="the Trainer's sampler fails where CUDA is the default tensor type")

@@ -1,7 +1,8 @@
 """What watching costs in PyTorch, beside `detect_anomaly`: python benchmarks/pytorch.py [MODEL...]
 
 Each contender trains in a process of its own, since `watch` hooks into every module of its process. They take turns.
-`ppo` needs stable-baselines3, and its step is one rollout of CartPole with the training on it.
+`ppo` needs stable-baselines3, and its step is one rollout of CartPole with the training on it. A step of `greedy`
+and of `sampled` is one `generate` of 16 tokens with distilgpt2 in float16, which is downloaded.
 """
 
 from __future__ import annotations
@@ -33,13 +34,16 @@ STEPS_PER_TURN = {
     "tiny": 50,
     "launch_bound": 8,
     "ppo": 1,
+    "greedy": 1,
+    "sampled": 1,
     "resnet50": 3,
     "gpt2": 3,
     "llama": 2,
 }
 CONTENDERS = ("plain", "twin", "watch", "watch, skip", "watch, every=1", "detect_anomaly")
 OPTIONS = {"watch": {}, "watch, skip": {"on_nan": "skip"}, "watch, every=1": {"every": 1}}
-WARM_UP_STEPS = 24
+PRETRAINED = "distilbert/distilgpt2"
+WARM_UP_STEPS = 32
 """Past the dense reads at the start, which a real run pays once."""
 
 
@@ -60,11 +64,23 @@ def supervised(name, options):
     return model, optimizer, step
 
 
-def reinforcement(options):
+def reinforcement(name, options):
     from stable_baselines3 import PPO
 
     agent = PPO("MlpPolicy", "CartPole-v1", n_steps=512, seed=0, device=options.device)
     return agent.policy, agent.policy.optimizer, lambda: agent.learn(512, reset_num_timesteps=False)
+
+
+def generation(name, options):
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.float16).to(options.device)
+    prompt = transformers.AutoTokenizer.from_pretrained(PRETRAINED)("The cat sat", return_tensors="pt").to(model.device)
+    settings = {"min_new_tokens": 16, "max_new_tokens": 16, "do_sample": name == "sampled", "pad_token_id": 0}
+    return model, None, lambda: model.generate(**prompt, **settings)
+
+
+LONG_STEPS = {"ppo": reinforcement, "greedy": generation, "sampled": generation}
 
 
 def serve(name, contender, options, pipe):
@@ -74,7 +90,7 @@ def serve(name, contender, options, pipe):
     warnings.simplefilter("ignore")
     logging.getLogger("tb_nanplugin").setLevel(logging.ERROR)
     torch.manual_seed(0)
-    model, optimizer, step = reinforcement(options) if name == "ppo" else supervised(name, options)
+    model, optimizer, step = LONG_STEPS.get(name, supervised)(name, options)
     with contextlib.ExitStack() as stack:
         if contender.startswith("watch"):
             logdir = stack.enter_context(tempfile.TemporaryDirectory())
@@ -104,7 +120,7 @@ def compare(name, contenders, options):
         theirs.close()
     turns = {contender: functools.partial(take_turn, pipe) for contender, pipe in pipes.items()}
     seconds = take_turns(
-        turns, options.rounds, warm_up=3 if name == "ppo" else max(3, WARM_UP_STEPS // STEPS_PER_TURN[name])
+        turns, options.rounds, warm_up=1 if name in LONG_STEPS else max(3, WARM_UP_STEPS // STEPS_PER_TURN[name])
     )
     for pipe, worker in zip(pipes.values(), workers, strict=True):
         pipe.send(False)
@@ -123,6 +139,8 @@ def main():
     parser.add_argument("--dead", action="store_true", help="time a run that has gone NaN and continues")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS[1:], default=CONTENDERS[1:])
     options = parser.parse_args()
+    if "watch, skip" in options.only and {"greedy", "sampled"} & set(options.models):
+        parser.error('on_nan="skip" needs an optimizer, so give `--only twin watch` for greedy and sampled')
     contenders = CONTENDERS[:3] if options.dead else ("plain", *options.only)
     print_row("model", "ms a step", *contenders[1:])
     print_row(*["---"] * (len(contenders) + 1))

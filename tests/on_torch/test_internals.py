@@ -48,6 +48,35 @@ def test_a_global_pre_hook_can_find_the_keywords():
     assert seen == [{"input": 7}]
 
 
+def test_hooks_that_come_and_go_cheaply():
+    heard, module = [], nn.Identity()
+    module.register_forward_pre_hook(lambda *_: heard.append("own"))
+    with nn.modules.module.register_module_forward_pre_hook(lambda *_: heard.append("global")) as handle:
+        (switch := internals.HookSwitch([handle])).turn_off()
+        internals.surround(module, handle.id, lambda *_: heard.append("before"), lambda *_: heard.append("after"))
+        with pytest.raises(TypeError):
+            module()
+        internals.stop_surrounding(module, handle.id)
+        switch.turn_on()
+        module(0)
+    assert heard == ["before", "own", "after", "global", "own"]
+
+
+def test_what_is_asked_for_each_op():
+    seen = []
+
+    class Asking(nn.Module):
+        def forward(self, x):
+            seen.append(internals.is_recording())
+            return x + 1
+
+    Asking()(x := torch.ones(1)), torch.func.vmap(Asking())(x), torch.export.export(Asking(), (x,), strict=False)
+    torch.jit.trace(Asking(), x, check_trace=False)
+    with torch.autocast(DEVICE):
+        assert internals.is_any_autocast_on()
+    assert (seen, internals.is_any_autocast_on()) == ([False, True, True, True], False)
+
+
 def test_tensors():
     tensor = torch.zeros(2)
     assert internals.version(tensor) + 1 == internals.version(tensor.add_(1))

@@ -3,7 +3,7 @@
 In `observe`, the `hooks` see module calls and the ops between them, and `updates` stands around the optimizers. From
 what they see, `loop` cuts the training into rounds, each of which leads to one update, and `cadence` says which rounds
 make a step. `screen` reads the tensors, `guard` withholds or undoes a round's update, `steps` hands each step to the
-core, and `replay` runs one again.
+core, and `replay` runs one again. A healthy step that is like the last goes by `routine`, and spares most of this.
 """
 
 from __future__ import annotations

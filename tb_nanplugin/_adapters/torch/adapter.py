@@ -26,6 +26,10 @@ from tb_nanplugin._adapters.torch.observe.variables import Variables
 from tb_nanplugin._adapters.torch.optimizers import optimizers_in
 from tb_nanplugin._adapters.torch.ranks import Ranks
 from tb_nanplugin._adapters.torch.replay.keeper import ReplayKeeper
+from tb_nanplugin._adapters.torch.routine.calls import CallRoutine
+from tb_nanplugin._adapters.torch.routine.journal import Journal
+from tb_nanplugin._adapters.torch.routine.listener import RoutineListener
+from tb_nanplugin._adapters.torch.routine.steps import StepRoutine
 from tb_nanplugin._adapters.torch.screen.reduction import Screen
 from tb_nanplugin._adapters.torch.steps import StepReporter, Trainer
 from tb_nanplugin._watch.protocol import Core, StepFunction
@@ -58,10 +62,14 @@ class TorchAdapter:
         self._outside = OutsideReader(self._loop, updates, skips, attention)
         passes = PassReader(core, inventory, self._loop, self._outside.gradients)
         self._trainer, self._turns, self._closed = trainer, turns, False
-        self._hooks = Hooks(core, passes, self._outside.run_op, attention, self._admits)
+        journal = Journal(passes, self._outside, keeper, attention)
+        steps = StepRoutine(core, variables, self._loop, turns, checker.slots, keeper, journal)
+        calls = CallRoutine(core, variables, self._loop, journal)
+        self._routine = RoutineListener(passes, self._outside, updates, journal, steps, calls, keeper, attention)
+        self._hooks = Hooks(core, self._routine, self._routine.run_op, attention, self._admits)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self._hooks.remove)
-            self._optimizer_hooks = OptimizerHooks(updates, self._hooks)
+            self._optimizer_hooks = OptimizerHooks(updates, self._routine, self._hooks)
             on_failure.pop_all()
 
     @property
@@ -92,6 +100,7 @@ class TorchAdapter:
         self._hooks.remove()
         try:
             self._hooks.drain()
+            self._routine.catch_up()
             self._hooks.safely(self._loop.close, error)
         finally:
             self._ranks.leave()
@@ -99,10 +108,11 @@ class TorchAdapter:
     def _admits(self, module: nn.Module) -> bool:
         return (self._trainer is None or self._trainer.admits(module)) and not is_engine(module)
 
-    def _paused(self, action: Callable[[], None]) -> None:
+    def _paused(self, action: Callable[[], object]) -> None:
         self._hooks.pause()
         try:
             self._hooks.drain()
+            self._routine.catch_up()
             self._hooks.safely(action)
         finally:
             self._hooks.resume()

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode  # Documented, though it lives in a private module.
+from torch.utils.hooks import RemovableHandle
 
 from tb_nanplugin._watch.patching import patched
 
@@ -77,6 +78,37 @@ def has_hooks(module: nn.Module) -> bool:
     return has_forward_hooks(module) or has_pre_hooks(module)
 
 
+def surround(module: nn.Module, key: int, before: Callable[..., None], after: Callable[..., None]) -> None:
+    """Gives it a first pre-hook and a last hook that is always called. The public way takes ten times as long."""
+    module._forward_pre_hooks[key], module._forward_hooks[key] = before, after
+    module._forward_pre_hooks.move_to_end(key, last=False)  # type: ignore[attr-defined]
+    module._forward_hooks_always_called[key] = True
+
+
+def stop_surrounding(module: nn.Module, key: int) -> None:
+    for table in (module._forward_pre_hooks, module._forward_hooks, module._forward_hooks_always_called):
+        table.pop(key, None)
+
+
+class HookSwitch:
+    """The switch takes hooks out of their tables and puts them back, which is cheaper than to register them anew."""
+
+    def __init__(self, handles: Sequence[RemovableHandle]) -> None:
+        tables: list[Any] = [handle.hooks_dict_ref() for handle in handles]
+        self._hooks = [(table, handle.id, table[handle.id]) for table, handle in zip(tables, handles, strict=True)]
+
+    def turn_off(self) -> None:
+        for table, key, _ in self._hooks:
+            table.pop(key, None)
+
+    def turn_on(self) -> None:
+        for table, key, hook in self._hooks:
+            table[key] = hook
+
+    def forget(self) -> None:
+        self._hooks = []
+
+
 def gradient_hook_count(weight: torch.Tensor) -> int:
     return len(weight._backward_hooks or ())
 
@@ -127,6 +159,16 @@ def is_transforming() -> bool:
     return torch._C._functorch.maybe_current_level() is not None
 
 
+def is_recording() -> bool:
+    """Whether ops are traced, exported or transformed. The public ways take five calls, and this runs for each op."""
+    is_traced = torch._C._is_tracing() or torch.compiler._is_compiling_flag
+    return is_traced or torch._C._functorch.maybe_current_level() is not None
+
+
+is_any_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
+"""It runs for each op, and the public way asks for one kind of device at a time."""
+
+
 def outside_transforms() -> AbstractContextManager[Any]:
     return torch._C._DisableFuncTorch()
 
@@ -173,6 +215,9 @@ def part_in_shard(weight: Any) -> slice | None:
 
 def lift_mode(mode: TorchFunctionMode) -> list[TorchFunctionMode] | None:
     """Takes a mode off this thread's stack, and returns those above it. `__exit__` would pop the top one instead."""
+    if torch._C._len_torch_function_stack() == 1 and torch._C._get_function_stack_at(0) is mode:
+        torch._C._pop_torch_function_stack()
+        return []
     stack = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())][::-1]
     for other in stack:
         if other is not mode:
@@ -181,6 +226,9 @@ def lift_mode(mode: TorchFunctionMode) -> list[TorchFunctionMode] | None:
 
 
 def insert_mode(mode: TorchFunctionMode, below: list[TorchFunctionMode]) -> None:
+    if not torch._C._len_torch_function_stack():
+        torch._C._push_on_torch_function_stack(mode)
+        return
     stack = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())][::-1]
     stack.insert(next((index for index, other in enumerate(stack) if other in below), len(stack)), mode)
     for other in stack:

@@ -128,9 +128,13 @@ class Inventory:
         self._held = []
         self.weights()
 
-    def refresh_if_rebuilt(self) -> bool:
+    @property
+    def is_rebuilt(self) -> bool:
         """Whether a module or a variable has been added, or a module replaced."""
-        if is_rebuilt := self._current_build() != self._build:
+        return self._current_build() != self._build
+
+    def refresh_if_rebuilt(self) -> bool:
+        if is_rebuilt := self.is_rebuilt:
             self.refresh()
         return is_rebuilt
 

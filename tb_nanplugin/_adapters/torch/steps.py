@@ -74,6 +74,11 @@ class StepReporter:
         self._tripwire = tripwire
         self._is_described = False
 
+    @property
+    def votes(self) -> bool:
+        """Whether the ranks meet in each step."""
+        return self._ranks.several and self._core.guard.is_on
+
     def start(self, called: nn.Module | None = None) -> None:
         """At the first call, not at `watch`: the model may be moved, wrapped or loaded in between."""
         if self.has_started:

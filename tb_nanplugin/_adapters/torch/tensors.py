@@ -13,7 +13,7 @@ import torch
 
 from tb_nanplugin._adapters.torch import internals
 
-_ATOMS = frozenset((type(None), bool, int, float, str))
+_ATOMS = frozenset((type(None), bool, int, float, str, slice, torch.dtype, torch.device))
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 _DENSE_ELEMENTS = 1 << 22
 _WIDENED_ELEMENTS = 1 << 22
@@ -35,7 +35,7 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         return [value]
     found: list[torch.Tensor] = []
-    for item in value if type(value) is tuple else [item for _, item in _items(value)]:
+    for item in value if type(value) in (tuple, list) else [item for _, item in _items(value)]:
         if isinstance(item, torch.Tensor):
             found.append(item)
         elif type(item) not in _ATOMS:

@@ -29,6 +29,9 @@ class GradientStamps:
         self._before = _present(list(map(_GRAD, weights.tensors)))
         self._versions = _versions(self._before)
 
+    def forget(self) -> None:
+        self._before, self._versions = [], {}
+
     def written(self) -> Listing:
         """From the last weight to the first, which is roughly the order in which the pass has reached them."""
         gradients = Listing(self._weights.names[::-1], map(_GRAD, reversed(self._weights.tensors)))

@@ -27,14 +27,14 @@ from tb_nanplugin._adapters.torch.observe.attention import Attention
 from tb_nanplugin._adapters.torch.observe.compiled import UNSEEN_IN_COMPILED, Traced, is_exporting
 from tb_nanplugin._adapters.torch.observe.device_asserts import asserts_inside, raise_before_module
 from tb_nanplugin._adapters.torch.observe.forks import remove_in_children
-from tb_nanplugin._adapters.torch.observe.gradients import DIFFERENTIATIONS
+from tb_nanplugin._adapters.torch.observe.ops import OpKind, kind_of
 from tb_nanplugin._adapters.torch.observe.suspension import Suspension, can_suspend, is_running
 from tb_nanplugin._watch import probes
 from tb_nanplugin._watch.protocol import Core
 
 _GLOBAL_HOOK_WARNING = r"Using `torch.compile\(module\)` when there are global hooks"
 _GRAD: Any = torch.Tensor.grad
-_GET_GRAD, _SET_GRAD = _GRAD.__get__, _GRAD.__set__
+_SET_GRAD = _GRAD.__set__
 
 
 class Listener(Protocol):
@@ -87,9 +87,12 @@ class Hooks:
         self._lifted_from_below: list[TorchFunctionMode] | None = []
         """None while the mode is on."""
         self._is_installed = True
-        self._handles: list[RemovableHandle] = []
+        self._handles = [
+            register_module_forward_pre_hook(self._enter),
+            register_module_forward_hook(self._leave, always_call=True),
+        ]
+        self._switch = internals.HookSwitch(self._handles)
         self._suspension: Suspension | None = None
-        self._register()
         self._spares_chores = bool(run_op) and not core.schedule.is_always
         if self._spares_chores:
             chores.spare(self)
@@ -123,7 +126,9 @@ class Hooks:
         self._unwind()
         if self._is_installed:
             self._is_installed = False
-            self._unregister()
+            while self._handles:
+                self._handles.pop().remove()
+            self._switch.forget()
             if self._spares_chores:
                 chores.stop_sparing(self)
             probes.receivers.remove(self.probe)
@@ -143,20 +148,11 @@ class Hooks:
     def unregistered(self) -> Iterator[None]:
         """For a backward pass, in which a checkpoint calls its modules again. Compiled code would be compiled anew."""
         if not self._core.schedule.is_always:
-            self._unregister()
+            self._switch.turn_off()
         try:
             yield
         finally:
-            self._register()
-
-    def _register(self) -> None:
-        if self._is_installed and not self._handles:
-            self._handles.append(register_module_forward_pre_hook(self._enter))
-            self._handles.append(register_module_forward_hook(self._leave, always_call=True))
-
-    def _unregister(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+            self._switch.turn_on()
 
     @property
     def inside_module(self) -> bool:
@@ -191,8 +187,8 @@ class Hooks:
         elif _is_tracing() or self.is_capturing() or not self._admits(module):
             return
         elif self._begin(module, args, caller) and can_suspend(module):
-            self._suspension = Suspension(module, caller, self._left, self.hear_call)
-            self._unregister()
+            self._suspension = Suspension(module, self._handles[0].id, caller, self._left, self.hear_call)
+            self._switch.turn_off()
         late = None
         if internals.has_forward_hooks(module) and not self._suspension:
             late = module.register_forward_hook(self._leave_late, always_call=True)
@@ -257,7 +253,7 @@ class Hooks:
         if self._suspension:
             self._suspension.remove()
             self._suspension = None
-            self._register()
+            self._switch.turn_on()
 
     @internals.never_compile_alone
     def probe(self, name: str, value: Any, expected: int) -> Any:
@@ -288,20 +284,18 @@ class _OutsideMode(TorchFunctionMode):
 
     @internals.never_compile_alone
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_dynamo_compiling() or _is_clearing(func, args) or not self._hooks.listens or _is_tracing():
-            return func(*args, **(kwargs or {}))
-        if internals.is_transforming() or self._hooks.is_capturing():
-            return func(*args, **(kwargs or {}))
-        self._hooks.drain()
-        if func in DIFFERENTIATIONS:
-            with self._hooks.unregistered():
-                return self._run_op(func, args, kwargs or {}, sys._getframe(1))
-        return self._run_op(func, args, kwargs or {}, sys._getframe(1))
-
-
-def _is_clearing(func: Any, args: Any) -> bool:
-    """What `zero_grad` does for every weight."""
-    return func == _GET_GRAD or (func == _SET_GRAD and args[1] is None)
+        kwargs, hooks = kwargs or {}, self._hooks
+        if torch.compiler.is_dynamo_compiling() or (kind := kind_of(func)) is OpKind.QUERY:
+            return func(*args, **kwargs)
+        is_clearing = kind is OpKind.ASSIGNMENT and func == _SET_GRAD and args[1] is None  # As `zero_grad` does.
+        if is_clearing or not hooks.listens or internals.is_recording() or hooks.is_capturing():
+            return func(*args, **kwargs)
+        if hooks.attention.compiled.traced:
+            hooks.drain()
+        if kind is OpKind.BACKWARD or kind is OpKind.GRAD:
+            with hooks.unregistered():
+                return self._run_op(func, args, kwargs, sys._getframe(1))
+        return self._run_op(func, args, kwargs, sys._getframe(1))
 
 
 def _is_tracing() -> bool:

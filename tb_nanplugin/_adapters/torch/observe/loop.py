@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from tb_nanplugin._adapters.torch.names import LOSS, place, unwrap
 from tb_nanplugin._adapters.torch.observe.cadence import Outlook
 from tb_nanplugin._adapters.torch.observe.crash import note_crash
 from tb_nanplugin._adapters.torch.observe.round import Round
-from tb_nanplugin._adapters.torch.observe.round_parts import Crash, Fate, Stage
+from tb_nanplugin._adapters.torch.observe.round_parts import Crash, Depth, Fate, Stage
 from tb_nanplugin._adapters.torch.observe.skips import SkipFinder
 from tb_nanplugin._adapters.torch.observe.tripwire import Tripwire
 from tb_nanplugin._adapters.torch.observe.turns import Turns
@@ -24,6 +24,13 @@ from tb_nanplugin._watch.protocol import Core, NonFiniteError, describe_error
 
 _MAX_PASSES_ASIDE = 8
 _FED_BACK = place("fed back", "output", "forward")
+
+
+class Recalled(NamedTuple):
+    """What was taken or counted at the time for a pass that has run already, with no hook inside."""
+
+    state: Mapping[str, torch.Tensor] | None
+    call_number: int | None
 
 
 class _Batch(NamedTuple):
@@ -55,7 +62,7 @@ class Loop:
         self._tripwire, self.trail = tripwire, keeper.trail
         self._trained: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._announced: Round | None = None
-        self._has_differentiated = False
+        self._has_differentiated = self._has_ended_micro_batch = self._was_training = False
         self._last_batch: _Batch | None = None
 
     @property
@@ -66,6 +73,20 @@ class Loop:
     def only_infers(self) -> bool:
         """As far as is known: there is no optimizer, and there has been no backward pass."""
         return not (self._inventory.optimizers or self._has_differentiated)
+
+    @property
+    def is_between_steps(self) -> bool:
+        train, turns = self.train, self._turns
+        is_new = train.stage is Stage.EMPTY and train.depth is Depth.UNDECIDED and not train.tape.calls
+        return is_new and not (turns.waiting or turns.is_stepping or train.scaling.overflows or self._variables.written)
+
+    def has_only_called(self, module: nn.Module, training: bool, grad_enabled: bool) -> bool:
+        """Whether all that is under way is a validation batch of one such pass."""
+        aside = self.aside
+        if not (aside and aside.is_validation and aside.passes == [module] and self.is_between_steps):
+            return False
+        calls = aside.micro_batches[0].calls
+        return training == self._was_training and [call.ambient.grad_enabled for call in calls] == [grad_enabled]
 
     def judges_at_once(self, module: nn.Module) -> bool:
         """Whether what this pass returns is the result, so that harm in it is reported before the loop has it."""
@@ -83,7 +104,9 @@ class Loop:
             return self.aside
         return self.train if self.train.tape.made_any(tensors) else None
 
-    def begin_pass(self, module: nn.Module, inputs: Sequence[torch.Tensor], grad_enabled: bool) -> Round:
+    def begin_pass(
+        self, module: nn.Module, inputs: Sequence[torch.Tensor], grad_enabled: bool, recalled: Recalled | None = None
+    ) -> Round:
         self._reporter.start(module)
         self._skips.end_abandoned(is_fresh=self.round_of(inputs) is None)
         source = self.round_of(inputs)
@@ -99,9 +122,13 @@ class Loop:
             )
             if is_sampling:
                 self.end_validation()
-            round_ = self._beside_training(module, source)
+            round_ = self._beside_training(module, source, recalled.call_number if recalled else None)
             if is_sampling:
                 round_.rule_out_training()
+        if recalled:
+            self._tripwire.recall(round_)
+            if recalled.state is not None:
+                round_.keep_state(recalled.state)
         self._tripwire.set_for(
             round_, "validation" if round_.is_validation or (self.only_infers and round_ is self.aside) else "train"
         )
@@ -110,6 +137,7 @@ class Loop:
         if round_.kept.state is None and (round_ is self.train or module.training):
             self._keeper.keep_state(round_)
         round_.begin_pass(module, trains)
+        self._was_training = module.training
         return round_
 
     def end_pass(self, round_: Round) -> None:
@@ -147,8 +175,16 @@ class Loop:
 
     def after_backward(self, witness: torch.Tensor | None) -> None:
         if self.train.stage is not Stage.TESTED:
-            self._core.steps.end_micro_batch()
+            self._end_micro_batch()
         self.train.end_backward(witness)
+
+    def end_micro_batch_ahead(self) -> None:
+        """For one that the loop has not told us of, and may yet."""
+        self._core.steps.end_micro_batch()
+        self._has_ended_micro_batch = True
+
+    def forget_micro_batch(self) -> None:
+        self._has_ended_micro_batch = False
 
     def after_look(self) -> None:
         self._skips.after_backward()
@@ -156,7 +192,7 @@ class Loop:
     def note_test(self, scalar: torch.Tensor | None) -> None:
         """The loop may give the batch up now, and note the next one before we hear of that."""
         if self.train.stage is Stage.FORWARD:
-            self._core.steps.end_micro_batch()
+            self._end_micro_batch()
         self.train.note_test(scalar)
 
     def note_result(self, round_: Round, scalar: torch.Tensor | None = None) -> None:
@@ -183,13 +219,15 @@ class Loop:
             self.train.meet(Fate.SCALER_SKIPPED)
         self._turns.end_step(is_late=False)
 
-    def end_validation(self) -> None:
+    def end_validation(self) -> bool:
+        """Returns whether there was a batch, and all in it was finite."""
         ended, self.aside, self._announced = self.aside, None, None
         if ended:
             if passes := ended.passes:
                 self._last_batch = _Batch(weakref.ref(passes[-1]), bool(ended.scalars))
             self._end_step_before_validation()
             self._reporter.report_validation(ended)
+        return ended is not None and not ended.ledger.bad()
 
     def close(self, error: BaseException | None) -> None:
         """A round that the loop left unfinished counts only if it has something to show."""
@@ -216,6 +254,11 @@ class Loop:
             if any(reading.place.role != "slot" and self._variables.is_new(reading) for reading in readings):
                 self._turns.end_step(is_late=False, together=False)
 
+    def _end_micro_batch(self) -> None:
+        if not self._has_ended_micro_batch:
+            self._core.steps.end_micro_batch()
+        self._has_ended_micro_batch = False
+
     def _end_untrained_passes(self) -> None:
         """A model that is called in train mode and with gradients may still only be asked for its results."""
         train = self.train
@@ -238,7 +281,7 @@ class Loop:
         self._skips.end_endless()
         return self.train
 
-    def _beside_training(self, module: nn.Module, source: Round | None) -> Round:
+    def _beside_training(self, module: nn.Module, source: Round | None, number: int | None) -> Round:
         helps = module.training or not self._is_optimized(module)
         is_within_step = self.train.awaits_backward or self._turns.outlook is Outlook.LIKELY
         if helps and is_within_step and not self.aside:
@@ -251,7 +294,7 @@ class Loop:
                 helps = False  # Validation has begun, whatever mode the model is in.
         if self.aside is None:
             self.aside = Round(self._variables.screen, self._keeper.new_tape(), may_train=True)
-            self.aside.count_as_call(self._core.steps.count_call())
+            self.aside.count_as_call(number or self._core.steps.count_call())
         if not helps or (self.only_infers and self._last_batch):
             self.aside.rule_out_training()
         return self.aside

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -12,9 +13,10 @@ from tb_nanplugin._adapters.torch import internals
 from tb_nanplugin._adapters.torch.names import Listing
 from tb_nanplugin._adapters.torch.observe.attention import Attention
 from tb_nanplugin._adapters.torch.observe.device_asserts import raise_before_op
-from tb_nanplugin._adapters.torch.observe.gradients import DIFFERENTIATIONS, GradientHooks, GradientStamps
+from tb_nanplugin._adapters.torch.observe.gradients import GradientHooks, GradientStamps
 from tb_nanplugin._adapters.torch.observe.hand_writes import WeightFinder, is_in_place
 from tb_nanplugin._adapters.torch.observe.loop import Loop
+from tb_nanplugin._adapters.torch.observe.ops import OpKind, kind_of
 from tb_nanplugin._adapters.torch.observe.round import Round
 from tb_nanplugin._adapters.torch.observe.round_parts import Objective
 from tb_nanplugin._adapters.torch.observe.skips import SkipFinder
@@ -26,11 +28,6 @@ from tb_nanplugin._adapters.torch.screen.reduction import Place
 from tb_nanplugin._adapters.torch.tensors import is_inexact, is_same_memory, leaves_behind, tensors_in
 
 _DATA = torch.Tensor.data
-_VIEW_PROPERTIES = frozenset(("T", "mT", "H", "mH", "real", "imag", "data"))
-_QUERIES = frozenset(("size", "dim", "numel", "__len__", "is_floating_point", "__bool__", "__hash__"))
-_TESTS = frozenset(("isnan", "isinf", "isfinite", "ne", "__ne__", "numpy", "__array__"))
-_CONVERSIONS = frozenset(("item", "__float__", "tolist"))
-_SIGNS = _TESTS | _CONVERSIONS | {"zero_", internals.ZERO_TOGETHER_OP, internals.UNSCALE_OP, internals.UPDATE_SCALE_OP}
 
 
 class OutsideReader:
@@ -45,19 +42,18 @@ class OutsideReader:
         self._objective: Objective | None = None
         self._stamps: GradientStamps | None = None
 
-    def run_op(self, func: Any, args: Any, kwargs: Any, caller: FrameType) -> Any:
-        name = getattr(func, "__name__", "")
-        if name in _QUERIES or (name == "__get__" and getattr(func.__self__, "__name__", "") not in _VIEW_PROPERTIES):
-            return func(*args, **kwargs)
-        if name.startswith(internals.PROFILER_OPS):
-            return func(*args, **kwargs)
-        if name == "__set__":
+    def run_op(
+        self, func: Any, args: Any, kwargs: Any, caller: FrameType, done: Callable[..., Any] | None = None
+    ) -> Any:
+        """`done`: for an op that has run already, what gives its result."""
+        name, kind, perform = getattr(func, "__name__", ""), kind_of(func), done or func
+        if kind is OpKind.ASSIGNMENT:
             return self._set(func, args, caller)
-        if name in _SIGNS:
-            result = func(*args, **kwargs)
-            self._safely(self._read_sign, name, args, result)
+        if kind in (OpKind.TEST, OpKind.CONVERSION, OpKind.SIGN):
+            result = perform(*args, **kwargs)
+            self._safely(self._read_sign, name, kind, args, result)
             return result
-        if func in DIFFERENTIATIONS:
+        if kind in (OpKind.BACKWARD, OpKind.GRAD):
             return self._differentiate(func, args, kwargs, caller)
         begun = self._safely(self._begin, func, name, args, kwargs, caller)
         if begun:
@@ -67,12 +63,20 @@ class OutsideReader:
         target = args[0] if args and is_in_place(name) else kwargs.get("out")
         if target is not None and self._safely(self._allows_write, target, caller) is False:
             return target
-        result = func(*args, **kwargs)
+        result = perform(*args, **kwargs)
         if begun:
             self._safely(self._end, *begun, name, args[0] if name in ("__setitem__", "register_hook") else result)
         if trailed:
             self._safely(self._loop.trail.end, trailed, args[0] if trailed.returns_argument else result)
         return result
+
+    def recall_backward(self, loss: torch.Tensor, caller: FrameType, has_ended: bool) -> None:
+        """One that has run already. All gradients count as its own."""
+        objective = self._begin_backward((loss,), {}, caller, is_grad=False)
+        if self._stamps:
+            self._stamps.forget()
+        if objective and has_ended:
+            self._end_backward(objective)
 
     def _set(self, func: Any, args: Any, caller: FrameType) -> None:
         if func.__self__ is torch.Tensor.grad:  # The update will get another gradient than the one that was read.
@@ -129,12 +133,12 @@ class OutsideReader:
                 round_.note_scalar(call, name, result)
                 self._loop.note_result(round_, result)
 
-    def _read_sign(self, name: str, args: Any, result: Any) -> None:
+    def _read_sign(self, name: str, kind: OpKind, args: Any, result: Any) -> None:
         train = self._loop.train
-        if name in _CONVERSIONS or name in _TESTS:
+        if kind is not OpKind.SIGN:
             scalar = args[0] if args and isinstance(args[0], torch.Tensor) and not args[0].ndim else None
             is_bad_number = isinstance(result, float) and not math.isfinite(result)
-            if name in _TESTS or is_bad_number:
+            if kind is OpKind.TEST or is_bad_number:
                 self._loop.note_test(scalar)
             if is_bad_number and scalar is not None:
                 self._loop.note_bad_number(scalar)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import weakref
+from collections.abc import Mapping
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -16,16 +16,16 @@ from tb_nanplugin._adapters.torch.names import MAX_OUTPUTS, Inventory, place, un
 from tb_nanplugin._adapters.torch.observe.compiled import UNSEEN_IN_COMPILED, Traced
 from tb_nanplugin._adapters.torch.observe.forward_writes import ForwardWrites
 from tb_nanplugin._adapters.torch.observe.gradients import GradientHooks
-from tb_nanplugin._adapters.torch.observe.loop import Loop
+from tb_nanplugin._adapters.torch.observe.loop import Loop, Recalled
 from tb_nanplugin._adapters.torch.observe.micro_batches import MicroBatch
 from tb_nanplugin._adapters.torch.observe.round import Round
 from tb_nanplugin._adapters.torch.observe.round_parts import Depth
-from tb_nanplugin._adapters.torch.replay.attributes import AttributeKeeper
-from tb_nanplugin._adapters.torch.replay.objects import ObjectKeeper
-from tb_nanplugin._adapters.torch.replay.tape import Given, TapedCall
+from tb_nanplugin._adapters.torch.replay.attributes import AttributeKeeper, SavedAttributes
+from tb_nanplugin._adapters.torch.replay.objects import ObjectKeeper, is_plain_object
+from tb_nanplugin._adapters.torch.replay.tape import COPIED_BYTES, Given, TapedCall
 from tb_nanplugin._adapters.torch.replay.trail import TrailCall
 from tb_nanplugin._adapters.torch.screen.reduction import PROBE, Clamp, Place, Screening
-from tb_nanplugin._adapters.torch.tensors import REDUCIBLE, tensors_in
+from tb_nanplugin._adapters.torch.tensors import REDUCIBLE, map_leaves, stored_bytes, tensors_in
 from tb_nanplugin._watch.protocol import Core
 
 _UNSAVED = "what `forward` changes in the model could not be saved for a replay"
@@ -35,6 +35,18 @@ _CLAMPS = frozenset((nn.ReLU, nn.ReLU6, nn.Hardtanh, nn.Flatten))
 """Their output need not be read if their input just was."""
 
 
+class Prologue(NamedTuple):
+    """What must be taken before a pass, so that the reader can hear of it afterwards."""
+
+    arguments: Any
+    """(args, kwargs), with copies of the containers and objects in them."""
+    copies: dict[int, torch.Tensor]
+    """Of the inputs, by id."""
+    attributes: SavedAttributes
+    state: Mapping[str, torch.Tensor] | None
+    call_number: int | None
+
+
 class PassReader:
     """The reader listens to the hooks around the modules."""
 
@@ -42,6 +54,8 @@ class PassReader:
         self._core, self._inventory, self._loop, self._gradients = core, inventory, loop, gradients
         self._attributes, self._forward_writes = AttributeKeeper(), ForwardWrites(inventory)
         self._objects = ObjectKeeper()
+        self._prologue: Prologue | None = None
+        """Of the call that is being recalled."""
         self._round: Round | None = None
         self._call: TapedCall | None = None
         self._trailed: TrailCall | None = None
@@ -56,11 +70,46 @@ class PassReader:
         self._latest: list[Screening] = []
         self._last: tuple[weakref.ref[torch.Tensor], int, Screening] | None = None
 
+    def prepare(
+        self,
+        module: nn.Module,
+        args: Any,
+        kwargs: Any,
+        state: Mapping[str, torch.Tensor] | None,
+        call_number: int | None,
+    ) -> Prologue:
+        """For a module that it has heard of before."""
+        copies: dict[int, torch.Tensor] = {}
+
+        def hold(leaf: Any) -> Any:
+            if isinstance(leaf, torch.Tensor):
+                if leaf.grad_fn is None and not self._inventory.is_weight(leaf) and stored_bytes(leaf) <= COPIED_BYTES:
+                    copies[id(leaf)] = (leaf.detach() if leaf.requires_grad else leaf).clone()
+            elif is_plain_object(leaf):
+                return self._objects.hold(leaf, False, self._loop.judges_at_once(module))
+            return leaf
+
+        arguments = (map_leaves(args, hold), map_leaves(kwargs, hold) if kwargs else {})
+        return Prologue(arguments, copies, self._attributes.before_pass(module, False), state, call_number)
+
+    def recall(self, module: nn.Module, prologue: Prologue, caller: FrameType, output: Any) -> None:
+        """A call that has begun with no hook inside. `output` is None if it has not returned."""
+        args, kwargs = prologue.arguments
+        self._prologue = prologue
+        try:
+            self.begin_call(module, args, kwargs, caller)
+            self.enter(module, args)
+            if output is not None:
+                self.leave(module, output)
+                self.end_call(output)
+        finally:
+            self._prologue = None
+
     def begin_call(self, module: nn.Module, args: Any, kwargs: Any, caller: FrameType) -> bool:
         self._round = self._call = self._last = self._glimpse = self._trailed = None
         self._latest = []
         tensors = tensors_in((args, kwargs))
-        if internals.is_transforming():
+        if internals.is_transforming() and not self._prologue:
             self._read_transformed(module, args, kwargs)
         elif self._holds_watched(module):
             self._begin_pass(module, args, kwargs, caller, tensors)
@@ -77,10 +126,14 @@ class PassReader:
     def _begin_pass(
         self, module: nn.Module, args: Any, kwargs: Any, caller: FrameType, tensors: list[torch.Tensor]
     ) -> None:
-        round_ = self._round = self._loop.begin_pass(module, tensors, torch.is_grad_enabled())
-        hold = functools.partial(
-            self._objects.hold, learns=round_.in_full, is_judged_at_once=self._loop.judges_at_once(module)
-        )
+        past = self._prologue
+        recalled = Recalled(past.state, past.call_number) if past else None
+        round_ = self._round = self._loop.begin_pass(module, tensors, torch.is_grad_enabled(), recalled)
+        at_once = self._loop.judges_at_once(module)
+
+        def hold(given: Any) -> Any:
+            return given if past else self._objects.hold(given, round_.in_full, at_once)
+
         self._call = round_.tape.begin(module, args, kwargs, caller, random=True, kind="pass", hold_object=hold)
         part = round_.micro_batches[-1]
         part.calls.append(self._call)
@@ -88,6 +141,8 @@ class PassReader:
             given = None if self._inventory.is_weight(tensor) else round_.tape.source_of(tensor)
             if isinstance(given, Given):
                 given.name = name
+                if past and id(tensor) in past.copies:
+                    given.go_back_to(past.copies[id(tensor)])
                 # One that has a history was computed in this step, by something that is not watched.
                 where = place(name, "output", "forward") if given.hides_graph else place(name, "input", "input")
                 round_.read_given(where, given, stays=given.is_copy)
@@ -109,6 +164,9 @@ class PassReader:
             )
 
     def _save_attributes(self, call: TapedCall, module: nn.Module, learns: bool) -> None:
+        if self._prologue:
+            call.attributes = self._prologue.attributes
+            return
         with self._core.contained(_UNSAVED):
             call.attributes = self._attributes.before_pass(module, learns)
             if call.is_pass and self._attributes.is_learning:
@@ -161,10 +219,12 @@ class PassReader:
             self._gradients.cover(self._inventory.weights_in_use(module))
 
     def leave(self, module: nn.Module, output: Any) -> None:
+        if self._glimpse and self._call and module is self._call.target:  # The model inside DDP has no hook now.
+            module = module if module in self._inventory.outputs else unwrap(module)
         if (
             self._round is not None
             and (output_place := self._inventory.outputs.get(module))
-            and not internals.is_transforming()
+            and (self._prologue or not internals.is_transforming())
         ):
             if self._clamped and self._clamped[0] is module and isinstance(output, torch.Tensor):
                 self._latest = [self._infer(self._round, output_place, *self._clamped, output)]

@@ -24,7 +24,7 @@ _SLOTS = dict.fromkeys(_AVERAGING, ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")) 
     torch.optim.SGD: ("momentum_buffer",)
 }
 _WIDE = (torch.float32, torch.bfloat16, torch.float64)
-_TAME = 1e12
+TAME = 1e12
 """The square of such a gradient is far from 3e38, even after a thousand micro-batches."""
 _RANGES = {"lr": (0, 1e3), "weight_decay": (0, 1e3), "eps": (1e-16, 1e3), "momentum": (0, 1), "dampening": (0, 1)}
 
@@ -71,7 +71,7 @@ class SlotSchedule:
     def cannot_fail(self, optimizer: Optimizer, gradients: Sequence[Screening], largest_weight: float) -> bool:
         """Before the update, for the gradients that it will get."""
         history = self._histories.get(optimizer)
-        if not (history and history.is_untouched and are_tame(gradients) and largest_weight < _TAME):
+        if not (history and history.is_untouched and are_tame(gradients) and largest_weight < TAME):
             return False
         return not internals.has_step_hooks(optimizer) and all(map(_is_ordinary_group, optimizer.param_groups))
 
@@ -90,6 +90,10 @@ class SlotSchedule:
         self.clean_at, history.read_at = history.read_at if safe else None, step
         return False
 
+    def of(self, optimizer: Optimizer) -> list[torch.Tensor]:
+        """As of its last update."""
+        return self._histories[optimizer].stamps.slots
+
     def _stamps(self, optimizer: Optimizer) -> _Stamps:
         tables = list(optimizer.state.values())
         found = list(chain.from_iterable(map(dict.get, tables, repeat(key)) for key in _SLOTS[type(optimizer)]))
@@ -98,7 +102,7 @@ class SlotSchedule:
 
 
 def are_tame(gradients: Iterable[Screening]) -> bool:
-    return not [reading for reading in gradients if not (reading.magnitude < _TAME and reading.dtype in _WIDE)]
+    return not [reading for reading in gradients if not (reading.magnitude < TAME and reading.dtype in _WIDE)]
 
 
 def _is_ordinary_group(group: dict[str, Any]) -> bool:

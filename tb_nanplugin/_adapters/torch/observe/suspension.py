@@ -21,12 +21,14 @@ def can_suspend(module: nn.Module) -> bool:
 class Suspension:
     """A suspension hears of the end of the call that `caller` is making, through hooks of the module's own.
 
-    After Ctrl-C no hook runs. Then `abandoned` is called as the module is next entered, with that call's frame.
+    `key` is the id of a global hook, which no hook of a module has. After Ctrl-C no hook runs. Then `abandoned` is
+    called as the module is next entered, with that call's frame.
     """
 
     def __init__(
         self,
         module: nn.Module,
+        key: int,
         caller: FrameType,
         ended: Callable[[nn.Module, Any], None],
         abandoned: Callable[[nn.Module, Any, FrameType], None],
@@ -34,22 +36,19 @@ class Suspension:
         self._ended, self._abandoned = ended, abandoned
         # After an exception it is the outer one that runs the hooks.
         self._callers: tuple[FrameType | None, ...] = (caller, caller.f_back)
-        self._handles = [
-            module.register_forward_pre_hook(_Transient(self._enter), prepend=True),
-            module.register_forward_hook(_Transient(self._leave), always_call=True),
-        ]
+        self._module, self._key = module, key
+        internals.surround(module, key, _Transient(self._enter), _Transient(self._leave))
 
     def remove(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+        internals.stop_surrounding(self._module, self._key)
         self._callers = ()  # The frames hold our hooks, and that cycle would keep the call's tensors alive.
 
     def _enter(self, caller: FrameType, module: nn.Module, args: Any) -> None:
-        if self._handles and not is_running_anywhere(self._callers[0]):
+        if self._callers and not is_running_anywhere(self._callers[0]):
             self._abandoned(module, args, caller)
 
     def _leave(self, caller: FrameType, module: nn.Module, args: Any, output: Any) -> None:
-        if self._handles and caller in self._callers:  # The module may call itself, or be called by another thread.
+        if caller in self._callers:  # The module may call itself, or be called by another thread.
             self._ended(module, output)
 
 

@@ -44,6 +44,12 @@ class Tripwire:
         else:
             round_.read_in_full(schedule.is_due(split, self._core.steps.current))
 
+    def recall(self, round_: Round) -> None:
+        """Its pass has run already, with no hook inside."""
+        if round_.depth is Depth.UNDECIDED:
+            self._inventory.refresh_if_rebuilt()
+            round_.read_in_full(False)
+
     def learn_from(self, rounds: Sequence[Round]) -> None:
         """A loop whose passes cannot be run again faithfully must be read as it goes."""
         for round_ in rounds:

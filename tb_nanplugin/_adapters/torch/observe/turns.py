@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import nn
 
 from tb_nanplugin._adapters.torch.guard import is_dropped
 from tb_nanplugin._adapters.torch.observe.attention import UNREAD
 from tb_nanplugin._adapters.torch.observe.cadence import Cadence, Outlook
 from tb_nanplugin._adapters.torch.observe.checks import RoundChecker
 from tb_nanplugin._adapters.torch.observe.round import Round
-from tb_nanplugin._adapters.torch.observe.round_parts import Fate, Seat, Stage
+from tb_nanplugin._adapters.torch.observe.round_parts import Depth, Fate, Seat, Stage
 from tb_nanplugin._adapters.torch.observe.variables import Variables
 from tb_nanplugin._adapters.torch.replay.keeper import ReplayKeeper
 from tb_nanplugin._adapters.torch.steps import StepCount, StepReporter
@@ -34,6 +37,8 @@ class Turns:
         self.waiting: list[Round] = []
         self.is_stepping = False
         """Inside an optimizer's `step`, whose closure may run any number of passes."""
+        self.plain_step: list[tuple[Any, bool, bool]] = []
+        """Of the last step that a routine could repeat: each module, its mode, and whether gradients were on."""
         self._core, self._variables, self._checker, self._keeper = core, variables, checker, keeper
         self._reporter = reporter
 
@@ -120,6 +125,19 @@ class Turns:
                 self.end_steps_before(())
             self.end_round(is_late=True)
 
+    def report_variables(self, number: int, slots_clean_at: int | None) -> None:
+        """For a routine step, of which nothing else is left. The weights must be as its update left them."""
+        variables = self._variables
+        round_ = Round(variables.screen, self._keeper.new_tape())
+        round_.read_in_full(False)
+        round_.take_turn([0], (weight for _, weight in variables.inventory.weights()))
+        round_.meet(Fate.APPLIED)
+        round_.note_slots_read(slots_clean_at)
+        with self._core.reading(UNREAD, number):
+            round_.ledger.extend(variables.read_weights(round_.updated))
+            round_.ledger.extend(variables.read_slots(variables.inventory.optimizers))
+        self._report_late([round_], StepCount(number))
+
     def _begin(self, waiting: list[Round], following: Round | None) -> None:
         self.waiting, self.is_stepping = waiting, False
         self.current = following or Round(self._variables.screen, self._keeper.new_tape())
@@ -140,14 +158,25 @@ class Turns:
         try:
             count = self._reporter.count_step(rounds, is_late)
             if self._checker.is_sure_of(rounds):
+                self.plain_step = self._calls_if_plain(rounds)
                 self._put_off(rounds, count, together)
             else:
+                self.plain_step = self.plain_step if rounds[-1].depth is Depth.FULL else []
                 self._reporter.report_step(rounds, count, together)
         finally:
             self._variables.written.clear()
             self._keeper.end_step()
             if not is_late:  # Or else the loop has prepared its next batch already.
                 self._keeper.trail.end_step()
+
+    def _calls_if_plain(self, rounds: Sequence[Round]) -> list[tuple[Any, bool, bool]]:
+        (round_, *others), objectives = rounds, rounds[0].objectives
+        if others or not self.infers_steps or self._reporter.votes or round_.scaling.overflows or len(objectives) != 1:
+            return []
+        calls = [call for call in round_.tape.calls if isinstance(call.target, nn.Module)]
+        if not (calls and calls[0] is round_.tape.calls[0] and calls[0].is_pass and calls[0].ambient.grad_enabled):
+            return []
+        return [(call.target, getattr(call.target, "training", False), call.ambient.grad_enabled) for call in calls]
 
     def _put_off(self, rounds: Sequence[Round], count: StepCount, together: bool) -> None:
         """What its update has left has been read, and comes to the host with the next step's readings."""

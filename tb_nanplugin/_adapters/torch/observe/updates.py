@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -37,7 +37,7 @@ class Updates:
         self.variables, self.inventory = variables, variables.inventory
         self._core, self._variables, self._loop, self._turns = core, variables, loop, turns
         self._checker, self._reporter = checker, reporter
-        self._stepped_in_backward = False
+        self.stepped_in_backward = False
 
     def begin(self, optimizer: Optimizer) -> Seat | None:
         """None for an optimizer that has no watched weight."""
@@ -78,20 +78,22 @@ class Updates:
             turns.cadence.note_update()
             return self._checker.allows_write(turns.rounds, weights)
         if self._reporter.has_started:
-            self._variables.written.update(map(id, weights))
+            self.note_loaded(weights)
             if round_.stage is Stage.EMPTY:
                 turns.cadence.note_write_after_step()
         return True
 
     def note_loaded(self, weights: list[torch.Tensor]) -> None:
+        """Before a write that is no update. The last step may yet have to read what it left."""
+        self._variables.screen.fetch_if_awaited()
         self._variables.written.update(map(id, weights))
 
     def note_step_in_backward(self, optimizer: Optimizer) -> None:
-        self._stepped_in_backward |= any(map(self.inventory.is_watched, updated_by(optimizer)))
+        self.stepped_in_backward |= any(map(self.inventory.is_watched, updated_by(optimizer)))
 
     def after_backward(self) -> None:
         """Optimizers that have stepped from the hooks of a backward pass make one update together."""
-        stepped, self._stepped_in_backward = self._stepped_in_backward, False
+        stepped, self.stepped_in_backward = self.stepped_in_backward, False
         if stepped:
             self._core.schedule.read_everything()
             round_ = self._turns.current
@@ -110,6 +112,14 @@ class Updates:
             self._loop.after_look()
 
 
+class Routine(Protocol):
+    """A routine may take an update upon itself."""
+
+    def takes_update(self, optimizer: Optimizer, is_plain: bool) -> bool: ...
+
+    def end_update(self, optimizer: Optimizer) -> None: ...
+
+
 class OptimizerHooks:
     """These hooks are global, so that they hear of an optimizer that was never listed.
 
@@ -117,11 +127,11 @@ class OptimizerHooks:
     still clip the gradients.
     """
 
-    def __init__(self, updates: Updates, hooks: Hooks) -> None:
-        self._updates, self._hooks = updates, hooks
+    def __init__(self, updates: Updates, routine: Routine, hooks: Hooks) -> None:
+        self._updates, self._routine, self._hooks = updates, routine, hooks
         self._hidden = HiddenGradients()
-        self._seats: dict[int, Seat] = {}
-        """Of the optimizers that are stepping, by id."""
+        self._seats: dict[int, Seat | None] = {}
+        """Of the optimizers that are stepping, by id. None in a routine."""
         self._own_handles: weakref.WeakKeyDictionary[Optimizer, RemovableHandle] = weakref.WeakKeyDictionary()
         # These must run even where the optimizer is compiled. Its `step` breaks the graph by itself.
         self._own_hook = torch.compiler.disable(self._before)
@@ -164,6 +174,10 @@ class OptimizerHooks:
             return None
         self._hidden.reveal()  # The last update may have ended in an exception.
         self._pause()
+        is_plain = len(args) == 1 and not (kwargs or self._hooks.inside_module)
+        if self._routine.takes_update(optimizer, is_plain):
+            self._seats[id(optimizer)] = None
+            return None
         if (seat := self._hooks.safely(self._updates.begin, optimizer)) is None:
             self._hooks.resume()
             return None
@@ -198,7 +212,10 @@ class OptimizerHooks:
         self._hooks.pause()
         try:
             self._hidden.reveal()
-            self._hooks.safely(self._updates.end, optimizer, self._seats.pop(id(optimizer)))
+            if (seat := self._seats.pop(id(optimizer))) is None:
+                self._hooks.safely(self._routine.end_update, optimizer)
+            else:
+                self._hooks.safely(self._updates.end, optimizer, seat)
         finally:
             self._hooks.resume()
 

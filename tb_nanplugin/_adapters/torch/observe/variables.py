@@ -31,6 +31,7 @@ class Variables:
         self.written: set[int] = set()
         """The ids of the weights that the loop has written to since the last step, other than to update them."""
         self._trained = Listing((), ())
+        self._frozen: list[torch.Tensor] = []
         self._trained_for: object = None
         self._versions: dict[int, int] = {}
         self._accepted: dict[Place, int] = {}
@@ -42,7 +43,14 @@ class Variables:
         key = (listing, list(map(_IS_TRAINED, listing.tensors)))
         if key != self._trained_for:
             self._trained_for, self._trained = key, listing.where(key[1])
+            self._frozen = listing.where(map(not_, key[1])).tensors
         return self._trained
+
+    def are_frozen_unchanged(self) -> bool:
+        """Since they were last read. As of the last `trained`."""
+        return not self._frozen or internals.versions(self._frozen) == list(
+            map(self._versions.get, map(id, self._frozen))
+        )
 
     def read_weights(self, ids: Collection[int]) -> list[Screening]:
         self.inventory.weights()

@@ -3,17 +3,62 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import random
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from tb_nanplugin._adapters.torch.internals import is_any_autocast_on
+
 _RANDOM = re.compile("rand|dropout|^normal_?$|bernoulli|uniform|gumbel|poisson|exponential|rrelu|gamma|dirichlet")
+
+
+_TWISTER_BYTES = 624 * 4 + 4
+"""Of a Mersenne Twister: its words, and its place in them."""
+_PYTHON_GENERATOR: Any = random.getstate.__self__  # type: ignore[attr-defined]
+
+
+class _LastState:
+    """To ask a Mersenne Twister for its state takes as long as a small model's pass. Its bytes tell when to ask."""
+
+    def __init__(self, ask: Callable[[], Any]) -> None:
+        self._ask = ask
+        self._last: tuple[Any, Any] = (None, None)
+
+    def unless_changed(self, sign: Any) -> Any:
+        seen, state = self._last
+        if sign is None or sign != seen:
+            self._last = (sign, state := self._ask())
+        return state
+
+    def forget(self) -> None:
+        self._last = (None, None)
+
+
+_python_state = _LastState(random.getstate)
+_numpy_state = _LastState(functools.partial(np.random.get_state, legacy=False))
+
+
+def _python_now() -> Any:
+    words = ctypes.string_at(id(_PYTHON_GENERATOR) + object.__basicsize__, _TWISTER_BYTES)
+    return _python_state.unless_changed((words, _PYTHON_GENERATOR.gauss_next))
+
+
+def _numpy_now() -> Any:
+    generator = np.random.get_bit_generator()
+    is_twister = type(generator) is np.random.MT19937
+    state = _numpy_state.unless_changed(
+        ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES) if is_twister else None
+    )
+    if state["has_gauss"]:  # A normal value in store is taken without a trace.
+        _numpy_state.forget()
+    return state
 
 
 class RandomState:
@@ -23,8 +68,8 @@ class RandomState:
         self.parts = {
             "host": torch.get_rng_state(),
             "devices": {str(device): torch.get_device_module(device).get_rng_state(device) for device in accelerators},
-            "python": random.getstate(),
-            "numpy": np.random.get_state(legacy=False),
+            "python": _python_now(),
+            "numpy": _numpy_now(),
         }
 
     def restore(self) -> None:
@@ -51,6 +96,8 @@ class Ambient(NamedTuple):
 
     @classmethod
     def now(cls, accelerators: Sequence[torch.device], with_random_state: bool) -> Ambient:
+        if not (accelerators or with_random_state or is_any_autocast_on()):
+            return _ON_HOST[torch.is_grad_enabled()]
         autocast = {}
         for kind in ("cpu", *map(attrgetter("type"), accelerators)):
             autocast[kind] = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
@@ -65,6 +112,9 @@ class Ambient(NamedTuple):
             if self.random_state:
                 self.random_state.restore()
             yield
+
+
+_ON_HOST = {grad_enabled: Ambient(grad_enabled, {"cpu": None}, None) for grad_enabled in (False, True)}
 
 
 @functools.lru_cache(maxsize=1024)

@@ -82,8 +82,10 @@ class AttributeKeeper:
 
     def before_pass(self, module: nn.Module, learns: bool) -> SavedAttributes:
         known = self._known.get(module) or self._known.setdefault(module, _Knowledge())
-        lessons = known.lessons[module.training] = known.lessons[module.training] + learns
-        self.is_learning = not known.namespaces or (learns and not lessons & (lessons - 1))
+        self.is_learning = not known.namespaces
+        if learns:
+            lessons = known.lessons[module.training] = known.lessons[module.training] + 1
+            self.is_learning |= not lessons & (lessons - 1)
         if self.is_learning:
             modules = list(module.modules())
             known.namespaces = list(map(vars, modules))

@@ -151,13 +151,14 @@ def cells_of(value: Any, tensors: bool = True, any_size: bool = False) -> Iterat
         elif isinstance(value, GENERATORS):
             if not isinstance(value, random.SystemRandom):
                 yield _Generator(value)
-        elif is_stream(value):
+        elif type(value) not in (list, tuple, dict) and is_stream(value):
             yield Stream(value)
         elif isinstance(value, list | tuple | set | deque | dict):
             if not isinstance(value, tuple):
                 yield _Container(value)
             for item in list(itertools.islice(value.values() if isinstance(value, dict) else value, _MAX_ITEMS)):
-                yield from walk(item, depth + 1, in_object)
+                if type(item) not in _ATOMS:
+                    yield from walk(item, depth + 1, in_object)
         elif not in_object and is_plain_object(value) and not isinstance(value, torch.optim.Optimizer):
             yield from walk(vars(value), depth, True)
 

@@ -27,7 +27,7 @@ CallKind = Literal[
     "op",  # on what comes from the model or its weights
 ]
 
-_COPIED_BYTES = 16 << 20
+COPIED_BYTES = 16 << 20
 """A larger input is held as it is, and a replay is refused if it has been written to since."""
 _NOTHING = torch.empty(0, device="cpu")
 _CALLERS = 4
@@ -60,6 +60,9 @@ class Given:
         with contextlib.suppress(RuntimeError, MemoryError):  # It is then held like one that is too large.
             self.tensor, self.is_copy = self.tensor.clone(), True
             self.version = internals.version(self.tensor)
+
+    def go_back_to(self, copy: torch.Tensor) -> None:
+        self.tensor, self.is_copy, self.version = copy, True, internals.version(copy)
 
     def let_go(self) -> None:
         self.tensor, self.is_held, self.history = _NOTHING, False, None
@@ -189,7 +192,7 @@ class Tape:
             return known[1]
         size = stored_bytes(tensor)
         self._held_bytes += size
-        given = Given(tensor, copied=self.copies and size <= _COPIED_BYTES)
+        given = Given(tensor, copied=self.copies and size <= COPIED_BYTES)
         given.history = self._history_of(tensor)
         self._given[key] = (weakref.ref(tensor), given)
         return given

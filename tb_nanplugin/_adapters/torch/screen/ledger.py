@@ -101,6 +101,12 @@ class Ledger:
         return step
 
 
+@functools.lru_cache(maxsize=16)
+def layout_of(place: Place, dtype: torch.dtype, device: torch.device) -> Layout:
+    """Of a step that records one tensor."""
+    return Layout([_describe(place, dtype, device, 0, 0)])
+
+
 def _harm_first(
     stretches: list[list[Screening]], is_new: Callable[[Screening], bool]
 ) -> list[tuple[list[Screening], bool]]:

@@ -17,6 +17,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from tb_nanplugin._adapters.torch.screen.counting import measure_tensor
+from tb_nanplugin._adapters.torch.screen.gauge import Gauge, Total
 from tb_nanplugin._adapters.torch.screen.sweep import Sweeper
 from tb_nanplugin._adapters.torch.tensors import (
     DROPPING_NAN,
@@ -198,6 +199,7 @@ class Screen:
         self._kept_bytes = self._counts = 0
         self._may_hold_bad = False
         self._awaiting: Callable[[], None] | None = None
+        self._gauge = Gauge()
 
     def read(self, place: Place, tensor: torch.Tensor, stays: bool = False) -> Screening | None:
         """None if the tensor cannot hold a NaN. `stays`: it will be unchanged when the step is judged."""
@@ -270,6 +272,13 @@ class Screen:
         self._sweeps.append((sweep, sweeper.peaks(tensors)))
         return [sweep]
 
+    def total(self, tensors: Sequence[torch.Tensor]) -> Total:
+        """Call it with gradients off."""
+        return self._gauge.take(tensors, bool(tensors) and in_host_memory(tensors[0]))
+
+    def value_of(self, scalar: torch.Tensor) -> Total:
+        return self._gauge.take_scalar(scalar)
+
     def repeat(self, place: Place, reading: Screening, clamp: Clamp | None = None) -> Screening:
         """For the same tensor at another place, or a clamp of it, whose extremes follow from the tensor's."""
         self._repeats.append((Screening(place, reading.dtype, reading.device), reading, clamp))
@@ -284,6 +293,8 @@ class Screen:
 
     def fetch(self) -> None:
         """Completes all readings, with one transfer for each device."""
+        if self._gauge.pending:
+            self._gauge.fetch()
         if self._batches or self._sweeps or self._repeats or any(map(_READINGS, self._sheets.values())):
             self._complete()
         self._kept_bytes, self._counts, self._may_hold_bad = 0, 0, False

@@ -25,8 +25,20 @@ export async function fetchAnswer(resource, query) {
  */
 export function savedAnswers(answers) {
   const byKey = new Map(Object.entries(answers).map(([key, answer]) => [JSON.stringify(JSON.parse(key)), answer]));
+  /** @type {(resource: string, query: Query) => any} */
+  const saved = (resource, query) => byKey.get(savedKey(resource, query));
+  const opening = (/** @type {string | number} */ run) => saved("run", { run })?.opening?.attempt;
+
+  /** @param {Query} query */
+  async function parting({ run, other, attempt = opening(run), other_attempt = opening(other) }) {
+    const bundle = saved("partings", { run, attempt });
+    const lines = bundle ? new TextDecoder().decode(await inflate(bundle)).split("\n") : [];
+    const pairs = lines.filter(Boolean).map((line) => JSON.parse(line));
+    return pairs.find(([name, number]) => name === other && number === Number(other_attempt))?.[2];
+  }
+
   return async (resource, query) => {
-    const answer = byKey.get(savedKey(resource, query));
+    const answer = resource === "parting" ? await parting(query) : saved(resource, query);
     if (!answer) throw new Error("this was left out to keep the file small; TensorBoard shows it");
     return answer;
   };

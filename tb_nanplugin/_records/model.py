@@ -418,6 +418,8 @@ class History:
     tensor_ids: bytes
     magnitudes: bytes
     kinds: bytes
+    unrounded: bytes | None = None
+    """The first window's magnitudes as float32, if that is the stream's first step. They show a shared seed."""
 
 
 @dataclass(frozen=True)

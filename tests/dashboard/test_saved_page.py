@@ -1,22 +1,30 @@
 """`report --html`, and Jupyter."""
 
+import base64
 import contextlib
+import itertools
 import json
 import os
 import re
 import secrets
 import subprocess
 import sys
+import zlib
 
 import playwright.sync_api
 import psutil
 from playwright.sync_api import expect
 
+from tb_nanplugin._records.history.files import FileSource
 from tb_nanplugin._surfaces.cli import main
+from tb_nanplugin._surfaces.plugin.library import Library
+from tb_nanplugin._surfaces.plugin.parting_view import parting_view
+from tb_nanplugin._surfaces.plugin.query import Query
+from tb_nanplugin._surfaces.saved_page.answers import Answers
 from tb_nanplugin._surfaces.saved_page.page import render_page
 from tests.dashboard.pages import Page
 from tests.dashboard.servers import PATIENCE_SECONDS, eventually
-from tests.dashboard.simulated import ORIGIN
+from tests.dashboard.simulated import ORIGIN, simulate
 from tests.dashboard.sweep import MARKUP_RUN, MARKUP_TENSOR, write_markup, write_restarted
 
 
@@ -59,6 +67,33 @@ def test_text_stays_text_in_the_file_and_every_attempt_is_there(tab, tmp_path):
     page.click("restarted")
     page.frame.locator(".attempts button").first.click()
     expect(page.cell).to_have_text(f"{ORIGIN} (output), step 150, GPU:0: +Inf")
+
+
+def saved(logdir, budget):
+    """The attempts whose heat maps it holds, and the answers for pairs of them."""
+    held, pairs = set(), {}
+    for key, answer in Answers(FileSource(str(logdir)), budget).by_request.items():
+        resource, *parameters = json.loads(key)
+        side = tuple(map(dict(parameters).get, ("run", "attempt")))
+        if resource == "grid":
+            held.add(side)
+        for line in zlib.decompress(base64.b64decode(answer)).splitlines() if resource == "partings" else ():
+            other, attempt, parting = json.loads(line)
+            pairs[side, (other, str(attempt))] = parting
+    return held, pairs
+
+
+def test_the_file_compares_any_two_attempts_whose_histories_it_holds_as_tensorboard_does(tmp_path):
+    for number in range(10):
+        simulate(tmp_path / f"run{number}", 40, blocks=2, seed=number % 4, fail_at=30 if number % 3 else None)
+    simulate(tmp_path / "run1", 40, blocks=2, seed=1)
+    held, pairs = saved(tmp_path, 1 << 20)
+    assert len(held) > 8
+    assert pairs.keys() >= set(itertools.permutations(held, 2))
+    library = Library()
+    for ((run, attempt), (other, other_attempt)), answer in pairs.items():
+        parameters = {"run": run, "attempt": attempt, "other": other, "other_attempt": other_attempt}
+        assert answer == parting_view(Query(library, FileSource(str(tmp_path)), parameters))
 
 
 def test_past_its_budget_the_file_keeps_every_verdict_and_says_what_is_missing(tab, logdir, tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,6 +20,11 @@ _LABEL = re.compile(
 )
 
 
+def is_seed(key: str) -> bool:
+    return key.lower().endswith(("seed", "random_state")) and is_label(key)
+
+
+@functools.lru_cache(4096)
 def is_label(key: str) -> bool:
     """Whether it only tells repeats apart. Failures may share a seed, but they follow its size only by accident."""
     return _LABEL.search(key) is not None

@@ -2,34 +2,48 @@
 
 from __future__ import annotations
 
+import functools
 import math
-import warnings
 from dataclasses import dataclass
 
 import numpy as np
 
-from tb_nanplugin._records.history.sheet import Sheet, common_columns
-from tb_nanplugin._records.history.windows import CODE_OF_ONE, CODES_PER_OCTAVE
+from tb_nanplugin._diagnosis.compare.conditions import is_label
+from tb_nanplugin._diagnosis.compare.trajectories import Trajectory, era_of, known_first
+from tb_nanplugin._diagnosis.compare.twins import compare_beginnings
+from tb_nanplugin._records.history.sheet import Windows, common_columns
+from tb_nanplugin._records.history.windows import CODE_OF_ONE, CODES_PER_OCTAVE, ZERO
 
-# Differences are in the history's codes, of which one is 2.3%.
-_SAME = 1
+MAX_DEPARTURES = 12
+
+
+def _codes(factor: float) -> float:
+    """Differences are in the history's codes, of which one is 2.3%."""
+    return CODES_PER_OCTAVE * math.log2(factor)
+
+
 _TWIN_TOLERANCE = 2
-_LEAST_TOLERANCE = CODES_PER_OCTAVE
+_LEAST_TOLERANCE = _codes(2)
 _NOISE_FACTOR = 6
+_MARGIN = _codes(3)
+_MARGINS = {"weight": _codes(4), "gradient": _codes(10), "slot": _codes(100)}
+"""These are often a few numbers that start at random or pass through zero, so their being small means nothing."""
+_MARGIN_AT_START = _MARGIN_BELOW = _codes(10)
 _LASTING_COLUMNS = 8
-_READINGS_FOR_NOISE = 256
-_CELLS_THAT_PROVE_TWINS = 16
+_LEAST_READINGS = 3
 
 
 @dataclass(frozen=True)
 class Departure:
     """The first window in which one tensor differs, with the steps before it in which that was not read."""
 
-    row: int
+    rows: tuple[int, int]
     first_step: int
     last_step: int
-    left: float
-    right: float
+    magnitudes: tuple[float, float]
+
+    def mirrored(self) -> Departure:
+        return Departure(self.rows[::-1], self.first_step, self.last_step, self.magnitudes[::-1])
 
 
 @dataclass(frozen=True)
@@ -38,90 +52,156 @@ class Parting:
 
     departures: list[Departure]
     """The earliest first, and within a step in the order of the rows."""
-    compared: tuple[int, int] | None
+    compared: tuple[int, int] | None = None
     """The first and last step that both recorded."""
-    twins: bool
-    """They began alike, as with one seed, so that 5% is a difference. Otherwise it takes a lasting factor of 2."""
+    twins: bool = False
+    """They began with the same values, as with one seed, so that any clear difference counts."""
+    first_clear: Departure | None = None
+    """Of twins, the first difference of more than 5%."""
+
+    def mirrored(self) -> Parting:
+        """With left and right swapped."""
+        first_clear = self.first_clear and self.first_clear.mirrored()
+        return Parting([each.mirrored() for each in self.departures], self.compared, self.twins, first_clear)
 
 
-def find_parting(
-    left: Sheet, right: Sheet, before: float = math.inf, partial: tuple[np.ndarray, np.ndarray] | None = None
-) -> Parting:
-    """Compares row with row, over the steps before `before`. Once a run has failed, everything differs.
+@dataclass(frozen=True)
+class _Columns:
+    """The windows of two runs that overlap, side by side."""
+
+    indices: np.ndarray
+    first: np.ndarray
+    last: np.ndarray
+    within: np.ndarray
+    """For each side, whether its window lies within the other's."""
+
+
+def find_parting(left: Trajectory, right: Trajectory) -> Parting:
+    """Compares place with place, over the steps before the earlier failure. After that, everything differs."""
+    before = min(left.failure, right.failure)
+    rows = left.places.match(right.places)
+    columns = _align(_key(left.sheet.windows), _key(right.sheet.windows), before)
+    if not rows.size or not columns.indices.size:
+        return Parting([])
+    runs = left, right
+    codes = np.array([run.codes[rows[side]][:, columns.indices[side]] for side, run in enumerate(runs)])
+    codes.transpose(0, 2, 1)[columns.last >= before] = np.nan
+    starts, stops = columns.first.max(axis=0), columns.last.min(axis=0)
+    compared = int(starts[0]), int(stops[-1])
+
+    def earliest(parted: np.ndarray, most: int) -> list[Departure]:
+        found = np.flatnonzero(parted.any(axis=1))
+        departures = []
+        for column, row in sorted(zip(parted[found].argmax(axis=1).tolist(), found.tolist(), strict=True))[:most]:
+            since = column
+            while since and math.isnan(codes[0, row, since - 1] + codes[1, row, since - 1]):
+                since -= 1  # It may have begun where it was not read.
+            pair = int(rows[0, row]), int(rows[1, row])
+            ours, theirs = (
+                _magnitude(runs[side], pair[side], columns.indices[side, column]) for side in range(len(runs))
+            )
+            departures.append(Departure(pair, int(starts[since]), int(stops[column]), (ours, theirs)))
+        return departures
+
+    beginning = compare_beginnings(left, right, *rows)
+    if not beginning.twins:
+        parted = _leaves(left, right, rows, codes, stops) | _leaves(right, left, rows[::-1], codes[::-1], stops)
+        return Parting(earliest(parted, MAX_DEPARTURES), compared)
+    parted = _twins_differ(runs, rows, codes, columns)
+    first_clear = next(iter(earliest(parted, 1)), None)
+    parted[:, 0] |= beginning.apart
+    return Parting(earliest(parted, MAX_DEPARTURES), compared, True, first_clear)
+
+
+def _twins_differ(
+    runs: tuple[Trajectory, Trajectory], rows: np.ndarray, codes: np.ndarray, columns: _Columns
+) -> np.ndarray:
+    """A window keeps its largest value, so a part of it may be smaller for no reason, but never larger."""
+    parted = np.zeros(codes.shape[1:], bool)
+    tripwires = np.zeros(columns.indices.shape, bool)
+    for side, other in (0, 1), (1, 0):
+        is_held = columns.within[other]
+        if (partial := runs[side].partial) is not None:  # The other's value may be of a step that this left out.
+            is_held = is_held & ~partial[rows[side]][:, columns.indices[side]]
+        if (own := runs[side].tripwires) is not None:
+            tripwires[side] = own[columns.indices[side]]
+        parted |= is_held & (codes[other] - codes[side] > _TWIN_TOLERANCE)
+    # A tripwire reads the variables before the update, and a step in full after it.
+    read_alike = ~tripwires.any(axis=0) | (tripwires & (columns.first == columns.last)).all(axis=0)
+    return parted & (read_alike | ~runs[0].places.variables[rows[0], None])
+
+
+def _leaves(run: Trajectory, other: Trajectory, rows: np.ndarray, codes: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """Where `run` sets out to leave the range of `other` and of the healthy runs like that, to stay out."""
+    ours, theirs = rows
+    roles = run.places.roles[ours].tolist()
+    margins = np.array([[_MARGINS.get(role, _MARGIN)] for role in roles])
+    is_erratic = np.array([[role in _MARGINS] for role in roles])
+    start, usual, high = run.start[ours, None], other.usual_for_role[theirs], other.healthy_range.high[theirs]
+    # What it began with is chance too, unless that is far above the rest of the model.
+    allowed = np.fmin(start, np.fmax(high, usual) + _MARGIN_AT_START - _MARGIN)
+    ceiling = np.fmax(np.where(is_erratic, np.fmax(high, usual), high), allowed)
+    bounds = [(1, ceiling, margins)]
+    if run.failure < math.inf or not _are_repeats(run, other):  # Of two repeats, one may just learn sooner.
+        floor = np.fmin(other.healthy_range.low[theirs], start)
+        bounds.append((-1, np.where(is_erratic, np.nan, floor), np.full_like(margins, _MARGIN_BELOW)))
+
+    parted = np.zeros(codes.shape[1:], bool)
+    eras = era_of(steps)
+    for sign, bound, margin in bounds:
+        excess = sign * (codes[0] - bound[:, eras])
+        if len(found := np.flatnonzero((excess > margin).any(axis=1))):
+            noise = np.fmin(run.noise[ours[found]], other.noise[theirs[found]])
+            fails_next = run.failure <= other.failure and run.failure < math.inf
+            gap, least = sign * (codes[0, found] - codes[1, found]), 1 if fails_next else _LEAST_READINGS
+            parted[found] |= _onsets(gap, excess[found], margin[found], noise, least)
+    return parted
+
+
+def _onsets(gap: np.ndarray, excess: np.ndarray, margin: np.ndarray, noise: np.ndarray, least: int) -> np.ndarray:
+    """In each row, the cell from which a run is out of range on its way past the `margin`, to stay apart.
 
     Args:
-        partial: for each sheet, the cells whose tensor was read in only some of their steps.
+        gap: how far it is from the other run, and `excess` how far out of range.
+        least: how many readings must show it.
     """
-    columns = common_columns([left.windows, right.windows], [] if before == math.inf else [int(before)])
-    (ours, our_stops), (theirs, their_stops) = left.windows.overlapping(columns), right.windows.overlapping(columns)
+    order = known_first(shared := ~np.isnan(gap))
+    gap, excess = (np.take_along_axis(cells, order, axis=1) for cells in (gap, excess))
+    tolerance, index = np.fmax(_LEAST_TOLERANCE, _NOISE_FACTOR * noise)[:, None], np.arange(gap.shape[1])
+    reunions = np.cumsum(gap <= tolerance / 2, axis=1)
+    lasts = reunions[:, np.minimum(index + _LASTING_COLUMNS, index[-1])] == reunions
+    is_out = (excess > 0) & (gap > tolerance)
+    has_left = is_out & (excess > margin) & lasts & (index + least <= shared.sum(axis=1, keepdims=True))
+    onset = np.where(is_out | np.logical_or.accumulate(has_left, axis=1), -1, index).max(axis=1) + 1
+    found, onsets = np.flatnonzero(has_left.any(axis=1)), np.zeros_like(shared)
+    onsets[found, order[found, onset[found]]] = True
+    return onsets
+
+
+def _are_repeats(left: Trajectory, right: Trajectory) -> bool:
+    return all(is_label(key) for key, _ in left.settings.items() ^ right.settings.items())
+
+
+def _key(windows: Windows) -> tuple[bytes, bytes]:
+    return windows.first.astype(np.int64).tobytes(), windows.last.astype(np.int64).tobytes()
+
+
+@functools.lru_cache(64)
+def _align(left: tuple[bytes, bytes], right: tuple[bytes, bytes], before: float) -> _Columns:
+    """The runs of a sweep mostly have the same windows."""
+    sides = [Windows(*(np.frombuffer(steps, np.int64) for steps in side)) for side in (left, right)]
+    columns = common_columns(sides, [] if before == math.inf else [int(before)])
+    (ours, our_stops), (theirs, their_stops) = (side.overlapping(columns) for side in sides)
     overlap = (ours < our_stops) & (theirs < their_stops) & (columns.last < before)
-    ours, theirs = np.unique([ours[overlap], theirs[overlap]], axis=1)
-    if not len(ours) or not len(left.codes):
-        return Parting([], None, False)
-    first = np.array([left.windows.first[ours], right.windows.first[theirs]])
-    last = np.array([left.windows.last[ours], right.windows.last[theirs]])
-    codes = np.array([left.codes[:, ours], right.codes[:, theirs]], np.float32)
-    codes[codes == 0] = np.nan
-    codes.transpose(0, 2, 1)[last >= before] = np.nan  # Such a window's largest value may be the failure's own.
-
-    # A window keeps its largest value, so a part of it may be smaller for no reason, but never larger.
-    gap = codes[0] - codes[1]
-    left_within = np.broadcast_to((first[0] >= first[1]) & (last[0] <= last[1]), gap.shape)
-    right_within = np.broadcast_to((first[1] >= first[0]) & (last[1] <= last[0]), gap.shape)
-    if partial:  # A window that was read in part holds no other: that may be of the steps which it left out.
-        left_within, right_within = left_within & ~partial[1][:, theirs], right_within & ~partial[0][:, ours]
-    shared = ~np.isnan(gap)
-    gap[(left_within & ~right_within & (gap <= 0)) | (right_within & ~left_within & (gap >= 0))] = np.nan
-    gap = np.abs(gap)
-
-    twins = _begin_alike(np.where(left_within & right_within, gap, np.nan))
-    tolerance = np.fmax(_LEAST_TOLERANCE, _NOISE_FACTOR * _noise(codes))[:, None]
-    parted = _lasting(gap > tolerance, gap <= tolerance / 2, shared)
-    if twins:
-        parted |= (gap > _TWIN_TOLERANCE) & (left_within | right_within)
-
-    starts, stops = first.max(axis=0), last.min(axis=0)
-    rows = np.flatnonzero(parted.any(axis=1))
-    departures = []
-    for column, row in sorted(zip(parted[rows].argmax(axis=1).tolist(), rows.tolist(), strict=True)):
-        since = np.flatnonzero(shared[row, :column]).max(initial=-1) + 1  # It may have begun where it was not read.
-        magnitudes = map(_magnitude, codes[:, row, column].tolist())
-        departures.append(Departure(row, int(starts[since]), int(stops[column]), *magnitudes))
-    return Parting(departures, (int(starts[0]), int(stops[-1])), twins)
+    ours, theirs = ours[overlap], theirs[overlap]
+    indices = np.array([ours, theirs])[:, np.diff(ours + theirs, prepend=-1) > 0]
+    first = np.array([side.first[own] for side, own in zip(sides, indices, strict=True)])
+    last = np.array([side.last[own] for side, own in zip(sides, indices, strict=True)])
+    return _Columns(indices, first, last, (first >= first[::-1]) & (last <= last[::-1]))
 
 
-def _begin_alike(gap: np.ndarray) -> bool:
-    known = np.cumsum((~np.isnan(gap)).sum(axis=0))
-    enough = np.flatnonzero(known >= _CELLS_THAT_PROVE_TWINS)
-    if not len(enough):
-        return False
-    beginning = gap[:, : enough[0] + 1]
-    # Chance puts many magnitudes within a code of each other, but not nearly all on the very same one.
-    return bool(np.nanmax(beginning) <= _SAME and np.nanmean(beginning) <= 0.1)
-
-
-def _noise(codes: np.ndarray) -> np.ndarray:
-    """Each row's usual change from one reading to the next, in the calmer run. A trend adds little to a median."""
-    readings = np.take_along_axis(codes, _known_first(~np.isnan(codes))[:, :, :_READINGS_FOR_NOISE], axis=2)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", RuntimeWarning)  # A row of which nothing is known.
-        return np.fmin.reduce(np.nanmedian(np.abs(np.diff(readings, axis=2)), axis=2))
-
-
-def _lasting(apart: np.ndarray, together: np.ndarray, shared: np.ndarray) -> np.ndarray:
-    """Where they are apart, and do not come together in the next columns that both have read."""
-    order = _known_first(shared)
-    reunions = np.cumsum(np.take_along_axis(together, order, axis=1), axis=1, dtype=np.int32)
-    ahead = np.minimum(np.arange(apart.shape[1]) + _LASTING_COLUMNS, apart.shape[1] - 1)
-    lasts = np.empty_like(apart)
-    np.put_along_axis(lasts, order, reunions[:, ahead] == reunions, axis=1)
-    return apart & lasts
-
-
-def _known_first(known: np.ndarray) -> np.ndarray:
-    """For each row, the order of its columns that closes the gaps between the known ones."""
-    return np.argsort(~known, axis=-1, kind="stable")
-
-
-def _magnitude(code: float) -> float:
-    return 0.0 if code == 1 else 2.0 ** min((code - CODE_OF_ONE) / CODES_PER_OCTAVE, 1023.99)
+def _magnitude(run: Trajectory, row: int, column: int) -> float:
+    if column == 0 and run.unrounded is not None and math.isfinite(run.unrounded[row]):
+        return float(run.unrounded[row])
+    code = int(run.sheet.codes[row, column])
+    return 0.0 if code == ZERO else 2.0 ** min((code - CODE_OF_ONE) / CODES_PER_OCTAVE, 1023.99)

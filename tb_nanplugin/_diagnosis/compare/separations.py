@@ -49,7 +49,7 @@ def reach(run: Run) -> int:
     return next((attempt.last_step for attempt in reversed(run.attempts) if attempt.last_step is not None), -1)
 
 
-class Sweep:
+class Outcomes:
     """The runs of a logdir, and the settings that vary among them."""
 
     def __init__(self, failed: Sequence[Run], healthy: Sequence[Run], settings: Mapping[str, Settings]) -> None:

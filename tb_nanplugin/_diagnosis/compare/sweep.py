@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tb_nanplugin._diagnosis.compare.attempts import Recurrence, find_recurrences
 from tb_nanplugin._diagnosis.compare.places import group_origins
-from tb_nanplugin._diagnosis.compare.separations import Failures, Separation, Sweep, reach
+from tb_nanplugin._diagnosis.compare.separations import Failures, Outcomes, Separation, reach
 from tb_nanplugin._diagnosis.compare.settings import varying_settings
 from tb_nanplugin._diagnosis.results import Origin, Run
 from tb_nanplugin._diagnosis.wording import KIND_LABELS, counted
@@ -56,12 +56,12 @@ def compare_runs(runs: Sequence[Run]) -> Comparison:
 
     healthy = [run for run in runs if run.status in ("finite", "benign")]
     failed = [run for run in runs if run.status == "failed"]
-    sweep = Sweep(failed, healthy, varying_settings(runs))
+    outcomes = Outcomes(failed, healthy, varying_settings(runs))
     ways = [
         Failures([run for run, _ in pairs], f"had {_origin_phrase([origin for _, origin in pairs])}", index)
         for index, pairs in enumerate(members)
     ]
-    separations = sweep.separations(ways)
+    separations = outcomes.separations(ways)
 
     horizon = max((origin.step for run, origin in harmed if run.status == "failed" or not failed), default=0)
     return Comparison(
@@ -70,7 +70,7 @@ def compare_runs(runs: Sequence[Run]) -> Comparison:
         recurrences=[recurrence for run in runs for recurrence in find_recurrences(run)],
         controls=[run.run for run in healthy if reach(run) >= horizon],
         too_short=[run.run for run in healthy if reach(run) < horizon],
-        no_separation=None if separations else sweep.why_none(),
+        no_separation=None if separations else outcomes.why_none(),
     )
 
 

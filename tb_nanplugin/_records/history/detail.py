@@ -57,6 +57,15 @@ class StreamDetail:
     inner: frozenset[int]
     """The rows that were read only in the steps that were read in full."""
     damage: list[str]
+    beginnings: list[tuple[int, bytes, bytes]]
+    """The first training step, with its `History.tensor_ids` and `History.unrounded`."""
+
+    def unrounded_at(self, step: int) -> Iterator[tuple[model.Tensor, float]]:
+        by_id = dict(zip(self.ids, self.tensors, strict=True))
+        for first_step, ids, magnitudes in self.beginnings:
+            if first_step == step and len(ids) == len(magnitudes):
+                pairs = zip(np.frombuffer(ids, "<u4").tolist(), np.frombuffer(magnitudes, "<f4").tolist(), strict=True)
+                yield from ((by_id[tensor_id], magnitude) for tensor_id, magnitude in pairs if tensor_id in by_id)
 
     @property
     def nbytes(self) -> int:
@@ -101,11 +110,15 @@ def _detail(
 
     known_ids = np.array(ids, np.int64)
     histories: dict[model.Split, list[Part]] = defaultdict(list)
+    beginnings = []
     for history in (record for record in records if isinstance(record, model.History)):
         try:
             histories[split_of(stream, history.split)].append(_history_part(history, known_ids, damage))
         except DamagedRecordError as error:
             damage.append(str(error))
+        else:
+            if history.unrounded and history.split == "train":
+                beginnings += [(step, history.tensor_ids, history.unrounded) for step in history.first_steps[:1]]
     cells: dict[model.Split, list[Part]] = defaultdict(list)
     if readings:
         logged, rows = split_of(stream, "train"), {tensor_id: row for row, tensor_id in enumerate(ids)}
@@ -121,7 +134,7 @@ def _detail(
     }
     inner = inner_rows(stream.progress, tensors, histories["train"])
     return StreamDetail(
-        tensors, [*ids, *[None] * (len(tensors) - len(ids))], splits, inner, list(dict.fromkeys(damage))
+        tensors, [*ids, *[None] * (len(tensors) - len(ids))], splits, inner, list(dict.fromkeys(damage)), beginnings
     )
 
 

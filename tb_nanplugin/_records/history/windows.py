@@ -22,7 +22,7 @@ _WINDOWS_PER_DOUBLING = 128
 # A magnitude is stored as a 16-bit logarithm, which spans float64 in steps of 2.3%.
 CODES_PER_OCTAVE = 30
 CODE_OF_ONE = 32768
-_UNKNOWN, _ZERO = 0, 1
+_UNKNOWN, ZERO = 0, 1
 
 
 @dataclass
@@ -57,7 +57,7 @@ class Grid:
     @property
     def magnitudes(self) -> np.ndarray:
         magnitudes = np.exp2(np.minimum((self.codes.astype(np.float64) - CODE_OF_ONE) / CODES_PER_OCTAVE, 1023.99))
-        magnitudes[self.codes == _ZERO] = 0.0
+        magnitudes[self.codes == ZERO] = 0.0
         magnitudes[self.codes == _UNKNOWN] = np.nan
         return magnitudes
 
@@ -73,6 +73,7 @@ class HistoryBuffer:
         self._room = 0
         self._fine_until = 0
         self._unfolded = False
+        self._first_step: int | None = None
 
     @property
     def pending(self) -> int:
@@ -89,6 +90,8 @@ class HistoryBuffer:
             current = Window.empty(step, size)
             self.recent.append(current)
             self.steps += 1
+            if self._first_step is None:
+                self._first_step = step
         current.magnitudes[ids] = magnitudes
         if kinds is not None:
             current.kinds[ids] |= kinds
@@ -104,7 +107,9 @@ class HistoryBuffer:
         """All that has not been taken yet."""
         self._fold()
         windows, self._windows, self._room = self._windows, [], 0
-        return _pack(self._split, windows) if windows else None
+        if not windows:
+            return None
+        return _pack(self._split, windows, windows[0].first_step == windows[0].last_step == self._first_step)
 
     def _fold(self) -> None:
         if not self._unfolded:
@@ -133,14 +138,16 @@ def stack_magnitudes(windows: Sequence[Window]) -> np.ndarray:
 
 def to_codes(magnitudes: np.ndarray) -> np.ndarray:
     with np.errstate(divide="ignore", invalid="ignore"):
-        codes = np.clip(np.rint(np.log2(magnitudes) * CODES_PER_OCTAVE) + CODE_OF_ONE, _ZERO, 0xFFFF)
+        codes = np.clip(np.rint(np.log2(magnitudes) * CODES_PER_OCTAVE) + CODE_OF_ONE, ZERO, 0xFFFF)
     return np.nan_to_num(codes, nan=_UNKNOWN).astype("<u2")
 
 
-def _pack(split: Split, windows: Sequence[Window]) -> History:
+def _pack(split: Split, windows: Sequence[Window], is_first: bool = False) -> History:
     magnitudes = stack_magnitudes(windows)
     kinds = np.stack([window.kinds for window in windows], axis=1)
     ids = np.flatnonzero(~np.isnan(magnitudes).all(axis=1) | kinds.any(axis=1))
+    with np.errstate(over="ignore"):
+        unrounded = magnitudes[ids, 0].astype("<f4").tobytes() if is_first else None
     return History(
         split,
         tuple(window.first_step for window in windows),
@@ -148,6 +155,7 @@ def _pack(split: Split, windows: Sequence[Window]) -> History:
         ids.astype("<u4").tobytes(),
         to_codes(magnitudes[ids]).tobytes(),
         kinds[ids].tobytes(),
+        unrounded,
     )
 
 

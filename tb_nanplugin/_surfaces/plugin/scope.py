@@ -69,13 +69,6 @@ class Table:
     def nbytes(self) -> int:
         return self.sheet.nbytes + 8 * len(self.tensors)
 
-    @property
-    def partial(self) -> np.ndarray:
-        """The cells of several steps whose tensor was not read in each."""
-        windows = self.sheet.windows
-        is_partial = (windows.first < windows.last) & (self.coverage.least_in_full <= windows.last - windows.first)
-        return self.inner[:, None] & is_partial
-
 
 @dataclass(frozen=True)
 class Copy:
@@ -131,6 +124,23 @@ class Scope:
                 copy = Copy(stream, detail, row) if key.startswith(tensor.name) and row_key(tensor) == key else None
                 if copy and device in ("", copy.device):
                     yield copy
+
+    def devices_beside(self, device: str) -> set[str]:
+        """Those of the worker that `table` reads for this device."""
+        details = self._details(self._streams_of(device))
+        return {stream.device_label(tensor.device) for stream, detail in details for tensor in detail.tensors}
+
+    def unrounded(self, device: str) -> np.ndarray:
+        """The first column of `table` as it was read, or NaN where the records have it only rounded."""
+        table = self.table(device)
+        rows = {place_of(tensor): row for row, tensor in enumerate(table.tensors)}
+        own, others = np.full((2, len(rows)), np.nan)
+        for stream, detail in self._details(self._streams_of(device)) if rows else ():
+            for tensor, magnitude in detail.unrounded_at(int(table.sheet.windows.first[0])):
+                if (row := rows.get(place_of(tensor))) is not None:
+                    column = own if stream.device_label(tensor.device) == device else others
+                    column[row] = np.fmax(column[row], magnitude)
+        return np.where(np.isnan(own), others, own)
 
     def history_of(self, copy: Copy) -> Sheet:
         sheet = copy.detail.splits[self.split].row(copy.row)

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from tb_nanplugin._records.history.detail import RecordSource
 from tb_nanplugin._surfaces.plugin.library import Library
+from tb_nanplugin._surfaces.plugin.parting_view import Side
 from tb_nanplugin._surfaces.plugin.query import ParameterError, Query
 from tb_nanplugin._surfaces.plugin.resources import RESOURCES
 from tb_nanplugin._surfaces.plugin.scope import row_key
+from tb_nanplugin._surfaces.saved_page.pairs import Pairs
 
 _REQUEST_BYTES = 2000
 """Charged for each answer on top of its size, so that the budget bounds the time too."""
-_RUNS_PAIRED_WITH_ALL = 8
 _ROWS_AT_FIRST = 8
 
 
@@ -43,12 +45,13 @@ class Answers:
             for attempt in run.attempts:
                 self._ask("attempt", run=run.run, attempt=attempt.attempt)
         self._left = budget
-        try:
-            for stage in (self._add_opening, self._add_pairs, self._add_rest):
+        self._pairs = Pairs(self._query({}), budget)
+        with contextlib.suppress(_OutOfBudgetError):
+            for stage in (self._add_opening, self._add_attempts, self._add_rest):
                 for name in self._by_interest:
                     stage(name)
-        except _OutOfBudgetError:
-            pass
+        for side, bundle in self._pairs.bundles().items():
+            self.by_request[_key("partings", {"run": side.run, "attempt": str(side.attempt)})] = bundle
 
     @functools.cached_property
     def _by_interest(self) -> list[str]:
@@ -60,17 +63,29 @@ class Answers:
     def _add_opening(self, name: str) -> None:
         view = self._views[name]
         origins = [incident["key"] for incident in view["incidents"]]
-        self._ask("grid", run=name, **view["opening"])
+        self._add_history(name, view["opening"])
         for key in dict.fromkeys([*origins, *itertools.islice(self._bad_rows(name, view["opening"]), _ROWS_AT_FIRST)]):
             self._add_row(name, view["opening"], key)
 
-    def _add_pairs(self, name: str) -> None:
-        others = [other for other in self._by_interest if other != name]
-        if len(others) >= _RUNS_PAIRED_WITH_ALL:
-            others = [other for other in others if not self._views[other]["incidents"]][:1]
-        for other in others:
-            for run, scope in zip((name, other), self._ask("parting", run=name, other=other)["scopes"], strict=True):
-                self._ask("grid", run=run, **scope)
+    def _add_attempts(self, name: str) -> None:
+        view = self._views[name]
+        for attempt in view["attempts"]:
+            if attempt["attempt"] != view["opening"]["attempt"]:
+                scope = {"attempt": attempt["attempt"], "split": attempt["splits"][0], "device": attempt["device"]}
+                self._add_history(name, scope)
+
+    def _add_history(self, name: str, scope: dict[str, Any]) -> None:
+        """With its comparisons, or not at all."""
+        held = len(self.by_request)
+        try:
+            self._ask("grid", run=name, **scope)
+            for size, grids in self._pairs.add(Side(name, scope["attempt"])):
+                self._spend(size)
+                for grid in grids:
+                    self._ask("grid", **grid)
+        except _OutOfBudgetError:
+            self.by_request = dict(itertools.islice(self.by_request.items(), held))
+            raise
 
     def _add_rest(self, name: str) -> None:
         for attempt in self._views[name]["attempts"]:
@@ -99,19 +114,26 @@ class Answers:
         _, rows = np.nonzero(table.sheet.kinds.T)
         return (row_key(table.tensors[row]) for row in dict.fromkeys(rows.tolist()))
 
+    def _spend(self, size: int) -> None:
+        self._left -= size
+        if self._left < 0:
+            raise _OutOfBudgetError
+
     def _query(self, parameters: dict[str, Any]) -> Query:
         return Query(self._library, self._source, {key: str(value) for key, value in parameters.items()})
 
     def _ask(self, resource: str, **parameters: Any) -> Any:
         """Saves all pages of the answer, and returns the first."""
         query = self._query(parameters)
-        key = json.dumps([resource, *sorted(query.parameters.items())])
+        key = _key(resource, query.parameters)
         if key not in self.by_request:
             answer = RESOURCES[resource](query)
-            self._left -= len(json.dumps(answer)) + _REQUEST_BYTES
-            if self._left < 0:
-                raise _OutOfBudgetError
+            self._spend(len(json.dumps(answer)) + _REQUEST_BYTES)
             self.by_request[key] = answer
             for page in range(1, 0 if "page" in parameters else answer.get("pages", 1)):
                 self._ask(resource, **parameters, page=page)
         return self.by_request[key]
+
+
+def _key(resource: str, parameters: Mapping[str, str]) -> str:
+    return json.dumps([resource, *sorted(parameters.items())])

@@ -25,7 +25,7 @@ from tb_nanplugin._surfaces.plugin.library import Library
 from tb_nanplugin._surfaces.plugin.parting_view import parting_view
 from tb_nanplugin._surfaces.plugin.query import Query
 
-SEEDS, STEPS, HEATS_FROM, BAD_BATCH = range(100, 106), 100, 40, 80
+SEEDS, STEPS, HEATS_FROM, BAD_BATCH = range(200, 206), 100, 40, 80
 SGD, ADAM = torch.optim.SGD, torch.optim.Adam
 
 

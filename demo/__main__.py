@@ -1,4 +1,4 @@
-"""Trains a few small runs in each framework that is installed, and opens TensorBoard on them."""
+"""Trains a few small runs in each framework that is installed and a sweep, and opens TensorBoard on them."""
 
 from __future__ import annotations
 
@@ -29,6 +29,7 @@ def main() -> int:
     runs = [(module, name) for framework, module, name in RUNS if importlib.util.find_spec(framework)]
     if not runs:
         parser.error('no framework is installed; run pip install ".[tensorflow]" first')
+    runs.append(("run_sweep", "sweep"))
     logdir = options.logdir or Path(tempfile.mkdtemp(prefix="nan-demo-"))
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     for module, name in runs:

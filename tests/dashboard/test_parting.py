@@ -141,6 +141,15 @@ def test_twins_part_in_the_first_update_however_slightly(is_old, factor):
     assert (place(parting), parting.first_clear.first_step) == ((9, 0, 0), 3)
 
 
+def test_a_learning_rate_that_is_an_input_of_the_step_parts_twins_in_the_update():
+    left, right = noisy(0, 4), noisy(0, 4)
+    left[1], right[1] = 0.1, 0.2
+    left[3] *= 1.001
+    roles = ["input", "input", "loss", "weight"]
+    runs = (trajectory(sheet(each), roles, unrounded=each[:, 0]) for each in (left, right))
+    assert [departure.rows for departure in rule.find_parting(*runs).departures] == [(3, 3)]
+
+
 def test_another_machines_rounding_is_no_parting():
     left = noisy(0, len(STEP))
     parting = rule.find_parting(watched(left), watched(left * noisy(1, len(STEP), noise=1e-4)))

@@ -55,6 +55,9 @@ def test_the_command_reports_on_the_demo(installed, demo_runs):
         "keras/baseline": None,
     }
     assert runs["pytorch"]["status"] == "failed"
+    (separation,) = json.loads(done.stdout)["separations"]
+    assert separation["conditions"] == [{"key": "lr", "relation": "≥", "value": 0.4}]
+    assert separation["rate_without"] == 0 < separation["rate_with"] < 1
 
 
 def test_the_tab_shows_the_demo(installed, demo_runs, monkeypatch):

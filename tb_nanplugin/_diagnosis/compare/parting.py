@@ -30,7 +30,6 @@ _MARGINS = {"weight": _codes(4), "gradient": _codes(10), "slot": _codes(100)}
 """These are often a few numbers that start at random or pass through zero, so their being small means nothing."""
 _MARGIN_AT_START = _MARGIN_BELOW = _codes(10)
 _LASTING_COLUMNS = 8
-_LEAST_READINGS = 3
 
 
 @dataclass(frozen=True)
@@ -107,7 +106,7 @@ def find_parting(left: Trajectory, right: Trajectory) -> Parting:
     if not beginning.twins:
         parted = _leaves(left, right, rows, codes, stops) | _leaves(right, left, rows[::-1], codes[::-1], stops)
         return Parting(earliest(parted, MAX_DEPARTURES), compared)
-    parted = _twins_differ(runs, rows, codes, columns)
+    parted = _twins_differ(runs, rows, codes, columns) & ~beginning.settings[:, None]
     first_clear = next(iter(earliest(parted, 1)), None)
     parted[:, 0] |= beginning.apart
     return Parting(earliest(parted, MAX_DEPARTURES), compared, True, first_clear)
@@ -153,7 +152,7 @@ def _leaves(run: Trajectory, other: Trajectory, rows: np.ndarray, codes: np.ndar
         if len(found := np.flatnonzero((excess > margin).any(axis=1))):
             noise = np.fmin(run.noise[ours[found]], other.noise[theirs[found]])
             fails_next = run.failure <= other.failure and run.failure < math.inf
-            gap, least = sign * (codes[0, found] - codes[1, found]), 1 if fails_next else _LEAST_READINGS
+            gap, least = sign * (codes[0, found] - codes[1, found]), 1 if fails_next else _LASTING_COLUMNS
             parted[found] |= _onsets(gap, excess[found], margin[found], noise, least)
     return parted
 
@@ -163,15 +162,16 @@ def _onsets(gap: np.ndarray, excess: np.ndarray, margin: np.ndarray, noise: np.n
 
     Args:
         gap: how far it is from the other run, and `excess` how far out of range.
-        least: how many readings must show it.
+        least: how many readings must show it, in a run that has twice as many.
     """
     order = known_first(shared := ~np.isnan(gap))
     gap, excess = (np.take_along_axis(cells, order, axis=1) for cells in (gap, excess))
     tolerance, index = np.fmax(_LEAST_TOLERANCE, _NOISE_FACTOR * noise)[:, None], np.arange(gap.shape[1])
     reunions = np.cumsum(gap <= tolerance / 2, axis=1)
     lasts = reunions[:, np.minimum(index + _LASTING_COLUMNS, index[-1])] == reunions
+    readings = shared.sum(axis=1, keepdims=True)
     is_out = (excess > 0) & (gap > tolerance)
-    has_left = is_out & (excess > margin) & lasts & (index + least <= shared.sum(axis=1, keepdims=True))
+    has_left = is_out & (excess > margin) & lasts & (index + np.minimum(least, readings // 2) <= readings)
     onset = np.where(is_out | np.logical_or.accumulate(has_left, axis=1), -1, index).max(axis=1) + 1
     found, onsets = np.flatnonzero(has_left.any(axis=1)), np.zeros_like(shared)
     onsets[found, order[found, onset[found]]] = True

@@ -30,6 +30,8 @@ class Beginning:
     twins: bool
     apart: np.ndarray
     """For each pair of rows, whether twins differ in it in their first step, however little."""
+    settings: np.ndarray
+    """Whether it is an input that differs but acts only on the update, as a learning rate that JAX is passed."""
 
 
 def compare_beginnings(left: Trajectory, right: Trajectory, ours: np.ndarray, theirs: np.ndarray) -> Beginning:
@@ -39,22 +41,25 @@ def compare_beginnings(left: Trajectory, right: Trajectory, ours: np.ndarray, th
     roles = left.places.roles[ours].tolist()
     causes = known & [role in _BEFORE_THE_UPDATE for role in roles]
     # What is given or constant is the same whatever the seed.
-    telling = known & [role not in _GIVEN for role in roles] & left.varies[ours]
+    given = known & [role in _GIVEN for role in roles]
+    telling = known & ~given & left.varies[ours]
     identical = telling & (gap <= _IDENTICAL) & is_exact
     seeds = [
         value == right.settings[key] for key, value in left.settings.items() if is_seed(key) and key in right.settings
     ]
 
+    settings = given & (gap > _ALIKE) & (given & left.varies[ours] & (gap <= _IDENTICAL)).any()
+    causes &= ~settings
     # A last layer that starts at zero gives the same loss for any seed, so with other seeds all must agree.
     judged = causes if all(seeds) else known
     is_proven = (identical & causes).any() or (telling & causes).sum() >= _ROWS_THAT_PROVE_TWINS
     if is_proven and _mostly_alike(gap[judged]):
-        return Beginning(True, gap > _CLEAR_OF_ROUNDING * max(_IDENTICAL, gap[causes].max()))
+        return Beginning(True, ~settings & (gap > _CLEAR_OF_ROUNDING * max(_IDENTICAL, gap[causes].max())), settings)
     if seeds and all(seeds) and identical.any():
-        return Beginning(True, gap > (_ALIKE if causes.any() else _CLEAR_OF_ROUNDING * _IDENTICAL))
+        return Beginning(True, gap > (_ALIKE if causes.any() else _CLEAR_OF_ROUNDING * _IDENTICAL), nowhere)
     if is_exact and not _mostly_alike(gap[known]):
-        return Beginning(False, nowhere)
-    return Beginning(_first_windows_agree(left, right, ours, theirs), nowhere)
+        return Beginning(False, nowhere, nowhere)
+    return Beginning(_first_windows_agree(left, right, ours, theirs), nowhere, nowhere)
 
 
 def _mostly_alike(gaps: np.ndarray) -> bool:

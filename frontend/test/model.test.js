@@ -1,7 +1,7 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
 import { fromFields, toFields } from "../src/model/choice.js";
-import { describeSpread, inspectedDevice, shortNames } from "../src/model/devices.js";
+import { describeSpread, harmlessKindsAt, inspectedDevice, shortNames } from "../src/model/devices.js";
 import { age, magnitude, matcher } from "../src/model/format.js";
 import { verdictAsMarkdown } from "../src/model/markdown.js";
 import { mentionsIn } from "../src/model/mentions.js";
@@ -162,6 +162,18 @@ test("the Markdown has the user's line, the library's, and the whole stack apart
   const [verdict, stack] = verdictAsMarkdown({ run: "r", verdict: "v", origin, ...empty }).split("Stack");
   assert.deepEqual(verdict.match(/\w+\.py/g), ["own.py", "lib.py"]);
   assert.deepEqual(stack.match(/\w+\.py/g), ["own.py", "mid.py", "lib.py"]);
+});
+
+test("a mask stays harmless beside a new NaN, but -Inf that does harm alone does not", () => {
+  const [nan, neginf, harmless] = [1, 4, 16];
+  const after = (before, kinds) => {
+    const spans = [before, kinds].map((kinds, step) => [step, step, kinds]);
+    return harmlessKindsAt({ spans }, 1);
+  };
+  assert.equal(after(0, neginf | harmless), neginf);
+  assert.equal(after(neginf | harmless, nan | neginf), neginf);
+  assert.equal(after(neginf | harmless, neginf), 0);
+  assert.equal(after(0, nan | neginf), 0);
 });
 
 test("an age is given in one unit", () => {

@@ -1,7 +1,7 @@
 /** One tensor across its devices. */
 
 import { counted, stepPhrase } from "./format.js";
-import { isHarmful, worse } from "./kinds.js";
+import { HARMLESS, isHarmful, leadingKind, NEGINF, worse } from "./kinds.js";
 
 /** @import { Device } from "../types.js" */
 
@@ -21,6 +21,18 @@ export function kindsAt({ spans }, [first, last]) {
  */
 export function isBadAt(device, steps) {
   return Boolean(kindsAt(device, steps));
+}
+
+/**
+ * The kinds that do no harm in a step: all of a harmless cell, and else a -Inf mask that was there just before.
+ * @param {Device} device
+ * @param {number} step
+ */
+export function harmlessKindsAt({ spans }, step) {
+  const index = spans.findIndex(([first, last]) => first <= step && step <= last);
+  const [kinds, before] = [spans[index]?.[2] ?? 0, spans[index - 1]?.[2]];
+  if (kinds & HARMLESS) return kinds & ~HARMLESS;
+  return before === (NEGINF | HARMLESS) && leadingKind(kinds) !== "-inf" ? NEGINF : 0;
 }
 
 /**

@@ -2,6 +2,7 @@
 
 /** @import { KindName } from "../types.js" */
 
+export const NEGINF = 4;
 export const BLURRED = 8;
 export const HARMLESS = 16;
 
@@ -9,7 +10,7 @@ export const HARMLESS = 16;
 export const KINDS = [
   { name: "nan", bit: 1, label: "NaN" },
   { name: "+inf", bit: 2, label: "+Inf" },
-  { name: "-inf", bit: 4, label: "-Inf" },
+  { name: "-inf", bit: NEGINF, label: "-Inf" },
 ];
 
 /** @param {KindName} kind */

@@ -2,7 +2,7 @@
 
 import { button, fill, h, table } from "../dom.js";
 import { coverageOf } from "../model/coverage.js";
-import { describeSpread, kindsAt, shortNames } from "../model/devices.js";
+import { describeSpread, harmlessKindsAt, kindsAt, shortNames } from "../model/devices.js";
 import { describeCounts, stepPhrase, stepRange } from "../model/format.js";
 import { describeKinds, isHarmful, leadingKind } from "../model/kinds.js";
 import { bornAt, selectionOf } from "../model/selection.js";
@@ -42,7 +42,8 @@ export function devicesView(store, actions) {
         const counts = finding?.counts ?? bornAt(selectionOf(state), device.device)?.counts;
         if (kinds === null) return coverage === "whole" ? "not recorded" : "not read";
         if (!kinds) return coverage === "partial" ? "finite where read" : "finite";
-        return counts && steps[0] === steps[1] ? describeCounts(counts) : describeKinds(kinds);
+        const exact = steps[0] === steps[1] && counts;
+        return exact ? describeCounts(exact, harmlessKindsAt(device, steps[0])) : describeKinds(kinds);
       };
       const focused = body.contains(document.activeElement);
       const stop = devices.find(({ device }) => device === scope.device) ?? devices[0];

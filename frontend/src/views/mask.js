@@ -2,9 +2,9 @@
 
 import { button, dropdown, fill, freshContext, h, onResize } from "../dom.js";
 import { whereRead } from "../model/coverage.js";
-import { inspectedDevice, kindsAt } from "../model/devices.js";
+import { harmlessKindsAt, inspectedDevice, kindsAt } from "../model/devices.js";
 import { describeCounts, whole } from "../model/format.js";
-import { describeKinds, HARMLESS, isHarmful, withHarmless } from "../model/kinds.js";
+import { describeKinds, withHarmless } from "../model/kinds.js";
 import { badSlices, cutSlice, firstBadSlice, indexText, nextBadSlice, turned } from "../model/mask.js";
 import { bornAt, selectionOf } from "../model/selection.js";
 import { columnPhrase } from "../model/when.js";
@@ -94,12 +94,12 @@ function sightOf(state) {
   if (born?.measurement && (born.measurement.mask || !finding)) {
     const { op, dtype, step } = born.origin;
     const subject = born.of_op && op ? `${dtype} result of ${op}, from the replay` : `${dtype} on ${name}`;
-    return { measurement: born.measurement, subject, identity: `origin ${identify(step)}`, harmless: born.spared };
+    const harmless = born.spared | (device && !born.of_op ? harmlessKindsAt(device, step) : 0);
+    return { measurement: born.measurement, subject, identity: `origin ${identify(step)}`, harmless };
   }
   if (finding) {
     const subject = `on ${name}${steps[0] === steps[1] ? "" : ` at step ${whole(finding.step)}`}`;
-    const kinds = (device && kindsAt(device, [finding.step, finding.step])) ?? 0;
-    const harmless = born?.origin.step === finding.step ? born.spared : isHarmful(kinds) ? 0 : kinds & ~HARMLESS;
+    const harmless = device ? harmlessKindsAt(device, finding.step) : 0;
     return { measurement: finding, subject, identity: identify(finding.step), harmless };
   }
   if (!device) return placeholder(state.grid.loading ? state.grid : state.devices, "");

@@ -154,6 +154,31 @@ def test_the_layer_of_a_model_that_was_not_listed_is_named(tmp_path, is_first, e
     assert_same(state_of(reference), state_of(twin))
 
 
+def test_a_listed_teacher_that_returns_a_loss_of_its_own(tmp_path):
+    class Teacher(nn.Linear):
+        def forward(self, x):
+            return x.mean(), x[:, 1:2].log()
+
+    student, teacher = nn.Linear(4, 1), Teacher(1, 1).eval()
+    optimizer = torch.optim.SGD(student.parameters(), 1e-3)
+    with tb_nanplugin.watch(tmp_path, [student, teacher], optimizer):
+        for sign in (1, 1, -1):
+            x = sign * torch.ones(8, 4)
+            with torch.no_grad():
+                target = 2 * teacher(x)[1]
+            F.mse_loss(student(x), target).backward()
+            optimizer.step()
+    assert place(run_in(tmp_path).origin) == (2, "forward", "Teacher", "aten.log")
+
+
+@pytest.mark.parametrize("replay", [True, False])
+def test_with_no_loss_it_bears_the_inputs_name(tmp_path, replay):
+    with tb_nanplugin.watch(tmp_path, model := nn.Linear(4, 1).eval(), replay=replay), torch.no_grad():
+        for sign in (1, 1, -1):
+            model((sign * torch.ones(8, 4)).sqrt())
+    assert place(run_in(tmp_path).origin)[1:] == ("forward", "input", "aten.sqrt" if replay else None)
+
+
 def test_a_running_average_holds_no_earlier_batches(tmp_path):
     model = nn.Linear(512, 1)
     optimizer, average, batches = torch.optim.SGD(model.parameters(), 1e-3), torch.zeros(()), []

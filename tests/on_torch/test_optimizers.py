@@ -104,6 +104,18 @@ def test_the_op_in_a_built_in_optimizer_and_no_trace_of_the_search(tmp_path, ker
     assert_same(state_of(model, optimizer), state_of(twin, twins_optimizer))
 
 
+def test_a_slot_that_leaves_its_range_and_stays_finite(tmp_path):
+    class Tracking(Normalised):
+        def direction(self, weight, eps):
+            variance = self.state[weight].setdefault("variance", torch.ones_like(weight))
+            variance -= (variance - weight.grad**2).sign() * 3 * weight.grad**2
+            return weight.grad / variance.sqrt()  # born
+
+    model, data = nn.Linear(2, 1, bias=False), [(torch.tensor([[0.1, size]]), None) for size in (0.1, 0.1, 0.9)]
+    origin = watched(tmp_path, model, data, Tracking(model.parameters()), lambda out, _: out.sum()).origin
+    assert (place(origin), origin.first_index) == ((2, "update", "weight", "aten.sqrt"), [0, 1])
+
+
 def test_a_weight_that_overflows(tmp_path):
     model = nn.Linear(1, 1, bias=False).half()
     nn.init.constant_(model.weight, 40_000)

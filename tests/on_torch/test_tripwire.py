@@ -84,9 +84,9 @@ def scaling(model, optimizer, data, loss_of):
     scaled_loop(model, optimizer, data, torch.amp.GradScaler(DEVICE, init_scale=8.0))
 
 
-def overflowing_rate(model, optimizer, data, loss_of):
+def bad_epsilon(model, optimizer, data, loss_of):
     for index, batch in enumerate(data):
-        optimizer.param_groups[0]["lr"] = math.inf if index == 3 else 0.01
+        optimizer.param_groups[0]["eps"] = math.nan if index == 3 else 1e-8
         train(model, optimizer, [batch])
 
 
@@ -128,7 +128,7 @@ PROGRAMS = {
     ),
     "backward": (plain(Steep, lambda: planted(0, 0.0)), (3, "backward", "Steep", "SqrtBackward0")),
     "state": (plain(data=lambda: planted(0, -1e25)), (3, "state", "norm.running_var", "aten.native_batch_norm")),
-    "update": (plain(data=batches, loop=overflowing_rate), (3, "update", "first.weight", None)),
+    "update": (plain(data=batches, loop=bad_epsilon), (3, "update", "first.weight", "aten.add_")),
     "validation": (plain(Unnormed, loop=validating), MINE),
     "predictions": (plain(Unnormed, loop=validating, loss_of=lambda out, y: out), MINE),
     "crash": (plain(loss_of=surprise), MINE),

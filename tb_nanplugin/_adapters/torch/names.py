@@ -157,6 +157,10 @@ class Inventory:
             self._by_name, self._ids = dict(self.known_weights), {id(weight) for _, weight in self.known_weights}
         return self.known_weights
 
+    def is_helpers(self, name: str) -> bool:
+        """Whether this variable is one of a helper's."""
+        return name.partition(".")[0] in self._helpers
+
     def weight_named(self, name: str) -> torch.Tensor | None:
         return self._by_name.get(name)
 

@@ -57,6 +57,7 @@ def step_contents(inventory: Inventory, playback: Playback, given: Sequence[Give
     variables: list[tuple[Role, str, torch.Tensor]] = [("weight", *each) for each in weights]
     variables += [("state", *each) for each in inventory.state()]
     variables += [("slot", f"{name}.{key}", slot) for name, own in slots.items() for key, slot in own.items()]
+    variables = [each for each in variables if not inventory.is_helpers(each[1])]  # `restore` is not given those.
     stored = ((name, role, packer.dense(tensor)) for role, name, tensor in variables if is_saved(tensor))
     ambient = {
         "trained": [name for name, weight in weights if weight.requires_grad] if earlier.has_weights else None,

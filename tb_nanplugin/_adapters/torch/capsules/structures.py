@@ -46,7 +46,7 @@ class Packer:
         if is_plain_object(leaf) and depth < _MAX_DEPTH:
             whole = leaf if depth else copy_object(leaf, lambda tensor: tensor)  # The tape may hold a cache in part.
             return Fields(type(leaf), self.pack(vars(whole), depth + 1))
-        return leaf
+        return str(leaf) if isinstance(leaf, torch.device) else leaf
 
 
 def tensor(stored: Stored) -> torch.Tensor:

@@ -137,6 +137,9 @@ class PassReader:
         self._call = round_.tape.begin(module, args, kwargs, caller, random=True, kind="pass", hold_object=hold)
         part = round_.micro_batches[-1]
         part.calls.append(self._call)
+        if round_ is self._loop.aside and round_.may_train and not self._loop.only_infers:
+            # A teacher that returns a loss of its own is taken for validation, and the step's tape will lack it.
+            self._trailed = self._loop.trail.begin(module, "", args, kwargs, tensors, caller)
         for name, tensor in self._inventory.inputs(module, args, kwargs):
             given = None if self._inventory.is_weight(tensor) else round_.tape.source_of(tensor)
             if isinstance(given, Given):

@@ -314,7 +314,7 @@ class Round:
         for reading, given in computed:
             may_be_mask = reading.kinds == NEGINF and reading.place is not TARGET
             if reading.kinds and not may_be_mask and is_made_from_finite(given):
-                reading.place = IN_LOSS
+                reading.place = IN_LOSS if self.objectives else place(reading.place.name, "output", "forward")
 
     def read_losses(self, losses: dict[Given | Result, torch.Tensor]) -> Objective:
         """Enters them in the ledger, after whatever else went into them from outside the model."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,14 +23,19 @@ from tb_nanplugin._records.model import Replay
 from tb_nanplugin._watch.replay.lineage import ReplayTimeoutError
 
 
-def retrace(blamed: Replay, playback: Playback, tracer: OpTracer) -> Replay:
-    """For a birth in one of the playback's inputs: the birth on its trail, if that tells more."""
+def retrace(blamed: Replay, playback: Playback, tracer: OpTracer, has_loss: bool = True) -> Replay:
+    """For a birth in one of the playback's inputs: the birth on its trail, if that tells more.
+
+    Where there is no loss to name it after, the code that prepares an input bears that input's name.
+    """
     for given in playback.given:
         if given.history and name_and_role(given)[0] == blamed.name:
             with tracer.looking():
                 is_blamed = is_inexact(given.tensor) and measure_tensor(given.tensor) == blamed.measurement
             if is_blamed:
-                return _birth_on_trail(given, given.history, tracer, playback.accelerators) or blamed
+                birth = _birth_on_trail(given, given.history, tracer, playback.accelerators) or blamed
+                is_loops_own = birth.phase == "loss" and given.name and not has_loss
+                return replace(birth, name=given.name, phase="forward") if is_loops_own else birth
     return blamed
 
 

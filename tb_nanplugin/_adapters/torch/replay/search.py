@@ -52,7 +52,7 @@ class BirthSearch:
                 passes = [call for call in playback.calls if call.is_pass] or playback.calls[-1:]
                 replay = tracer.blame_result([tensor for call in passes for tensor in playback.results[call]])
             if replay and not replay.op:
-                replay = retrace(replay, playback, tracer)
+                replay = retrace(replay, playback, tracer, self._inquiry.spell.has_loss)
             self.met_unsaved_state = replay is None and playback.has_changed_unsaved_state()
         return None if replay is None or replay.name == UNSEEN else replay
 

@@ -56,6 +56,8 @@ class _Guess(NamedTuple):
     weight: float
     are_slots_full: bool = False
     """An infinite slot was at its dtype's limit, like a sum that has grown. Otherwise it was zero."""
+    is_at_rest: bool = False
+    """With no gradient the slots stay near to what the update made of them, such as a variance below zero."""
 
 
 class UpdateSearch:
@@ -93,7 +95,11 @@ class UpdateSearch:
         """The cheapest first. PyTorch's own optimizers update each weight by itself."""
         trend = self._inquiry.spell.trend
         size = trend.magnitudes[-1] if trend and trend.magnitudes and not self._slot else 1.0
-        guesses = [None] if self._held else [_Guess(size), _Guess(0.0), _Guess(size, are_slots_full=True)]
+        guesses = (
+            [None]
+            if self._held
+            else [_Guess(size), _Guess(0.0), _Guess(size, are_slots_full=True), _Guess(size, is_at_rest=True)]
+        )
         ways = [([self._weight], True)]
         if not is_stock(self._call.optimizer) and sum(map(stored_bytes, self._call.weights)) <= _TWIN_BYTES:
             ways.append((self._call.weights, True))
@@ -105,6 +111,8 @@ class UpdateSearch:
         """With whether just the same elements have gone bad."""
         weight = twin.of(self._weight)
         gradient = None if weight.grad is None else weight.grad.clone()
+        if twin.is_at_rest and weight.grad is not None:
+            weight.grad.zero_()
         tracer = OpTracer(self._inquiry, lambda modules, op: None)
         tracer.outer = Site(self._inquiry.spell.tensor.name, "update", frames=frames_of(self._call.callers))
         with tracer.tracing():
@@ -119,9 +127,10 @@ class UpdateSearch:
         if not self._held:
             left = _slots_of(self._call.optimizer, self._weight)[self._slot] if self._slot else self._weight
             bad_now, bad_then = ~made.isfinite(), ~left.isfinite()
-            if not (bad_now & bad_then).any():
-                return Rerun(), False
             is_alike = torch.equal(bad_now, bad_then)
+            # A gradient of zero may fail in a way of its own, so only a pattern proves that guess.
+            if not (is_alike and not bad_then.all() if twin.is_at_rest else (bad_now & bad_then).any()):
+                return Rerun(), False
         spoiled = (key for key, slot in slots.items() if tracer.blame([slot], spare_masks=True) == birth)
         first_slot = None if self._slot else next((f"{self._name}.{key}" for key in spoiled), None)
         is_exact = self._held is not None and not (twin.has_other_kernel or came_bad)
@@ -156,6 +165,7 @@ class _Twin:
         for member in members:
             self._copy_attributes(member)
         self.optimizer: Optimizer = self.of(call.optimizer)
+        self.is_at_rest = bool(guess and guess.is_at_rest)
         self._mend(guess)
 
     def of(self, original: Any) -> Any:

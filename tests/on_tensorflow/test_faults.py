@@ -17,7 +17,7 @@ EXPECTED = [
     (faults.float16_range, (6, "forward", "encoder/proj", "+inf", "Cast"), "float16_range"),
     (faults.fully_masked_row, (5, "forward", "attend", "nan", "Softmax"), "masked_row"),
     (faults.diverging_learning_rate, (8, "loss", "loss", "+inf", "Square"), "diverging_learning_rate"),
-    (faults.epsilon_lost_in_float16, (0, "update", "line/kernel", "nan", None), "float16_epsilon"),
+    (faults.epsilon_lost_in_float16, (0, "update", "line/kernel", "nan", "RealDiv"), "float16_epsilon"),
     (faults.poisoned_statistics, (4, "state", "norm/moving_variance", "+inf", "Square"), "running_statistics"),
     (faults.metric_zero_by_zero, (0, "metric", "recall", "nan", "RealDiv"), "metric_zero_by_zero"),
     (faults.runaway_accumulator, (63, "metric", "error_sum/total", "+inf", None), "runaway_accumulator"),

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -31,7 +33,8 @@ def saved_counters(
 
 def restore_variables(saved: SavedStep, model: Any, optimizer: Any) -> None:
     """`model` and `optimizer` may be sequences. Plain variables may stand in for a model."""
-    owners, optimizers = _listed(model), _listed(optimizer)
+    saved = _with_weights_alone(saved)
+    owners, optimizers = _listed(model), _listed(optimizer) if saved.ambient or "slots" in saved.folders else []
     models, plain = [each for each in owners if not hasattr(each, "assign")], []
     for each in owners:
         if hasattr(each, "assign"):
@@ -46,7 +49,7 @@ def restore_variables(saved: SavedStep, model: Any, optimizer: Any) -> None:
     assignments: list[tuple[Variable, Any]] = []
     for folder, roles in (("weights", ("weight", "state")), ("seeds", ("seed",)), ("slots", ("slot",))):
         own = [(name, variable) for name, role, variable in listed if role in roles]
-        if folder != "slots" or optimizers:
+        if folder == "weights" or (folder in saved.folders and (optimizers or folder == "seeds")):
             arrays = saved.fit(folder, [(name, variable.shape) for name, variable in own], renames=True)  # type: ignore[arg-type]
             assignments += zip((variable for _, variable in own), arrays, strict=True)
     # A model that is not compiled has no metrics, and a step may have carried variables that belong to no model.
@@ -56,6 +59,14 @@ def restore_variables(saved: SavedStep, model: Any, optimizer: Any) -> None:
     assignments += _matches(list(_counters(models, optimizers).items()), saved.ambient.get(_COUNTERS, {}))
     for variable, value in assignments:
         variable.assign(np.asarray(value, dtype_name(variable)))  # Keras has made NumPy know bfloat16.
+
+
+def _with_weights_alone(saved: SavedStep) -> SavedStep:
+    """On JAX that folder has the whole state: in format 1, the optimizer's and the metrics' follow its `iteration`."""
+    others = {name for folder, arrays in saved.folders.items() if folder not in ("weights", "batch") for name in arrays}
+    names = itertools.takewhile(lambda name: not name.endswith("/iteration"), saved.folders.get("weights", {}))
+    own = [name for name in names if "seed_generator_state" not in name and name not in others]
+    return replace(saved, folders={**saved.folders, "weights": {name: saved.folders["weights"][name] for name in own}})
 
 
 def _matches(own: Sequence[tuple[str, Variable]], saved: Mapping[str, Any]) -> list[tuple[Variable, Any]]:

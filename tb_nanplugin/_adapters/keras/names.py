@@ -34,8 +34,10 @@ class NamedVariable:
 class Inventory:
     """The inventory names by ownership, as in `encoder/proj/kernel`. A lone model's own name is left out."""
 
-    def __init__(self, models: Sequence[Model]) -> None:
+    def __init__(self, models: Sequence[Model], is_whole: bool = True) -> None:
+        """Unless it `is_whole`, there are other models beside these."""
         self._models = models
+        self._is_lone = is_whole and len(models) == 1
         self._layers: dict[int, tuple[Any, str, str]] = {}
         self._operations: dict[int, tuple[Any, str]] = {}
         self._strangers: dict[int, Any] = {}
@@ -85,7 +87,7 @@ class Inventory:
     def _refresh(self) -> None:
         self._layers.clear()
         for model, name in _unique_names(self._models):
-            self._add(model, name, f"{name}/" if len(self._models) > 1 else "")
+            self._add(model, name, "" if self._is_lone else f"{name}/")
 
     def _add(self, layer: Layer, name: str, prefix: str) -> None:
         if id(layer) not in self._layers:

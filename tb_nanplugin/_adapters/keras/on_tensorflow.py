@@ -1,4 +1,4 @@
-"""A watched `train_function` or `test_function`, for Keras 3 and Keras 2."""
+"""A watched `train_function`, `test_function` or `predict_function`, for Keras 3 and Keras 2."""
 
 from __future__ import annotations
 
@@ -29,20 +29,22 @@ class KerasSteps:
     """The function draws the batches itself, so that a failing one is still at hand, and runs Keras's own on each."""
 
     def __init__(
-        self, variables: Variables, fit: FitHooks, model: Model, split: Split, make_plain: Callable[[], Any]
+        self, variables: Variables, fit: FitHooks, model: Model, method: str, make_plain: Callable[[], Any]
     ) -> None:
         self._variables = variables
         self._fit = fit
         self._model = model
         self._make_plain = make_plain
         self._is_keras_2 = internals.keras_2_steps_per_call(model) is not None
-        self._method = "train_step" if split == "train" else "test_step"
+        self._method = method
         self._own_step = getattr(model, self._method)
         self._in_graph = not model.run_eagerly
-        self._most_steps = self._steps_per_call()
-        self._reporter = StepReporter(
-            variables, fit, bool(model.jit_compile) and self._in_graph, self._most_steps, split
-        )
+        self._predicts = method == "predict_step"
+        self._most_steps = 1 if self._predicts else self._steps_per_call()
+        split: Split = "train" if method == "train_step" else "validation"
+        is_compiled = bool(model.jit_compile) and self._in_graph
+        self._reporter = StepReporter(variables, fit, model.name, is_compiled, self._most_steps, split)
+        self._reporter.watched.predicts = self._predicts
         self._watched = self._function_of(internals.unconverted(lambda data: self._watched_step(data)))
         self._direct = DirectCalls(self._watched) if self._in_graph else self._watched
         self._logs: Any = None
@@ -64,22 +66,28 @@ class KerasSteps:
         loops = loops and isinstance(iterator, tf.data.Iterator | tf.distribute.DistributedIterator)
         self._reporter.stopped = False
         while left and not self._reporter.stopped:
-            try:
-                data = next(iterator)
-            except END_OF_DATA:
-                if ran is None:
-                    raise
+            if (call := self._next_call(iterator, is_first=ran is None)) is None:
                 break
-            call = self._call(data)
             if loops:
-                watched = functools.partial(self._run_several, data, iterator, min(left, self._most_steps))
+                watched = functools.partial(self._run_several, *call.args, iterator, min(left, self._most_steps))
             else:
                 watched = functools.partial(self._run_one, call)
-            self._reporter.watched.splits_batch = bool(self._variables.strategy) and is_shared_out(data)
-            ran = self._reporter.run(call, watched, functools.partial(self._run_plain, data))
+            ran = self._run(call, watched)
             left -= ran.steps
             self._logs = self._logs_of(ran)
         return self._logs if ran else None
+
+    def _next_call(self, iterator: Iterator[Any], is_first: bool) -> StepCall | None:
+        try:
+            return self._call(next(iterator))
+        except END_OF_DATA:
+            if is_first:
+                raise
+        return None
+
+    def _run(self, call: StepCall, watched: Callable[[], Ran]) -> Ran:
+        self._reporter.watched.splits_batch = bool(self._variables.strategy) and is_shared_out(call.args)
+        return self._reporter.run(call, watched, lambda: self._plain(*call.args))
 
     def _logs_of(self, ran: Ran) -> Any:
         if ran.dropped and self._method == "train_step":
@@ -89,9 +97,6 @@ class KerasSteps:
 
     def _run_one(self, call: StepCall) -> Ran:
         return Ran(self._direct(*call.args), call)
-
-    def _run_plain(self, data: Any) -> Any:
-        return self._plain(data)
 
     def _run_several(self, first: Any, iterator: Any, most: int) -> Ran:
         # Traced for the iterator's shapes and not for this batch's, as Keras's own loop is: the rounding can differ.
@@ -140,13 +145,13 @@ class KerasSteps:
         watched.traces += not tf.executing_eagerly()
         step = internals.with_autograph(self._own_step, by_default=False)
         observer, inputs = StepObserver(watched, replica), keras_arguments(data)
-        logs = observer.run(lambda: self._hearing_the_loss(step, data), inputs, outermost=True, logs=True)
+        logs = observer.run(lambda: self._hearing_the_loss(step, data), inputs, outermost=True, logs=not self._predicts)
         replica.tick.assign_add(1, read_value=False)
         return logs
 
     def _hearing_the_loss(self, step: Callable[[Any], Any], data: Any) -> Any:
         """Validation has no tape to tell which tensor is the loss."""
-        if self._method == "train_step" or "compute_loss" in vars(self._model):  # Another replica's is in place.
+        if self._method != "test_step" or "compute_loss" in vars(self._model):  # Another replica's is in place.
             return step(data)
         compute_loss = internals.with_autograph(self._model.compute_loss, by_default=False)
 
@@ -166,20 +171,17 @@ class KerasSteps:
     def _function_of(self, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
         """Keras's own function for one batch, with `step` as the model's."""
         model = self._model
-        if not self._is_keras_2:
+        if not (self._is_keras_2 or self._predicts):
             with patched(model, self._method, step):
                 function = self._make_plain()
             return lambda data: function(iter([data]))
-        with internals.one_keras_2_step_per_call(model):
+        with internals.one_keras_2_step_per_call(model) if self._is_keras_2 else contextlib.nullcontext():
             function = self._make_plain()
 
         def run(data: Any) -> Any:
-            with patched(model, self._method, step):  # Keras 2 looks the method up when it traces.
-                return (
-                    internals.with_autograph(function.python_function)(iter([data]))
-                    if self._in_graph
-                    else function(iter([data]))
-                )
+            body = internals.with_autograph(function.python_function) if self._in_graph else function
+            with patched(model, self._method, step):  # These look the method up when they are traced.
+                return body(iter([data]) if self._is_keras_2 else [data])
 
         return tf.function(internals.unconverted(run), reduce_retracing=True) if self._in_graph else run
 
@@ -189,8 +191,22 @@ class KerasSteps:
                 functools.partial(self._hearing_the_loss, self._own_step), (data,)
             )
 
-        return StepCall(step, (data,), {}, lambda args, _: keras_arguments(*args), self._in_graph)
+        return StepCall(step, (data,), {}, lambda args, _: keras_arguments(*args), self._in_graph, is_of_keras=True)
 
     def _steps_per_call(self) -> int:
         variable = internals.keras_2_steps_per_call(self._model) if self._is_keras_2 else None
         return self._model.steps_per_execution if variable is None else int(variable.numpy())
+
+
+class KerasPredictions(KerasSteps):
+    """The function for `predict` runs its batches one by one, and joins their outputs."""
+
+    def _run_steps(self, iterator: Iterator[Any]) -> Any:
+        outputs: list[Any] = []
+        self._reporter.stopped = False
+        batches = iter(iterator)  # Keras 3 has drawn them, and gives a list.
+        while len(outputs) < self._steps_per_call() and not self._reporter.stopped:
+            if (call := self._next_call(batches, is_first=not outputs)) is None:
+                break
+            outputs.append(self._run(call, functools.partial(self._run_one, call)).result)
+        return outputs[0] if len(outputs) == 1 else internals.join_keras_outputs(self._is_keras_2, outputs)

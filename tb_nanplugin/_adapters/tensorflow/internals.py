@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
@@ -16,17 +17,19 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.distribute.distribute_lib import StrategyBase
+from tensorflow.python.eager import record
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 from tensorflow.python.eager.record import stop_recording
-from tensorflow.python.framework import op_callbacks, random_seed
+from tensorflow.python.framework import op_callbacks, ops, random_seed
+from tensorflow.python.ops import gen_random_ops
 from tensorflow.python.ops.control_flow_util_v2 import maybe_set_lowering_attr
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, ResourceVariable
 
 from tb_nanplugin._adapters.keras.internals import Model, Optimizer, Variable
 from tb_nanplugin._watch.patching import patched
 
-__all__ = ["Function", "StrategyBase", "stop_recording"]
-"""The classes whose calls are hooked, and a way to keep our ops off the user's tapes."""
+__all__ = ["Function", "StrategyBase", "gen_random_ops", "stop_recording"]
+"""The classes and the module whose calls are hooked, and a way to keep our ops off the user's tapes."""
 
 
 BUILD_METHOD = "_maybe_build"
@@ -156,6 +159,11 @@ def cond_of_traces(condition: tf.Tensor, then: Any, otherwise: Any, operands: Se
     return tf.identity(result)
 
 
+def is_taping() -> bool:
+    """Whether a `GradientTape` is recording on this thread."""
+    return record.could_possibly_record()
+
+
 def is_compiled(function: Any) -> bool:
     return bool(getattr(function, "_jit_compile", False))
 
@@ -186,6 +194,76 @@ def differentiated_attrs(frame: FrameType | None) -> Any:
             return frame.f_locals.get("attr_tuple")
         frame = frame.f_back
     return None
+
+
+def wrapping_custom_gradients(
+    wrap: Callable[[Callable[..., Any]], Callable[..., Any]],
+) -> contextlib.AbstractContextManager[None]:
+    """`wrap` is given the derivative of each `tf.custom_gradient` on this thread, as its forward call ends."""
+    thread, own = threading.get_ident(), record.record_operation
+
+    def record_wrapped(*args: Any, **kwargs: Any) -> None:
+        is_custom = threading.get_ident() == thread and sys._getframe(1).f_code.co_name == "_eager_mode_decorator"
+        own(*((*args[:-1], wrap(args[-1])) if is_custom else args), **kwargs)
+
+    return patched(record, "record_operation", record_wrapped)
+
+
+def hearing_op_errors(
+    hear: Callable[[str, dict[str, Any], Exception], None],
+) -> contextlib.AbstractContextManager[None]:
+    """`hear` gets the name in `tf.raw_ops` and the arguments of an eager op that fails, which no op callback does."""
+    thread, own = threading.get_ident(), ops.raise_from_not_ok_status
+
+    def raise_heard(status: Exception, name: str | None) -> None:
+        caller = sys._getframe(1)
+        code, spelling = caller.f_code, caller.f_code.co_name.replace("_", "")
+        op = next((each for each in code.co_consts if isinstance(each, str) and each.lower() == spelling), None)
+        try:
+            own(status, name)
+        except tf.errors.OpError as error:
+            if op and threading.get_ident() == thread:
+                hear(op, {each: caller.f_locals[each] for each in code.co_varnames[: code.co_argcount]}, error)
+            raise
+
+    return patched(ops, "raise_from_not_ok_status", raise_heard)
+
+
+def differentiated_op(op: tf.Operation) -> tf.Operation | None:
+    """The forward op, for one that `tf.gradients` has added to a graph."""
+    return op._original_op
+
+
+def plain_session(session: Any) -> tf.compat.v1.Session | None:
+    """It, or the one inside a `MonitoredSession`. None for what is neither."""
+    session = session._tf_sess() if hasattr(type(session), "_tf_sess") else session
+    return session if isinstance(session, tf.compat.v1.Session | tf.compat.v1.InteractiveSession) else None
+
+
+@contextlib.contextmanager
+def adding_to(graph: tf.Graph) -> Iterator[None]:
+    """Even if it is finalized."""
+    was_finalized = graph.finalized
+    graph._unsafe_unfinalize()
+    try:
+        with graph.as_default(), tf.control_dependencies(None), tf.name_scope("tb_nanplugin"):
+            yield
+    finally:
+        if was_finalized:
+            graph.finalize()
+
+
+def graph_variable_like(variable: tf.Variable) -> tf.Variable:
+    """One that no saver or initializer of a TF1 graph finds. It takes no memory until it is assigned to."""
+    with tf.device(variable.device):
+        zeros = tf.zeros(variable.shape, variable.dtype.base_dtype)
+        return ResourceVariable(zeros, trainable=False, collections=[])
+
+
+def join_keras_outputs(is_keras_2: bool, parts: Sequence[Any]) -> Any:
+    """As `predict` joins the outputs of several batches, be they dense, sparse, ragged or scalar."""
+    home = "tf_keras.src.engine.training" if is_keras_2 else "keras.src.backend.tensorflow.trainer"
+    return tf.nest.map_structure(lambda *tensors: sys.modules[home].concat(list(tensors)), *parts)
 
 
 def diverting_variables(stand_in: Callable[[tf.Variable], tf.Variable]) -> contextlib.AbstractContextManager[None]:

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tb_nanplugin._records.model import BatchPart
+
 
 def bound_arguments(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     try:
@@ -63,3 +65,17 @@ def rows_of(arguments: Mapping[str, Any]) -> Any:
                 return value.shape[0]
             return value.nrows() if isinstance(value, tf.RaggedTensor) else tf.shape(value)[0]
     return 0
+
+
+def positions_of(arguments: Mapping[str, Any]) -> int | None:
+    """The length of the batch's sequences, if its first array is of token ids or has a sequence of features."""
+    first = next((value for _, value in named_leaves("", arguments) if len(value.shape)), None)
+    if not isinstance(first, np.ndarray | tf.Tensor):
+        return None
+    return first.shape[1] if len(first.shape) == (3 if is_float_data(first) else 2) else None
+
+
+def batch_part(arguments: Mapping[str, Any]) -> BatchPart:
+    """For a call that is given all of its batch."""
+    rows = int(rows_of(arguments))
+    return BatchPart(rows, 0, rows, positions=positions_of(arguments)) if rows else BatchPart()

@@ -11,13 +11,14 @@ import tensorflow as tf
 
 from tb_nanplugin._adapters.keras.fit import FitHooks
 from tb_nanplugin._adapters.keras.names import metrics_in
-from tb_nanplugin._adapters.tensorflow.names import named_leaves
+from tb_nanplugin._adapters.tensorflow.names import named_leaves, positions_of
 from tb_nanplugin._adapters.tensorflow.observe.carried import SLOT_PERIOD
 from tb_nanplugin._adapters.tensorflow.observe.observer import StepObserver
 from tb_nanplugin._adapters.tensorflow.observe.variables import Variables
 from tb_nanplugin._adapters.tensorflow.observe.watched import Watched
 from tb_nanplugin._adapters.tensorflow.replay.inquest import RaisedSteps, comes_from_a_check
-from tb_nanplugin._adapters.tensorflow.replay.replayer import StepReplayer
+from tb_nanplugin._adapters.tensorflow.replay.rates import BadRate, find_bad_rate
+from tb_nanplugin._adapters.tensorflow.replay.replayer import StepReplayer, scene_of
 from tb_nanplugin._adapters.tensorflow.replay.sandbox import StepCall
 from tb_nanplugin._adapters.tensorflow.screen.board import micro_batch_of
 from tb_nanplugin._adapters.tensorflow.setting import describe_tensorflow
@@ -43,10 +44,10 @@ class StepReporter:
     """The reporter of one watched function numbers its steps, has the forbidden ones undone, and hands them over."""
 
     def __init__(
-        self, variables: Variables, fit: FitHooks, compiled: bool, rows: int = 1, split: Split | None = None
+        self, variables: Variables, fit: FitHooks, name: str, compiled: bool, rows: int = 1, split: Split | None = None
     ) -> None:
         """With no `split`, a step is one of training if it takes a gradient or writes a weight."""
-        self.watched = Watched(variables, rows, compiled)
+        self.watched = Watched(variables, rows, compiled, name)
         self.watched.trains = split == "train"
         self.stopped = False
         self._variables, self._core = variables, variables.core
@@ -58,6 +59,9 @@ class StepReporter:
         self._described: set[Split] = set()
         self._slots_read_at: int | None = None
         self._next_tick = 0
+        self._rate: BadRate | None = None
+        self._bad_weights = 0
+        """How many the last step has left."""
 
     def run(self, call: StepCall, watched: Callable[[], Ran], plain: Callable[[], Any]) -> Ran:
         """Calls `watched`, or from the first time that only it fails, `plain`. Raises what `on_nan` raises."""
@@ -65,6 +69,7 @@ class StepReporter:
         if not variables.is_watched:
             return Ran(plain(), call)
         self._prepare()
+        variables.is_in_step, self.watched.draws.inputs = True, lambda: call.part(0).inputs()
         try:
             ran = self._run_opaque(call, plain) if self._is_opaque else self._run_watched(call, watched, plain)
         except BaseException as error:
@@ -75,6 +80,9 @@ class StepReporter:
             finally:
                 variables.skip_ticks(self._rows)  # Nobody knows how far the devices came.
             raise
+        finally:
+            variables.is_in_step, self.watched.draws.inputs = False, dict
+            variables.has_trained |= self.watched.trains
         self._report(ran)
         return ran
 
@@ -118,9 +126,9 @@ class StepReporter:
             for optimizer in list(variables.optimizers.values()):
                 watched.note_optimizer(optimizer)
             watched.keep(named.variable for named in variables.with_role("weight"))
-        result = plain()
+        result, has_logs = plain(), self._split is not None and not watched.predicts
         for replica in [variables.coordinator] if variables.is_traced_once else variables.replicas:
-            StepObserver(watched, replica).survey(call.on(replica).inputs(), result, logs=self._split is not None)
+            StepObserver(watched, replica).survey(call.on(replica).inputs(), result, logs=has_logs)
         variables.advance_ticks()
         return Ran(result, call)
 
@@ -134,11 +142,24 @@ class StepReporter:
             with self._core.reading("a step could not be read"):
                 step = self.watched.board.read(tick, fetched)
                 step.split = self._split or step.split
+            if step and step.split == "train":
+                with self._core.contained("the learning rate of a bad step could not be read"):
+                    self._read_rate(step, tick, call is not None)
             if call and self.watched.undo:
                 ran.dropped = self._guard(step, with_workers=self.watched.trains)
+                self._bad_weights *= not ran.dropped
             if self._hand_over(step, tick, call):
                 self.stopped = True
                 self._fit.stop()
+
+    def _read_rate(self, step: Step, tick: int, is_latest: bool) -> None:
+        tensors, earlier = step.layout.tensors, self._bad_weights
+        self._rate, self._bad_weights = None, sum(tensors[at].role == "weight" for at in step.bad_positions())
+        if self._bad_weights > earlier and is_latest:
+            before = scene_of(self.watched, self._variables.replicas[0], tick).before
+            self._rate = find_bad_rate(self.watched, before)
+            if self._rate:
+                self._rate.add_to(step)
 
     def _report_raised(self, error: BaseException, call: StepCall) -> None:
         variables, step = self._variables, None
@@ -174,10 +195,15 @@ class StepReporter:
                 self._core.describe(describe_tensorflow(self.watched, step))
         if self.watched.samples_slots and tick % SLOT_PERIOD == 1 and split == "train":
             step.slots_clean_at, self._slots_read_at = self._slots_read_at, number
+        if results := self.watched.results:
+            tensors = enumerate(step.layout.tensors)
+            step.results = [
+                at for at, each in tensors if each.role == "output" and (each.name, each.occurrence) in results
+            ]
         if step.kinds is None:
             return self._core.observe(step)
         self._add_details(step, call)
-        return self._core.observe(step, StepReplayer(self.watched, call, tick) if call else None)
+        return self._core.observe(step, StepReplayer(self.watched, call, tick, self._rate) if call else None)
 
     def _add_details(self, step: Step, call: StepCall | None) -> None:
         tensors, of_device = step.layout.tensors, step.part
@@ -187,6 +213,8 @@ class StepReporter:
             given = dict(named_leaves("", call.inputs())).get(tensors[position].name) if call else None
             if found is None or isinstance(given, tf.SparseTensor | tf.RaggedTensor):  # Its stored values have no rows.
                 return found and BatchPart()
+            if call and step.results:
+                found = replace(found, positions=positions_of(call.part(0).inputs()))
             if not self.watched.splits_batch:
                 found = replace(found, first_row=0, whole_rows=found.rows)
             if (share := micro_batch_of(step, position, found)) or self._split is None:

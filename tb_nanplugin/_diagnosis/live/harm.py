@@ -340,7 +340,7 @@ class HarmJudge:
         if spell is None:
             suspects = self._suspects(step, fresh, harmed)
             ties = find_birthplace(step, suspects, harmed)
-            spell = self._spell_at(tensors[ties[0]], step)
+            spell = self._spell_at(tensors[ties[0]], step, judgement)
         if spell is None:
             draft = draft_spell(step, suspects, ties, harmed, self._last_clean(step))
             is_collapse = self._first_skip is not None and draft.reached == ("gradient",)
@@ -351,7 +351,7 @@ class HarmJudge:
         self._open[spell].holds |= left
         return spell
 
-    def _spell_at(self, birthplace: Tensor, step: Step) -> int | None:
+    def _spell_at(self, birthplace: Tensor, step: Step, judgement: Judgement) -> int | None:
         """The spell that was born here, or whose bad variable belongs to this layer, weight or metric."""
         names = (birthplace.name, _owner(birthplace.name) if birthplace.role in ("state", "metric") else None)
         for spell, state in self._open.items():
@@ -364,7 +364,10 @@ class HarmJudge:
         if not self.steps and birthplace.role == "output":
             for draft in list(self._unproven.values()):
                 if _owner(draft.tensor.name) == birthplace.name:
-                    return self._inherit(draft, [draft.tensor], step)
+                    spell, places = self._inherit(draft, [draft.tensor], step), list(map(place_of, step.layout.tensors))
+                    if place_of(draft.tensor) in places:
+                        judgement.births[spell] = places.index(place_of(draft.tensor))
+                    return spell
         return None
 
     def _extend(self, spell: int, step: Step, reached: Iterable[Role]) -> None:

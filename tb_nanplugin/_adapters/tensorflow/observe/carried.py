@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from tb_nanplugin._adapters.keras.internals import Optimizer, Variable, batch_counter
-from tb_nanplugin._adapters.keras.names import Metric, NamedVariable, dtype_name, variables_of_metric
+from tb_nanplugin._adapters.keras.names import (
+    Metric,
+    NamedVariable,
+    dtype_name,
+    variables_of_metric,
+    variables_of_optimizer,
+)
 from tb_nanplugin._adapters.tensorflow import internals
 from tb_nanplugin._adapters.tensorflow.observe.scopes import Scopes
 from tb_nanplugin._adapters.tensorflow.observe.watched import Watched
+from tb_nanplugin._adapters.tensorflow.replay.draws import MOST_KEPT
 from tb_nanplugin._adapters.tensorflow.replay.snapshots import when
 from tb_nanplugin._adapters.tensorflow.screen.slabs import flatten
 
@@ -32,6 +40,9 @@ class Carried:
         self._graph = internals.current_graph()
         self._may_replay = watched.core.replays.wanted and not watched.variables.is_traced_once
         self._before: dict[int, tuple[tf.Variable, tf.Tensor]] = {}
+        self._gradients: list[dict[int, tuple[tf.Variable, Any]]] = []
+        """Of each backward pass, by the `id` of the weight."""
+        self._draws = self._drawn_elements = 0
         for metric in list(watched.metrics.values()):
             self.add_metric(metric)
         state = [named.variable for named in self._variables.named_variables if named.role == "state"]
@@ -52,12 +63,26 @@ class Carried:
             self._watched.others.setdefault(self._replica, {})[id(variable)] = variable
             self._remember(variable)
 
-    def before_update(self, weights: Sequence[NamedVariable]) -> None:
+    def add_draw(self, op: str, values: tf.Tensor) -> None:
+        if self._may_replay:
+            place, room = (self._scopes.order, self._draws), MOST_KEPT - self._drawn_elements
+            self._drawn_elements += self._watched.draws.keep(self._replica, place, op, values, room)
+            self._draws += 1
+
+    def before_update(self, weights: Sequence[NamedVariable], gradients: Sequence[Any]) -> None:
         """The gradients of `weights` are screened. This is the last moment at which they are as the step found them."""
         if self._variables.replay_refusal is None and not self._watched.undo:
             self._check_state()
             copies = [self._replica.own_copy(weight.variable) for weight in weights]
             self._variables.snapshots[self._replica].save_if_alarmed(copies)
+            pairs = zip(copies, gradients, strict=False) if internals.current_graph() is self._graph else ()
+            self._gradients.append({id(copy): (copy, each) for copy, each in pairs if each is not None})
+
+    def before_apply(self, optimizer: Optimizer) -> None:
+        """Only a capsule needs the slots."""
+        if self._watched.core.replays.saves_capsules and not (self._variables.replay_refusal or self._watched.undo):
+            own = [self._replica.own_copy(variable) for variable in variables_of_optimizer(optimizer)]
+            self._variables.snapshots[self._replica].save_if_alarmed([v for v in own if id(v) not in self._before])
 
     def finish(self, logs: Sequence[tuple[str, tf.Tensor]]) -> None:
         watched, variables, scopes = self._watched, self._variables, self._scopes
@@ -82,6 +107,9 @@ class Carried:
         scopes.innermost.flush()
         if self._before:
             variables.snapshots[self._replica].save_if_alarmed(*zip(*self._before.values(), strict=True))
+        for own in self._gradients:  # A weight has room for one gradient only.
+            if own and all(other is own or own.keys().isdisjoint(other) for other in self._gradients):
+                variables.snapshots[self._replica].save_gradients_if_alarmed(*zip(*own.values(), strict=True))
 
     def _remember(self, variable: Variable) -> None:
         if not self._may_replay or not (copy := self._replica.own_copy(variable)).dtype.is_numeric:

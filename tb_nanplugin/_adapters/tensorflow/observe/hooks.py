@@ -20,6 +20,11 @@ from tb_nanplugin._watch.patching import patched
 Proceed = Callable[..., Any]
 
 _WRITES = re.compile(rf"assign(_add|_sub)?|(batch_)?scatter_\w+|{internals.SLICE_ASSIGNMENT}")
+_DRAWS = (
+    "random_uniform", "random_uniform_int", "random_standard_normal", "truncated_normal", "random_gamma", "multinomial",
+    "parameterized_truncated_normal", "random_poisson_v2", "random_shuffle",
+)  # fmt: skip
+"""The ops behind `tf.random`, whose state is in no variable."""
 
 
 class Listener:
@@ -33,6 +38,10 @@ class Listener:
 
     on_layer = on_build = on_loss = on_scale_loss = on_gradient = on_apply = on_call
     on_function = on_strategy_run = on_reduce = on_next_batch = on_call
+    on_operation = on_call
+    """For a bare op in a functional model."""
+    on_draw = on_call
+    """In place of an object, it gets the name of the random op."""
 
     def add_loss(self, loss: Any) -> None:
         """This is the batch's own loss."""
@@ -124,6 +133,10 @@ def _install() -> None:
             for optimizer in _optimizer_classes(keras):
                 hooked += [(optimizer, update, "on_apply"), (optimizer, scale, "on_scale_loss")]
             _patches.enter_context(patched(keras.metrics.Metric, "__getattribute__", _metric_attribute))
+    if (keras := sys.modules.get("keras")) and hasattr(keras, "Operation"):
+        _patches.enter_context(patched(keras.Operation, "__call__", _for_bare_ops(keras)))
+    for name in _DRAWS:
+        _patches.enter_context(patched(internals.gen_random_ops, name, _heard_draw(name)))
     for owner, method, event in dict.fromkeys(hooked):
         if method in vars(owner):
             _patches.enter_context(patched(owner, method, _diverted(vars(owner)[method], event)))
@@ -170,6 +183,22 @@ def _diverted(method: Callable[..., Any], event: str) -> Callable[..., Any]:
         return getattr(listener, event)(functools.partial(method, owner), owner, *args, **kwargs)
 
     return internals.unconverted(hook)
+
+
+def _for_bare_ops(keras: Any) -> Callable[..., Any]:
+    """A layer's call passes through the same method."""
+    plain = keras.Operation.__call__
+    heard = _diverted(plain, "on_operation")
+
+    def hook(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return (plain if isinstance(operation, keras.Layer) else heard)(operation, *args, **kwargs)
+
+    return internals.unconverted(hook)
+
+
+def _heard_draw(name: str) -> Callable[..., Any]:
+    draw = getattr(internals.gen_random_ops, name)
+    return functools.partial(_diverted(lambda _, *args, **kwargs: draw(*args, **kwargs), "on_draw"), name)
 
 
 def _metric_attribute(metric: Any, name: str) -> Any:

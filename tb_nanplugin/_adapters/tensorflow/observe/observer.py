@@ -38,7 +38,8 @@ class StepObserver(hooks.Listener):
         self._variables = watched.variables
         self._carried: Carried | None = None
         self._written: dict[str, NamedVariable] = {}
-        self._layers_entered = 0
+        self._layers: list[str] = []
+        self._expects_loss = True
         self._has_loss = self._loss_was_scaled = self._has_gradients = False
         self._plain_loss: Any = None
 
@@ -81,17 +82,32 @@ class StepObserver(hooks.Listener):
     def on_layer(self, proceed: Proceed, layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
         name, scopes = self._variables.inventory.name_of(layer), self.scopes
         # Inside a layer's own loop, as in an RNN, screening would cost at every turn. Its output speaks for it.
-        if name is None or not (scopes.is_in_innermost() or (not self._layers_entered and scopes.can_record())):
+        if name is None or not (scopes.is_in_innermost() or (not self._layers and scopes.can_record())):
             return proceed(*args, **kwargs)
         with scopes.here():
-            self._layers_entered += 1
+            with self.watched.our_ops():  # Or else the layer would be blamed for what it was given.
+                scopes.add_unread(*self._place(), (args, kwargs))
+            self._layers.append(name)
             try:
                 outputs = proceed(*args, **kwargs)
             finally:
-                self._layers_entered -= 1
+                self._layers.pop()
             with self.watched.our_ops():
                 scopes.add(name, "output", outputs, layer_type=type(layer).__name__)
         return outputs
+
+    def on_operation(self, proceed: Proceed, operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+        outputs = proceed(*args, **kwargs)
+        if self.scopes.is_in_innermost() and (name := self._variables.inventory.name_of(operation)):
+            self.scopes.name_maker(name, outputs)
+        return outputs
+
+    def on_draw(self, proceed: Proceed, op: str, /, *args: Any, **kwargs: Any) -> Any:
+        values = proceed(*args, **kwargs)
+        if self._carried and self.scopes.is_in_innermost():
+            with self.watched.our_ops():
+                self._carried.add_draw(op, values)
+        return values
 
     def on_build(self, proceed: Proceed, layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
         if layer.built:
@@ -159,6 +175,8 @@ class StepObserver(hooks.Listener):
                     self._adopt_weights(update.variables)
                 else:
                     self._add_gradients(gradients, update.variables)
+                if self._carried:
+                    self._carried.before_apply(optimizer)
                 if scales_loss(optimizer):
                     before = tf.identity(optimizer.iterations)
                     gradients = with_shared_overflow(gradients) if self.watched.undo else gradients
@@ -183,7 +201,7 @@ class StepObserver(hooks.Listener):
         with self.watched.our_ops():
             if named := self.watched.note_write(variable):
                 self._written[named.name] = named
-                if named.role == "weight" and not self._layers_entered:  # An update that is written by hand.
+                if named.role == "weight" and not self._layers:  # An update that is written by hand.
                     self.watched.trains, self.scopes.innermost.marks.trains = True, 1
 
     def on_function(self, proceed: Proceed, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -233,6 +251,13 @@ class StepObserver(hooks.Listener):
         self.scopes.innermost.marks.batch_size = rows_of(inputs)
         for name, value in named_leaves("", inputs):
             self.scopes.add(name, role_of_argument(name), value)
+        self._expects_loss = self.watched.expects_loss(name for name, _ in named_leaves("", inputs))
+
+    def _place(self) -> tuple[str, Phase]:
+        """The name and the phase of the code that is running."""
+        if self._layers:
+            return self._layers[-1], "forward"
+        return ("loss", "loss") if self._expects_loss else (self.watched.name, "forward")
 
     def _adopt_weights(self, variables: list[Variable]) -> list[NamedVariable]:
         weights = [self._variables.adopt(variable, "weight") for variable in variables]
@@ -247,14 +272,20 @@ class StepObserver(hooks.Listener):
             self.scopes.add(weight.name, "gradient", gradient)
         self.scopes.innermost.flush()
         if self._carried:
-            self._carried.before_update(weights)
+            self._carried.before_update(weights, gradients)
 
     def _add_results(self, result: Any, logs: bool, find_loss: bool) -> None:
         results = [(name, value) for name, value in named_leaves("", result) if is_float_data(value)]
         if find_loss:
             # With no tape to say which tensor is the loss, it is the last loss object's, or goes by its name.
-            scalars = [value for name, value in results if value.shape == () and (not logs or "loss" in name)]
-            self.scopes.add("loss", "loss", scalars if self._plain_loss is None else self._plain_loss)
+            is_any_scalar = self._expects_loss and not logs
+            losses = [value for name, value in results if value.shape == () and (is_any_scalar or "loss" in name)]
+            losses = [] if self.watched.predicts else losses if self._plain_loss is None else [self._plain_loss]
+            self.scopes.add("loss", "loss", losses)
+            if not (losses or logs or self.watched.trains):
+                names = ["/".join(filter(None, (self.watched.name, path))) for path, _ in results]
+                places = map(self.scopes.add_result, names, (value for _, value in results))
+                self.watched.results.update(filter(None, places))
         if self._carried:
             self._carried.finish(results if logs else [])
 

@@ -95,9 +95,9 @@ def traces_once(strategy: tf.distribute.Strategy) -> bool:
 def local_replicas(strategy: tf.distribute.Strategy | None, device: str) -> list[Replica]:
     """`device` is the only one where there is no strategy."""
     devices = strategy.extended.worker_devices if strategy else [device]
-    labels = [_label(device) for device in devices]
+    labels = [device_label(device) for device in devices]
     if len(set(labels)) < len(labels):  # One process drives several machines, as in a TPU pod.
-        labels = [f"task{tf.DeviceSpec.from_string(device).task}/{_label(device)}" for device in devices]
+        labels = [f"task{tf.DeviceSpec.from_string(device).task}/{device_label(device)}" for device in devices]
     if strategy and traces_once(strategy):
         return [ReplicatedTrace(strategy, labels)]
     return [Replica(index, device, [labels[index]]) for index, device in enumerate(devices)]
@@ -108,6 +108,6 @@ def replica_here(replicas: Sequence[Replica]) -> Replica:
     return replicas[0] if len(replicas) == 1 else replicas[internals.replica_number() % len(replicas)]
 
 
-def _label(device: str) -> str:
+def device_label(device: str) -> str:
     spec = tf.DeviceSpec.from_string(device)
     return f"{spec.device_type or 'CPU'}:{spec.device_index or 0}"

@@ -19,6 +19,15 @@ from tb_nanplugin._adapters.tensorflow.screen.groups import Item
 from tb_nanplugin._adapters.tensorflow.screen.reduction import stored_values
 from tb_nanplugin._records.model import PHASE_OF_ROLE, Phase, Role, Tensor
 
+_MAKE_NOTHING = frozenset((
+    "Identity", "IdentityN", "StopGradient", "EnsureShape", "Reshape", "ExpandDims", "Squeeze", "Transpose", "ConcatV2",
+    "Pack", "Unpack", "Split", "SplitV", "Slice", "StridedSlice", "GatherV2", "Tile", "BroadcastTo", "Pad", "MirrorPad",
+    "ReverseV2", "Relu", "Relu6", "Elu", "Tanh", "Sigmoid", "Abs", "Neg", "Maximum", "Minimum", "MaxPool", "SelectV2",
+    "Const", "Fill", "OneHot", "ReadVariableOp", "ResourceGather",
+))  # fmt: skip
+"""A result of these is bad only if an input is, or a constant or a variable."""
+_LONGEST_DETOUR = 6
+
 
 class Scopes:
     """These are the open scopes of one replica in one step: a function's, a branch's or a loop's inside the step's."""
@@ -29,6 +38,9 @@ class Scopes:
         self.occurrences: Counter[tuple[str, Role]] = Counter()
         self._watched = watched
         self._open: list[GraphScope] = []
+        self._read: dict[int, tuple[Any, Tensor]] = {}
+        self._makers: dict[int, tuple[Any, str]] = {}
+        """Like `_read`, by the `id` of a value, which is held so that the `id` stays its own."""
 
     @property
     def innermost(self) -> GraphScope:
@@ -75,14 +87,34 @@ class Scopes:
     ) -> None:
         """A tensor that is watched in this role already is passed over, unless it is wanted `again`."""
         scope, phase, label = self.innermost, phase or PHASE_OF_ROLE[role], self.replica.label
-        for values in map(stored_values, filter(is_float_data, tf.nest.flatten(nest))):
+        for given in filter(is_float_data, tf.nest.flatten(nest)):
+            values = stored_values(given)
             if values.shape.num_elements() == 0 or (scope.holds(values, role) and not again):
                 continue
-            occurrence = self.occurrences[name, role]
-            tensor = Tensor(name, role, phase, label, dtype_name(values), self.order, occurrence, **details)
+            own = self._makers.get(id(given), (None, name))[1] if role == "output" and not again else name
+            tensor = Tensor(
+                own, role, phase, label, dtype_name(values), self.order, self.occurrences[own, role], **details
+            )
             scope.add(Item(tensor, values))
-            self.occurrences[name, role] += 1
+            self._read[id(given)] = (given, tensor)
+            self.occurrences[own, role] += 1
             self.order += 1
+
+    def name_maker(self, name: str, nest: Any) -> None:
+        """If these come to be read as a layer's inputs or outputs, this is their name."""
+        self._makers |= {id(value): (value, name) for value in tf.nest.flatten(nest) if is_float_data(value)}
+
+    def add_unread(self, name: str, phase: Phase, nest: Any) -> None:
+        """Those that could be bad although all that is read so far is finite."""
+        unread = [value for value in tf.nest.flatten(nest) if is_float_data(value) and not self._is_vouched_for(value)]
+        self.add(name, "output", unread, phase)
+
+    def add_result(self, name: str, value: Any) -> tuple[str, int] | None:
+        """Returns the name and occurrence of the output that it is, if it has any elements."""
+        if id(value) not in self._read or self._read[id(value)][1].role != "output":
+            self.add(name, "output", value)
+        tensor = self._read.get(id(value), (None, None))[1]
+        return (tensor.name, tensor.occurrence) if tensor and tensor.role == "output" else None
 
     def add_variables(self, variables: Sequence[NamedVariable]) -> None:
         self._watched.variables.mark_seen(variables)
@@ -90,6 +122,16 @@ class Scopes:
             if is_float(named.variable):
                 value = self.replica.own_copy(named.variable).value()
                 self.add(named.name, named.role, value, layer_type=named.layer_type)
+
+    def _is_vouched_for(self, value: Any, depth: int = _LONGEST_DETOUR) -> bool:
+        if id(value) in self._read or not is_float_data(value):
+            return True
+        if not tf.is_symbolic_tensor(value):
+            return isinstance(value, tf.Tensor) and not tf.executing_eagerly()  # A constant of the trace.
+        op = value.op
+        is_widening = op.type == "Cast" and (value.dtype.size > op.inputs[0].dtype.size or op.inputs[0].dtype.is_bool)
+        is_harmless = depth > 0 and (is_widening or op.type in _MAKE_NOTHING)
+        return is_harmless and all(self._is_vouched_for(operand, depth - 1) for operand in op.inputs)
 
     def _close(self, scope: GraphScope) -> None:
         with self._watched.our_ops():

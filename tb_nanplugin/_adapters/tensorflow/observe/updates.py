@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import tensorflow as tf
@@ -60,6 +60,9 @@ class OptimizerCall:
 
     def __init__(self, proceed: Proceed, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._proceed, self._rest, self._options = proceed, args[1:], dict(kwargs)
+        self._is_of_keras = getattr(getattr(proceed, "func", None), "__module__", "").startswith(
+            ("keras.", "tf_keras.")
+        )
         self._paired = not hasattr(optimizer, "apply")
         given = args[0] if args else self._options.pop("grads_and_vars" if self._paired else "grads")
         if self._paired:
@@ -74,3 +77,13 @@ class OptimizerCall:
     def apply(self, gradients: list[Any]) -> Any:
         given = list(zip(gradients, self.variables, strict=True)) if self._paired else gradients
         return self._proceed(given, *self._rest, **self._options)
+
+    def apply_first(self, first: Collection[int]) -> Any:
+        """With the variables at these indices ahead of the others, unless the user's code may count on the order."""
+        if not self._is_of_keras:
+            return self.apply(self.gradients)
+        order = sorted(range(len(self.variables)), key=lambda index: index not in first)
+        gradients, variables = ([each[index] for index in order] for each in (self.gradients, self.variables))
+        if self._paired:
+            return self._proceed(list(zip(gradients, variables, strict=True)), *self._rest, **self._options)
+        return self._proceed(gradients, variables)

@@ -37,6 +37,7 @@ class Variables:
         self.core = core
         self.models = models
         self.is_watched = True
+        self.is_in_step = self.has_trained = False
         self.inventory = Inventory(models)
         self.named_variables: list[NamedVariable] = []
         """Weights and state."""

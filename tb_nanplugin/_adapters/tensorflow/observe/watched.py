@@ -24,21 +24,23 @@ from tb_nanplugin._adapters.tensorflow.observe import hooks
 from tb_nanplugin._adapters.tensorflow.observe.replicas import Replica
 from tb_nanplugin._adapters.tensorflow.observe.scaler import scales_loss
 from tb_nanplugin._adapters.tensorflow.observe.variables import Variables
+from tb_nanplugin._adapters.tensorflow.replay.draws import Draws
 from tb_nanplugin._adapters.tensorflow.screen.board import Board
-
-UNREPEATABLE_OPS = {
-    "RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal", "RandomGamma", "RandomPoissonV2",
-    "RandomShuffle", "Multinomial", "ParameterizedTruncatedNormal", "PyFunc", "EagerPyFunc",
-}  # fmt: skip
+from tb_nanplugin._watch.protocol import role_of_argument
 
 
 class Watched:
     """One watched function, with what it has shown so far: a cached trace shows nothing again."""
 
-    def __init__(self, variables: Variables, rows: int, compiled: bool) -> None:
+    def __init__(self, variables: Variables, rows: int, compiled: bool, name: str = "call") -> None:
         """`rows`: how many steps may run before the host reads them."""
         self.variables = variables
         self.core = variables.core
+        self.name = name
+        """For its results and its own code, where no loss follows."""
+        self.results: set[tuple[str, int]] = set()
+        """The names and occurrences of the outputs that it returns, where no loss follows."""
+        self.draws = Draws()
         self.compiled = compiled
         """By XLA."""
         self.board = Board(rows, variables.labels)
@@ -47,11 +49,12 @@ class Watched:
         self.order_after: dict[Any, int] = {}
         """Where each twin's tensors end, for the calls that do not trace it again."""
         self.traces = 0
-        self.trains = self.differentiates = False
+        self.trains = self.differentiates = self.predicts = False
         self.samples_slots = False
         self.splits_batch = False
         """Each replica gets a part of the batch, and not all of it."""
         self.repeatable = True
+        """Its graphs call no Python."""
         self.checks_numerics = False
         self.optimizers: dict[int, Optimizer] = {}
         """Those of the latest trace or eager call."""
@@ -68,10 +71,19 @@ class Watched:
         variables = self.variables
         self._outermost, self.optimizers = internals.current_graph(), dict(self._inner_optimizers)
         variables.may_have_grown = True
+        self.draws.begin()
+        if self._outermost is None and not self.traces:
+            self.results = set()
         if self._outermost is not None:
             variables.refresh()
         variables.observe_unseen([*variables.named_variables, *variables.slots(variables.optimizers.values())])
         self.keep(named.variable for named in variables.with_role("state"))
+
+    def expects_loss(self, arguments: Iterable[str]) -> bool:
+        """Whether a scalar that it returns is a loss, as far as the names and the watcher's other steps tell."""
+        is_training = self.trains or bool(self.variables.optimizers)
+        has_labels = any(role_of_argument(name) == "target" for name in arguments)
+        return not self.predicts and (is_training or has_labels or "loss" in self.name)
 
     @contextlib.contextmanager
     def our_ops(self) -> Iterator[None]:
@@ -85,7 +97,7 @@ class Watched:
 
     def note_graph(self, graph: tf.Graph | None) -> None:
         op_types = {op.type for op in graph.get_operations()} if graph else set()
-        self.repeatable &= op_types.isdisjoint(UNREPEATABLE_OPS)
+        self.repeatable &= op_types.isdisjoint(("PyFunc", "EagerPyFunc"))
         self.checks_numerics |= not op_types.isdisjoint(("CheckNumerics", "CheckNumericsV2"))
 
     def note_optimizer(self, optimizer: Optimizer) -> None:

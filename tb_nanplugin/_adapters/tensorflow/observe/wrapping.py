@@ -1,7 +1,8 @@
-"""`wrap`, for a hand-written step function."""
+"""`wrap`, for a hand-written step function, and the like for a model that a loop calls eagerly."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,20 +10,23 @@ from typing import Any
 import tensorflow as tf
 
 from tb_nanplugin._adapters.keras.fit import FitHooks
+from tb_nanplugin._adapters.keras.internals import Model
 from tb_nanplugin._adapters.tensorflow import internals
 from tb_nanplugin._adapters.tensorflow.names import bound_arguments
+from tb_nanplugin._adapters.tensorflow.observe import hooks
 from tb_nanplugin._adapters.tensorflow.observe.dispatch import DirectCalls
 from tb_nanplugin._adapters.tensorflow.observe.observer import StepObserver
 from tb_nanplugin._adapters.tensorflow.observe.variables import Variables
 from tb_nanplugin._adapters.tensorflow.replay.sandbox import StepCall
 from tb_nanplugin._adapters.tensorflow.steps import Ran, StepReporter
+from tb_nanplugin._watch.patching import patched
 from tb_nanplugin._watch.protocol import StepFunction
 
 
-def wrap_step(variables: Variables, fit: FitHooks, step: StepFunction) -> StepFunction:
+def wrap_step(variables: Variables, fit: FitHooks, step: StepFunction, name: str | None = None) -> StepFunction:
     is_function = isinstance(step, internals.Function)
     body = step.python_function if isinstance(step, internals.Function) else step
-    reporter = StepReporter(variables, fit, internals.is_compiled(step))
+    reporter = StepReporter(variables, fit, name or _name_of(body), internals.is_compiled(step))
 
     def watch_body(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         reporter.watched.traces += not tf.executing_eagerly()
@@ -59,3 +63,24 @@ def wrap_step(variables: Variables, fit: FitHooks, step: StepFunction) -> StepFu
         ).result
 
     return internals.unconverted(watched_step)
+
+
+def watching_calls(variables: Variables, fit: FitHooks, model: Model) -> contextlib.AbstractContextManager[None]:
+    """Makes a step of each eager call of the model that is part of no other, as long as nothing has been trained."""
+    plain = model.call
+    watched = functools.cache(lambda: wrap_step(variables, fit, plain, model.name))
+
+    @functools.wraps(plain)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        is_part = variables.is_in_step or hooks.current_listener() or not tf.executing_eagerly()
+        may_train = variables.has_trained or kwargs.get("training") or internals.is_taping()
+        if is_part or may_train or fit.progress or tf.distribute.has_strategy() or variables.strategy:
+            return internals.with_autograph(plain, by_default=False)(*args, **kwargs)
+        return watched()(*args, **kwargs)
+
+    return patched(model, "call", internals.unconverted(call))
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    name = getattr(function, "__name__", None) or getattr(function, "name", "")
+    return name if isinstance(name, str) and name.isidentifier() else "call"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,8 +13,7 @@ from tb_nanplugin._adapters.tensorflow import internals
 from tb_nanplugin._adapters.tensorflow.names import is_float_data
 from tb_nanplugin._adapters.tensorflow.observe import hooks
 from tb_nanplugin._adapters.tensorflow.observe.hooks import Proceed
-from tb_nanplugin._adapters.tensorflow.observe.replicas import Replica
-from tb_nanplugin._adapters.tensorflow.replay.sandbox import Interruption, Sandbox, StepCall
+from tb_nanplugin._adapters.tensorflow.replay.sandbox import Interruption, Sandbox, Scene, StepCall
 from tb_nanplugin._adapters.tensorflow.screen.reduction import holds_nonfinite
 
 
@@ -32,8 +30,8 @@ class _LayerCall:
 class Bisection(Sandbox):
     """The bisection takes the gradient at the boundaries of every layer, in one compiled rerun."""
 
-    def __init__(self, inventory: Inventory, replica: Replica, before: Mapping[int, tf.Tensor]) -> None:
-        super().__init__(replica, before, replica.device)
+    def __init__(self, inventory: Inventory, scene: Scene) -> None:
+        super().__init__(scene)
         self._inventory = inventory
         self._graph: tf.Graph | None = None
         self._open: _LayerCall | None = None

@@ -15,11 +15,10 @@ from tb_nanplugin._adapters.tensorflow import internals
 from tb_nanplugin._adapters.tensorflow.names import bound_arguments, is_float_data, named_leaves, rows_of
 from tb_nanplugin._adapters.tensorflow.observe import hooks
 from tb_nanplugin._adapters.tensorflow.observe.hooks import Proceed
-from tb_nanplugin._adapters.tensorflow.observe.replicas import Replica
 from tb_nanplugin._adapters.tensorflow.observe.variables import Variables
 from tb_nanplugin._adapters.tensorflow.observe.watched import Watched
-from tb_nanplugin._adapters.tensorflow.replay.replayer import values_before
-from tb_nanplugin._adapters.tensorflow.replay.sandbox import CannotRerun, Interruption, Sandbox, StepCall
+from tb_nanplugin._adapters.tensorflow.replay.replayer import scene_of
+from tb_nanplugin._adapters.tensorflow.replay.sandbox import CannotRerun, Interruption, Sandbox, Scene, StepCall
 from tb_nanplugin._adapters.tensorflow.screen.board import part_of_batch
 from tb_nanplugin._adapters.tensorflow.screen.host import HostReadings
 from tb_nanplugin._adapters.tensorflow.screen.reduction import is_suspicious
@@ -90,7 +89,7 @@ class RaisedSteps:
         if not variables.core.replays.wanted or variables.is_traced_once or self._inquests > _MAX_INQUESTS:
             return {}
         for replica in variables.replicas:
-            inquest = Inquest(variables, replica, values_before(self._watched, replica, tick))
+            inquest = Inquest(variables, scene_of(self._watched, replica, tick))
             if inquest.raises(call.on(replica)):
                 has_raised = True
                 for name, role, phase, value, details in inquest.sights:
@@ -115,8 +114,8 @@ class Inquest(Sandbox):
     What a check rejects is often none of those, so the last bad value and the last of all are among them.
     """
 
-    def __init__(self, variables: Variables, replica: Replica, before: Mapping[int, tf.Tensor]) -> None:
-        super().__init__(replica, before, replica.device)
+    def __init__(self, variables: Variables, scene: Scene) -> None:
+        super().__init__(scene)
         self.sights: list[_Sight] = []
         self.rows = 0
         self._variables = variables

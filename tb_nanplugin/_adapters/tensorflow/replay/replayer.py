@@ -3,128 +3,128 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from dataclasses import replace
 
 import tensorflow as tf
 
-from tb_nanplugin._adapters.keras.internals import Variable
-from tb_nanplugin._adapters.keras.names import saved_variables
-from tb_nanplugin._adapters.tensorflow.names import named_leaves
+from tb_nanplugin._adapters.tensorflow import capsules, internals
 from tb_nanplugin._adapters.tensorflow.observe.replicas import Replica
 from tb_nanplugin._adapters.tensorflow.observe.watched import Watched
 from tb_nanplugin._adapters.tensorflow.replay.bisection import Bisection
-from tb_nanplugin._adapters.tensorflow.replay.sandbox import StepCall
-from tb_nanplugin._adapters.tensorflow.replay.tracer import OpTracer
+from tb_nanplugin._adapters.tensorflow.replay.harm import HarmTracer
+from tb_nanplugin._adapters.tensorflow.replay.rates import BadRate, with_counts
+from tb_nanplugin._adapters.tensorflow.replay.sandbox import Scene, StepCall
+from tb_nanplugin._adapters.tensorflow.replay.update import LOST_WEIGHTS, UpdateTracer
+from tb_nanplugin._adapters.tensorflow.screen.reduction import is_suspicious
 from tb_nanplugin._records.model import Spell
-from tb_nanplugin._watch.protocol import Array, CannotReplayError, Inquiry, Rerun, SavedVariable, StepContents
+from tb_nanplugin._watch.protocol import CannotReplayError, Inquiry, Rerun, StepContents
 from tb_nanplugin._watch.replay.lineage import Site
-
-_MOST_MADE_DENSE = 1 << 20
-
-
-class _Scene(NamedTuple):
-    """One replica's step, as far as it can be had again."""
-
-    replica: Replica
-    call: StepCall
-    before: Mapping[int, tf.Tensor]
-    is_intact: bool
-    """The weights are those that the step found."""
 
 
 class StepReplayer:
     """The replayer of one step implements `Replayer`. It is valid until the next step runs."""
 
-    def __init__(self, watched: Watched, call: StepCall, tick: int) -> None:
+    def __init__(self, watched: Watched, call: StepCall, tick: int, rate: BadRate | None) -> None:
         self._watched, self._variables = watched, watched.variables
         self._call = call
         self._tick = tick
+        self._rate = rate
 
     def rerun(self, inquiry: Inquiry) -> Rerun:
-        if inquiry.is_in_update:
-            return Rerun()
-        spell = inquiry.spell
+        if self._rate and inquiry.spell.tensor.role == "learning_rate":
+            return self._rate.rerun(inquiry)
+        spell, replica = inquiry.spell, self._replica(inquiry.spell)
+        scene, call = scene_of(self._watched, replica, self._tick), self._call.on(replica)
+        if inquiry.is_in_update or self._follows_bad_update(spell):
+            return self._rerun_with_update(inquiry, scene, call)
         # A metric's fault shows only after the update. The newer weights serve, if they lead to the same.
-        scene = self._scene(spell, needs_weights=spell.tensor.role != "metric")
+        if not (is_intact := self._is_intact(spell, replica, scene)) and spell.tensor.role != "metric":
+            raise CannotReplayError(self._variables.replay_refusal or "the weights had been updated")
+        birth = (tracer := HarmTracer(self._watched, scene, inquiry)).run(call)
 
-        def tracer_on(device: str) -> OpTracer:
-            return OpTracer(self._variables, scene.replica, scene.before, device, inquiry)
+        def is_finite_on_cpu() -> bool:
+            return HarmTracer(self._watched, replace(scene, device="CPU:0"), inquiry).run(call) is None
 
-        birth = (tracer := tracer_on(scene.replica.device)).run(scene.call)
-        is_on_cpu = tf.DeviceSpec.from_string(scene.replica.device).device_type == "CPU"
-        doubt = None
-        if not scene.is_intact:
-            doubt = "the weights had been updated"
-        elif not (tracer.repeatable and self._watched.repeatable):
-            doubt = "it draws on random or other state that cannot be put back"
-        elif is_on_cpu and not self._watched.traces:
-            doubt = "it may depend on Python state"
-        elif self._variables.strategy and spell.tensor.role in ("state", "metric"):
-            doubt = "the replicas' values were combined, and a replay joins no collective"
         return Rerun(
             birth,
-            doubt,
+            self._doubt(spell, tracer) if is_intact else "the weights had been updated",
             compiled=bool(self._watched.traces),
-            is_finite_on_cpu=None if is_on_cpu else lambda: tracer_on("CPU:0").run(scene.call) is None,
-            locate_compiled=functools.partial(self._bisect, scene) if spell.tensor.phase == "backward" else None,
+            is_finite_on_cpu=None if tracer.error or _is_cpu(scene.device) else is_finite_on_cpu,
+            locate_compiled=functools.partial(self._bisect, scene, call) if spell.tensor.phase == "backward" else None,
+            error=tracer.error,
         )
 
     def contents(self, spell: Spell) -> StepContents:
-        variables, (replica, call, before, _) = self._variables, self._scene(spell, needs_weights=True)
-        is_updated = spell.split == "train" and spell.update == "applied"
-        listed: set[int] = set()
+        replica = self._replica(spell)
+        scene = scene_of(self._watched, replica, self._tick)
+        is_intact = self._is_intact(spell, replica, scene)
+        return capsules.contents_of(self._watched, self._call.on(replica), replica, scene, spell, is_intact)
 
-        def value_of(variable: Variable) -> Array | None:
-            listed.add(id(copy := replica.own_copy(variable)))
-            return before.get(id(copy), None if is_updated and not variables.named(variable) else copy)
+    def _rerun_with_update(self, inquiry: Inquiry, scene: Scene, call: StepCall) -> Rerun:
+        watched, is_guarded = self._watched, self._watched.undo is not None
+        if refusal := self._variables.replay_refusal:
+            raise CannotReplayError(refusal)
+        scene, gradients = replace(scene, before=with_counts(watched, scene.before)), self._kept_gradients()
+        for lost_weight in LOST_WEIGHTS[: 1 if is_guarded else None]:
+            tracer = UpdateTracer(watched, scene, inquiry, gradients, lost_weight)
+            if birth := tracer.run(call):
+                break
+        if birth and birth.phase != "update" and inquiry.is_in_update and not is_guarded:
+            birth = tracer.found = None  # The weights that were made up have caused it.
+        doubt = self._doubt(inquiry.spell, tracer) if is_guarded else "an update had to be reconstructed"
+        return Rerun(birth, doubt, bool(watched.traces), includes_update=True, update=tracer.evidence)
 
-        saved = saved_variables(variables.models, list(self._watched.optimizers.values()), value_of)
-        for named in variables.named_variables:
-            if id(replica.own_copy(named.variable)) not in listed:  # It belongs to no model.
-                role = "carried" if variables.models or named.role != "weight" else named.role
-                saved.append(SavedVariable(named.name, role, value_of(named.variable)))
-        return StepContents(dict(_as_arrays(call.inputs())), saved)
+    def _follows_bad_update(self, spell: Spell) -> bool:
+        """Whether one update of the step may have spoiled what its next pass reads, as a GAN's first may."""
+        if spell.split != "train" or spell.raised or len(self._watched.optimizers) < 2:
+            return False
+        if self._watched.undo:
+            return True
+        kept = self._kept_gradients()
+        weights = (internals.backend_variable(named.variable) for named in self._variables.with_role("weight"))
+        return any(id(weight) in kept and is_suspicious(weight) for weight in weights)
 
-    def _scene(self, spell: Spell, needs_weights: bool) -> _Scene:
-        variables = self._variables
-        if variables.is_traced_once:
-            raise CannotReplayError(variables.replay_refusal)
-        replica = next(replica for replica in variables.replicas if replica.label == spell.tensor.device)
-        before = values_before(self._watched, replica, self._tick)
-        weights = [replica.own_copy(weight.variable) for weight in variables.with_role("weight")]
+    def _kept_gradients(self) -> dict[int, tf.Tensor]:
+        """Summed over the replicas, by the `id` of their weight."""
+        variables, sums = self._variables, {}
+        kept = {replica: variables.snapshots[replica].gradients_at(self._tick) for replica in variables.replicas}
+        for weight in (named.variable for named in variables.with_role("weight")):
+            parts = [own.get(id(replica.own_copy(weight))) for replica, own in kept.items()]
+            if all(part is not None for part in parts):
+                sums[id(internals.backend_variable(weight))] = functools.reduce(tf.add, parts)
+        return sums
+
+    def _replica(self, spell: Spell) -> Replica:
+        if self._variables.is_traced_once:
+            raise CannotReplayError(self._variables.replay_refusal)
+        return next(replica for replica in self._variables.replicas if replica.label == spell.tensor.device)
+
+    def _is_intact(self, spell: Spell, replica: Replica, scene: Scene) -> bool:
+        """Whether the weights can be had as the step found them."""
+        weights = [replica.own_copy(weight.variable) for weight in self._variables.with_role("weight")]
         # A step that raises has come as far as its update only if the alarm has saved the weights, or nothing was bad.
         was_updated = weights and spell.split == "train" and spell.update == "applied" and not spell.raised
-        is_intact = not was_updated or any(id(weight) in before for weight in weights)
-        if needs_weights and not is_intact:
-            raise CannotReplayError(variables.replay_refusal or "the weights had been updated")
-        return _Scene(replica, self._call.on(replica), before, is_intact)
+        return not was_updated or any(id(weight) in scene.before for weight in weights)
 
-    def _bisect(self, scene: _Scene) -> Site | None:
-        bisection = Bisection(self._variables.inventory, scene.replica, scene.before)
-        layer = bisection.run(scene.call, self._watched.compiled)
+    def _doubt(self, spell: Spell, tracer: HarmTracer) -> str | None:
+        if not (tracer.repeatable and self._watched.repeatable):
+            return "it draws on random or other state that cannot be put back"
+        if _is_cpu(tracer.scene.device) and not self._watched.traces:
+            return "it may depend on Python state"
+        if self._variables.strategy and spell.tensor.role in ("weight", "slot", "state", "metric"):
+            return "the replicas' values were combined, and a replay joins no collective"
+        return None
+
+    def _bisect(self, scene: Scene, call: StepCall) -> Site | None:
+        layer = Bisection(self._variables.inventory, scene).run(call, self._watched.compiled)
         return Site(layer, "backward") if layer else None
 
 
-def values_before(watched: Watched, replica: Replica, tick: int) -> dict[int, tf.Tensor]:
-    """Those that were kept of the latest step, by the `id` of their variable."""
-    return watched.undo.values_before() if watched.undo else watched.variables.snapshots[replica].saved_at(tick)
+def scene_of(watched: Watched, replica: Replica, tick: int) -> Scene:
+    """With what was kept of the latest step."""
+    before = watched.undo.values_before() if watched.undo else watched.variables.snapshots[replica].saved_at(tick)
+    return Scene(replica.device, replica.index, before, watched.draws.of_step(replica, tick))
 
 
-def _as_arrays(inputs: Mapping[str, Any]) -> Iterator[tuple[str, Array]]:
-    """A sparse or ragged input is saved as the tensors that it is made of, unless it is small even when dense."""
-    for name, value in named_leaves("", inputs):
-        if isinstance(value, tf.SparseTensor):
-            if math.prod(value.dense_shape.numpy().tolist()) <= _MOST_MADE_DENSE:
-                yield name, tf.sparse.to_dense(tf.sparse.reorder(value))
-            else:
-                yield from ((f"{name}/{part}", getattr(value, part)) for part in ("indices", "values", "dense_shape"))
-        elif isinstance(value, tf.RaggedTensor):
-            if math.prod(value.bounding_shape().numpy().tolist()) <= _MOST_MADE_DENSE:
-                yield name, value.to_tensor()
-            else:
-                yield f"{name}/flat_values", value.flat_values
-                yield from ((f"{name}/row_splits/{axis}", each) for axis, each in enumerate(value.nested_row_splits))
-        else:
-            yield name, value
+def _is_cpu(device: str) -> bool:
+    return tf.DeviceSpec.from_string(device).device_type == "CPU"

@@ -5,8 +5,8 @@ from __future__ import annotations
 
 import contextlib
 import random
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from tb_nanplugin._adapters.tensorflow import internals
 from tb_nanplugin._adapters.tensorflow.observe import hooks
 from tb_nanplugin._adapters.tensorflow.observe.hooks import Proceed
 from tb_nanplugin._adapters.tensorflow.observe.replicas import Replica
+from tb_nanplugin._adapters.tensorflow.replay.draws import Draw, Redraws
 
 
 @dataclass
@@ -27,6 +28,8 @@ class StepCall:
     kwargs: dict[str, Any]
     name_inputs: Callable[[tuple[Any, ...], dict[str, Any]], Mapping[str, Any]]
     traced: bool
+    is_of_keras: bool = False
+    """Its one argument is the data of one of Keras's steps."""
 
     def inputs(self) -> Mapping[str, Any]:
         return self.name_inputs(self.args, self.kwargs)
@@ -44,6 +47,17 @@ class StepCall:
         return call
 
 
+@dataclass(frozen=True)
+class Scene:
+    """Where a step runs again, and what was kept of its first run."""
+
+    device: str
+    replica_index: int = 0
+    before: Mapping[int, tf.Tensor] = field(default_factory=dict)
+    """The values from before the step, by the `id` of their variable. Others are taken as they are."""
+    draws: Sequence[Draw] = ()
+
+
 class Interruption(BaseException):
     """This leaves the user's step. It is no `Exception`, so that neither their code nor Keras catches it."""
 
@@ -55,13 +69,13 @@ class CannotRerun(Interruption):
 class Sandbox(hooks.Listener):
     """The sandbox is the listener under which a step runs again. Its subclasses say what to find out."""
 
-    def __init__(self, replica: Replica, before: Mapping[int, tf.Tensor], device: str) -> None:
-        """`before`: the values from before the step, by the `id` of their variable. Others are taken as they are."""
+    def __init__(self, scene: Scene) -> None:
+        self.scene = scene
+        self.repeatable = True
+        """No op drew anew from a random stream, or used a variable whose value from before the step is lost."""
         self.is_muted = False
         """The ops that run are ours."""
-        self._replica = replica
-        self._before = before
-        self._device = device
+        self._redraws = Redraws(scene.draws)
         self._stand_ins: dict[int, tuple[tf.Variable, tf.Variable]] = {}
 
     @contextlib.contextmanager
@@ -72,7 +86,7 @@ class Sandbox(hooks.Listener):
                 hooks.listening(self),
                 internals.separate_random_streams(),
                 tf.summary.record_if(False),
-                tf.device(self._device),
+                tf.device(self.scene.device),
             ):
                 yield
         finally:
@@ -91,13 +105,30 @@ class Sandbox(hooks.Listener):
     def on_variable(self, variable: tf.Variable) -> tf.Variable:
         if id(variable) not in self._stand_ins:
             # It shares the original's memory until the step writes to it.
-            value = self._before.get(id(variable))
             with self.muted():
+                value = self.value_before(variable)
                 initial = variable.value if value is None else lambda: value
-                stand_in = internals.new_variable(initial, self._device, variable.shape)
+                stand_in = internals.new_variable(initial, self.scene.device, variable.shape)
             self._stand_ins[id(variable)] = self._stand_ins[id(stand_in)] = (variable, stand_in)
             self.on_stand_in(variable, stand_in)
         return self._stand_ins[id(variable)][1]
+
+    def value_before(self, variable: tf.Variable) -> tf.Tensor | None:
+        """None to take it as it is."""
+        return self.scene.before.get(id(variable))
+
+    def on_draw(self, proceed: Proceed, op: str, /, *args: Any, **kwargs: Any) -> Any:
+        fresh = proceed(*args, **kwargs)
+        if not tf.executing_eagerly():
+            return fresh
+        with self.muted():
+            kept = self._redraws.take(op, fresh, args)
+        self.repeatable &= kept is not None and op != "random_gamma"  # Its derivative is not kept.
+        return fresh if kept is None else kept
+
+    def on_build(self, proceed: Proceed, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with self.muted():
+            return proceed(*args, **kwargs)
 
     def on_stand_in(self, variable: tf.Variable, stand_in: tf.Variable) -> None:
         """The step is about to use this variable for the first time."""
@@ -109,6 +140,8 @@ class Sandbox(hooks.Listener):
         return optimizer.iterations
 
     def on_function(self, proceed: Proceed, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if ".parallel_for." in (getattr(function.python_function, "__module__", None) or ""):
+            return proceed(*args, **kwargs)  # Jacobians and `vectorized_map` work only in a graph.
         return internals.call_body(function, args, kwargs)
 
     def on_next_batch(self, proceed: Proceed, iterator: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -122,11 +155,11 @@ class Sandbox(hooks.Listener):
     def on_strategy_run(
         self, proceed: Proceed, strategy: Any, /, fn: Any, args: Any = (), kwargs: Any = None, options: Any = None
     ) -> Any:
-        args, kwargs = _part_of(self._replica.index, (args, kwargs or {}))
+        args, kwargs = _part_of(self.scene.replica_index, (args, kwargs or {}))
         self.on_replica_start(fn, args, kwargs)
         if internals.is_default(strategy):
             return fn(*args, **kwargs)
-        with strategy.scope(), _LoneReplica(strategy, self._replica.index, self), tf.device(self._device):
+        with strategy.scope(), _LoneReplica(strategy, self.scene.replica_index, self), tf.device(self.scene.device):
             return fn(*args, **kwargs)
 
     def on_replica_start(self, fn: Any, args: Any, kwargs: Any) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -37,6 +37,7 @@ class Snapshots:
         self._replica = replica
         self._copies = copies
         self._saved: dict[tuple[int, ...], Flag] = {}
+        self._gradients: dict[tuple[int, ...], Flag] = {}
 
     def save_if_alarmed(self, variables: Sequence[tf.Variable], values: Sequence[tf.Tensor] | None = None) -> None:
         """Saves `values`, or else what the variables hold now. Only a step's first call for them counts."""
@@ -56,9 +57,32 @@ class Snapshots:
         tf.while_loop(lambda due: due, lambda due: [_save(*args)], [due])
         internals.order_before_later_writes([*copies, *variables])
 
+    def save_gradients_if_alarmed(self, weights: Sequence[tf.Variable], gradients: Sequence[Any]) -> None:
+        """After the update. An alarm that came too late to save the weights saves these in their place."""
+        key = tuple(map(id, weights))
+        if key not in self._gradients:
+            self._gradients[key] = Flag(self._replica)
+        due = self._replica.alarm.is_set()
+        for earlier, saved in self._saved.items():
+            due = due if set(key).isdisjoint(earlier) else due & ~saved.is_set()
+        copies = [self._copies.of(weight) for weight in weights]
+        parts = [(each.values, each.indices) if isinstance(each, tf.IndexedSlices) else (each,) for each in gradients]
+        args = copies, parts, self._gradients[key].variable, self._replica.tick
+        if internals.tracing_for_xla():
+            tf.while_loop(lambda due: due, lambda due: [_save_gradients(*args)], [due])
+        else:
+            seldom(due, _save_gradients, *args, otherwise=False)
+
     def saved_at(self, tick: int) -> dict[int, tf.Tensor]:
         """By the `id` of the variable."""
-        keys = [key for key, saved in self._saved.items() if saved.variable.numpy() == tick]
+        return self._held(self._saved, tick)
+
+    def gradients_at(self, tick: int) -> dict[int, tf.Tensor]:
+        """By the `id` of the weight."""
+        return self._held(self._gradients, tick)
+
+    def _held(self, flags: Mapping[tuple[int, ...], Flag], tick: int) -> dict[int, tf.Tensor]:
+        keys = [key for key, saved in flags.items() if saved.variable.numpy() == tick]
         return {variable: self._copies[variable].read_value() for key in keys for variable in key}
 
 
@@ -68,6 +92,15 @@ def _save(copies: Sequence[tf.Variable], values: Sequence[Any], saved_at: tf.Var
         copy.assign(value, read_value=False)
     saved_at.assign(tick, read_value=False)
     return tf.constant(False)
+
+
+def _save_gradients(copies: Sequence[tf.Variable], parts: Sequence[Any], *flag: tf.Variable) -> tf.Tensor:
+    """A sparse one is given as its values and indices."""
+    dense = [
+        tf.math.unsorted_segment_sum(*part, copy.shape[0]) if len(part) == 2 else part[0]
+        for copy, part in zip(copies, parts, strict=True)
+    ]
+    return _save(copies, dense, *flag)
 
 
 def when(condition: tf.Tensor, action: Callable[[], object]) -> None:

@@ -16,7 +16,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tb_nanplugin._run.imports import after_import
+from tb_nanplugin._watch.imports import after_import
 
 if TYPE_CHECKING:
     from tb_nanplugin._run.standing import StandingWatch

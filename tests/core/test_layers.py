@@ -25,7 +25,7 @@ SKELETON = {
 }
 
 OPEN_TO_ADAPTERS = {
-    "_watch": {"protocol", "patching", "probes", "replay.lineage", "replay.source"},
+    "_watch": {"protocol", "imports", "patching", "probes", "replay.lineage", "replay.source"},
     "_records": {"kinds", "model", "step", "measure", "masks", "slabs"},
 }
 OPEN_TO_CALLBACKS = {"_watch.options", "_watch.attach"}

@@ -16,12 +16,8 @@ Optimizer = Any
 Variable = Any
 """These are of Keras 3, of Keras 2 or of plain TensorFlow, which have no class in common."""
 
-BUILDERS = {
-    "keras.src.ops.node": ("Node", "__init__"),
-    "keras.src.layers.layer": ("Layer", "_initialize_tracker"),
-    "tf_keras.src.engine.node": ("Node", "__init__"),
-}
-"""By module, the method that runs when a node or a layer is made. Keras reads the signature of a layer's `__init__`."""
+BUILT = {"keras.src.ops.node": "Node", "keras.src.utils.tracking": "Tracker", "tf_keras.src.engine.node": "Node"}
+"""By module, the class of a model's nodes, and that of what each layer makes first."""
 _NODE_RUNNERS = ("_run_through_graph", "_run_internal_graph")
 _KERAS_2_COUNTERS = ("_steps_per_execution", "_train_counter", "_test_counter", "_predict_counter")
 
@@ -111,9 +107,9 @@ def node_being_run(frame: FrameType) -> Any:
     return frame.f_locals.get("node") if frame.f_code.co_name in _NODE_RUNNERS and is_of_keras(frame) else None
 
 
-def layer_of(node: Any) -> Layer | None:
-    """Or the bare op. None for what is no node."""
-    return vars(node).get("operation", vars(node).get("layer")) if type(node).__name__ == "Node" else None
+def tracker_of_layer(node: Any) -> Any:
+    """None unless it is the node of a Keras 3 layer."""
+    return getattr(getattr(node, "operation", None), "_tracker", None)
 
 
 def layers_being_called() -> Iterator[Layer]:

@@ -6,36 +6,26 @@ is noted here, from the import of this package on. It imports no framework.
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import importlib.util
 import itertools
 import sys
 import weakref
-from collections.abc import Callable
-from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import FrameType, ModuleType
 from typing import Any
 
 from tb_nanplugin._adapters.keras import internals
+from tb_nanplugin._watch.imports import after_import
 from tb_nanplugin._watch.replay.source import Frame, choose_frame, is_ours
 
 _DEEPEST_BUILDER = 16
 
 _built_at: weakref.WeakKeyDictionary[Any, tuple[Frame, ...]] = weakref.WeakKeyDictionary()
-"""Of nodes and of layers, from the first frame outside Keras on."""
+"""Of nodes and of layers' trackers, from the first frame outside Keras on."""
 
 
 def note_builders() -> None:
     """Takes effect at once where Keras is imported, and otherwise as soon as it is."""
-    pending = {}
-    for name, (owner, method) in internals.BUILDERS.items():
-        patch = functools.partial(_note_calls, owner, method)
-        if hasattr(sys.modules.get(name), owner):
-            patch(sys.modules[name])
-        else:
-            pending[name] = patch
-    sys.meta_path.insert(0, _AfterImport(pending))
+    after_import({name: functools.partial(_note_instances, owner) for name, owner in internals.BUILT.items()})
 
 
 def stack_with_builders(innermost: FrameType | None, outermost: FrameType | None) -> list[Frame]:
@@ -61,25 +51,25 @@ def _builder_in(frame: FrameType) -> list[Frame]:
     return [builder] if builder else []
 
 
-def _note_calls(owner: str, method: str, module: ModuleType) -> None:
-    if (own := getattr(getattr(module, owner, None), method, None)) is None:
+def _note_instances(owner: str, module: ModuleType) -> None:
+    if (cls := getattr(module, owner, None)) is None:
         return
+    own = cls.__init__
 
     @functools.wraps(own)
     def noting(built: Any, /, *args: Any, **kwargs: Any) -> None:
         own(built, *args, **kwargs)
-        with contextlib.suppress(TypeError, AttributeError):  # A layer's own `__hash__` may not work yet, or at all.
-            _built_at.setdefault(built, _builders(built, sys._getframe(1)))
+        _built_at[built] = _builders(built, sys._getframe(1))
 
-    setattr(getattr(module, owner), method, noting)
+    cls.__init__ = noting
 
 
 def _builders(built: Any, caller: FrameType) -> tuple[Frame, ...]:
     frames = list(internals.frames_outward(caller))
     inside = list(itertools.takewhile(lambda frame: internals.is_of_keras(frame) or _is_ours(frame), frames))
     # A Sequential makes its nodes anew with each layer, or only in `fit`. Where the layer was made says more.
-    if (layer := internals.layer_of(built)) is not None and any(map(internals.is_of_sequential, inside)):
-        return _built_at.get(layer, ())
+    if (tracker := internals.tracker_of_layer(built)) is not None and any(map(internals.is_of_sequential, inside)):
+        return _built_at.get(tracker, ())
     return tuple(map(_as_frame, frames[len(inside) : len(inside) + _DEEPEST_BUILDER]))
 
 
@@ -89,24 +79,3 @@ def _is_ours(frame: FrameType) -> bool:
 
 def _as_frame(frame: FrameType) -> Frame:
     return Frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
-
-
-class _AfterImport:
-    """This finder leaves the finding to the others, and acts on some modules once they have run."""
-
-    def __init__(self, actions: dict[str, Callable[[ModuleType], None]]) -> None:
-        self._actions = actions
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if (action := self._actions.pop(name, None)) is None:
-            return None
-        spec = importlib.util.find_spec(name)
-        if spec and isinstance(spec.loader, SourceFileLoader):  # Any other may be shared by many modules.
-            execute = spec.loader.exec_module
-
-            def execute_and_act(module: ModuleType) -> None:
-                execute(module)
-                action(module)
-
-            vars(spec.loader)["exec_module"] = execute_and_act
-        return spec

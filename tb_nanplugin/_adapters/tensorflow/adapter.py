@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tb_nanplugin._adapters.keras.fit import FitHooks
-from tb_nanplugin._adapters.keras.internals import Model, Optimizer
+from tb_nanplugin._adapters.keras.internals import LoopCall, Model, Optimizer
 from tb_nanplugin._adapters.keras.on_tensorflow import KerasPredictions, KerasSteps
 from tb_nanplugin._adapters.tensorflow.observe.variables import Variables
 from tb_nanplugin._adapters.tensorflow.observe.wrapping import watching_calls, wrap_step
@@ -22,7 +22,7 @@ class TensorFlowAdapter:
         self._variables = Variables(core, models, optimizers)
         self.fit_hooks = FitHooks(core, models, optimizers, self._build, self._build_predict)
         self._patches = contextlib.ExitStack()
-        for model in () if optimizers else models:
+        for model in () if optimizers or LoopCall.all_running() else models:
             if hasattr(model, "call") and "call" not in vars(model):
                 self._patches.enter_context(watching_calls(self._variables, self.fit_hooks, model))
 

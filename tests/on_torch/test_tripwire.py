@@ -235,6 +235,26 @@ def test_one_transfer_for_each_backward_pass(tmp_path, monkeypatch, as_on_cuda, 
         assert transfers.count == 6
 
 
+@pytest.mark.parametrize("kind", ["AdamW", "RMSprop", "Adagrad", "Adamax", "NAdam", "RAdam"])
+def test_one_transfer_also_where_the_loop_looks_at_its_gradients(tmp_path, monkeypatch, as_on_cuda, kind):
+    def loop(data):
+        for x, y in data:
+            optimizer.zero_grad()
+            tb_nanplugin.probe("loss", F.mse_loss(model(x), y)).backward()  # So that it is no routine.
+            model.head.weight.grad.norm(), (y > 0).float().mean()
+            optimizer.step()
+
+    optimizer = getattr(torch.optim, kind)((model := Net()).parameters(), 0.01)
+    with tb_nanplugin.watch(tmp_path, model, optimizer, every=NEVER):
+        loop(batches(3))
+        with Transfers(monkeypatch) as watched_transfers:
+            loop(batches(3))
+        count = watched_transfers.count
+    with Transfers(monkeypatch) as own:  # An optimizer reads its count of steps.
+        loop(batches(3))
+    assert count - own.count == 3
+
+
 @pytest.mark.parametrize("options", [{"every": 1}, {"every": NEVER}, {"replay": False}], ids=str)
 def test_accumulation_holds_one_micro_batch(tmp_path, options):
     class Remembering(Net):

@@ -172,7 +172,7 @@ class OriginCheck:
         self.findings.require(said <= devices, f"devices are {sorted(said)}, but should be among {sorted(devices)}")
 
     def _check_position(self) -> None:
-        if self.entry.split == "train":
+        if self.origin["split"] == "train":  # A rollout is a call, and calls are counted apart.
             length = HALFWAY if self.program.loop == "epochs" else self.program.steps
             self.findings.compare("epoch", self.origin["epoch"], self.entry.step // length + 1)
             self.findings.compare("batch", self.origin["batch"], self.entry.step % length + 1)

@@ -244,9 +244,9 @@ class RoundChecker:
 
 
 def _current_glance(round_: Round) -> list[Screening] | None:
-    """If neither a module nor the loop's own code has touched a tensor since."""
+    """If neither a module nor the loop's own code has written to a tensor since."""
     gradients = round_.gradients
-    is_untouched = gradients and gradients.witness is not None and not (gradients.altered or gradients.used)
+    is_untouched = gradients and gradients.witness is not None and not gradients.written
     return round_.glance if is_untouched and not round_.micro_batches[-1].modules else None
 
 

@@ -61,6 +61,8 @@ class OutsideReader:
         is_trained = begun and begun[0] is self._loop.train
         trailed = None if is_trained else self._safely(self._begin_trail, func, name, args, kwargs, caller)
         target = args[0] if args and is_in_place(name) else kwargs.get("out")
+        if target is not None or kwargs.get("inplace"):
+            self._safely(self._note_write, args[:1] if target is None else target)
         if target is not None and self._safely(self._allows_write, target, caller) is False:
             return target
         result = perform(*args, **kwargs)
@@ -79,13 +81,20 @@ class OutsideReader:
             self._end_backward(objective)
 
     def _set(self, func: Any, args: Any, caller: FrameType) -> None:
-        if func.__self__ is torch.Tensor.grad:  # The update will get another gradient than the one that was read.
-            self._loop.train.note_gradients(altered=True)
+        if func.__self__ in (torch.Tensor.grad, _DATA):  # The update may get another gradient than was read.
+            self._loop.train.note_gradients(altered=True, written=True)
         is_weight = func.__self__ is _DATA and self._inventory.is_watched(args[0])
         if not is_weight or self._safely(self._allows_write, args[0], caller) is not False:
             func(*args)
         if is_weight:
             self._safely(self._finder.note_moved, args[0])
+
+    def _note_write(self, target: Any) -> None:
+        """A scalar is most likely a running total."""
+        if (train := self._loop.train).gradients and not train.gradients.written:
+            tensors = tensors_in(target)
+            if any(tensor.ndim for tensor in tensors) or self._finder.are_gradients(tensors):
+                train.note_gradients(written=True)
 
     def _allows_write(self, target: Any, caller: FrameType) -> bool:
         if not (weights := self._finder.written_by(target)):

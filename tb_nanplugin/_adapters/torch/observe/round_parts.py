@@ -81,6 +81,8 @@ class WaitingGradients:
     used: bool = False
     altered: bool = False
     """Code other than PyTorch's may have changed them."""
+    written: bool = False
+    """Any code may have changed them, or the state."""
     zeroed: bool = False
 
     @property

@@ -1,4 +1,4 @@
-"""Tells when an update of Adam or SGD cannot fail, which spares reading its slots and copying them."""
+"""Tells when an update of Adam, SGD or their like cannot fail, which spares reading its slots and copying them."""
 
 from __future__ import annotations
 
@@ -21,12 +21,19 @@ READ_EVERY = 16
 
 _AVERAGING = (torch.optim.Adam, torch.optim.AdamW)
 _SLOTS = dict.fromkeys(_AVERAGING, ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")) | {
-    torch.optim.SGD: ("momentum_buffer",)
+    torch.optim.SGD: ("momentum_buffer",),
+    torch.optim.RMSprop: ("square_avg", "momentum_buffer"),
+    torch.optim.Adagrad: ("sum",),
+    torch.optim.Adamax: ("exp_avg", "exp_inf"),
+    torch.optim.NAdam: ("exp_avg", "exp_avg_sq"),
+    torch.optim.RAdam: ("exp_avg", "exp_avg_sq"),
 }
 _WIDE = (torch.float32, torch.bfloat16, torch.float64)
 TAME = 1e12
 """The square of such a gradient is far from 3e38, even after a thousand micro-batches."""
 _RANGES = {"lr": (0, 1e3), "weight_decay": (0, 1e3), "eps": (1e-16, 1e3), "momentum": (0, 1), "dampening": (0, 1)}
+_RANGES |= {"alpha": (0, 1 - 1e-6), "lr_decay": (0, 1e3), "momentum_decay": (0, 1)}
+_RANGES |= {"centered": (0, 0)}  # The variance may then round to below zero.
 
 
 class _Stamps(NamedTuple):

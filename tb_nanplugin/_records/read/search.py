@@ -11,8 +11,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import IO
 
-import numpy as np
-
 from tb_nanplugin._records.framing import FOOTER_BYTES, HEADER_BYTES, find_header, frame_length, read_frames
 from tb_nanplugin._records.hparams import HPARAMS_TAG
 from tb_nanplugin._records.paths import open_file
@@ -25,9 +23,8 @@ _HPARAMS_MARK = HPARAMS_TAG.encode()
 
 _HEAD_BYTES = 256
 """An event's first tag lies within these, and an event of ours has no other writer's tags."""
-_LARGE_BYTES = 16 << 10
-_SMALL_IN_A_ROW = 32
-_SPAN_BYTES = 512 << 10
+_WINDOW_BYTES = 8 << 10
+_SPAN_BYTES = 1 << 20
 _OVERLAP_BYTES = 64
 
 
@@ -45,7 +42,7 @@ def search_file(path: str) -> Search:
     try:
         with open_file(path) as file:
             for start, end, content in _spans(file):
-                if _has_our_tag(content):
+                if _OUR_TAG.search(content):
                     return Search(may_be_ours=True)
                 if _HPARAMS_MARK in content:
                     search.hparams_events += (event for event in _events(file, start, end) if _HPARAMS_MARK in event)
@@ -56,22 +53,30 @@ def search_file(path: str) -> Search:
 
 def _spans(file: IO[bytes]) -> Iterator[tuple[int, int, bytes]]:
     """The file in spans of whole events, each with the bytes that are worth searching: of a large event, its head."""
-    size, start, small = file.seek(0, os.SEEK_END), 0, 0
+    size, start = file.seek(0, os.SEEK_END), 0
     while start < size:
         file.seek(start)
-        head = file.read(_HEAD_BYTES)
-        length = frame_length(head[:HEADER_BYTES])
-        end = start + HEADER_BYTES + (length or 0) + FOOTER_BYTES
-        small = 0 if (length or 0) >= _LARGE_BYTES else small + 1
-        if length is not None and end <= size and small < _SMALL_IN_A_ROW:
-            yield start, end, head if not small or end - start <= len(head) else head + file.read(end - file.tell())
+        window = file.read(_WINDOW_BYTES)
+        if (length := _up_to_a_large_event(window)) and start + length <= size:
+            yield start, (end := start + length), window
         else:
-            end = min(find_header(file, start + _SPAN_BYTES, size), size)
+            end = find_header(file, start + _SPAN_BYTES, size)
             for offset in range(start, end, 2 * _SPAN_BYTES):  # One piece, unless it is damaged or ends large.
                 file.seek(offset)
                 yield start, end, file.read(min(end - offset, 2 * _SPAN_BYTES + _OVERLAP_BYTES))
-            small = _SMALL_IN_A_ROW - 2
         start = end
+
+
+def _up_to_a_large_event(window: bytes) -> int | None:
+    """Where the first large event ends, if its head lies in the window."""
+    position = 0
+    while position + _HEAD_BYTES <= len(window):
+        if (length := frame_length(window[position : position + HEADER_BYTES])) is None:
+            break
+        position += HEADER_BYTES + length + FOOTER_BYTES
+        if length >= _WINDOW_BYTES:
+            return position
+    return None
 
 
 def _events(file: IO[bytes], start: int, end: int) -> Iterator[bytes]:
@@ -80,11 +85,3 @@ def _events(file: IO[bytes], start: int, end: int) -> Iterator[bytes]:
         yield event
         if file.tell() >= end:
             return
-
-
-def _has_our_tag(content: bytes) -> bool:
-    if len(content) > _LARGE_BYTES:  # For so short a mark, comparing three bytes of it is much faster than `in`.
-        data = np.frombuffer(content, np.uint8)
-        if not ((data[:-4] == _OUR_MARK[0]) & (data[2:-2] == _OUR_MARK[2]) & (data[4:] == _OUR_MARK[4])).any():
-            return False
-    return _OUR_TAG.search(content) is not None

@@ -30,12 +30,12 @@ def images(steps):
 
 
 def seconds(call):
-    """The median."""
+    """The median CPU time. It has one thread, and the files are in the page cache."""
     times = []
     for _ in range(REPEATS):
-        start = time.perf_counter()
+        start = time.process_time()
         call()
-        times.append(time.perf_counter() - start)
+        times.append(time.process_time() - start)
     return statistics.median(times)
 
 

@@ -160,7 +160,9 @@ def _sparing_decoder() -> Callable[[bytes], model.Record]:
     known: dict[bytes, model.Record] = {}
 
     def decode_once(data: bytes) -> model.Record:
-        if (record := known.get(data)) is None and isinstance(record := decode(data), _REPEATED):
+        if (record := known.get(data)) is not None:
+            return record
+        if isinstance(record := decode(data), _REPEATED):
             known[data] = record
         return record
 

@@ -67,6 +67,7 @@ class SummaryWriter(tensorboard.SummaryWriter):
 
     def _record(self, place: LoggedPlace, step: int, look: Callable[[], Measurement]) -> None:
         def write(summary: bytes, event_step: int) -> None:
+            # Unlike `file_writer`, it opens a new file after `close`, as all the other methods do.
             self._get_file_writer().add_summary(summary_pb2.Summary.FromString(summary), event_step)
 
         def write_durably(summary: bytes, event_step: int) -> None:

@@ -25,10 +25,17 @@ from tests.on_jax.toys import (
 )
 
 MESH = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
+set_mesh = jax.set_mesh if hasattr(jax, "set_mesh") else jax.sharding.use_mesh  # As JAX 0.7.0 calls it.
 
 
 def put(tree, *spec, mesh=MESH):
     return jax.device_put(tree, NamedSharding(mesh, P(*spec)))
+
+
+def parts_of(array):
+    """Which elements each device holds. In JAX 0.7 a `pmap` has a kind of sharding of its own."""
+    numbers = np.arange(array.size).reshape(array.shape)
+    return {shard.device: numbers[shard.index].ravel().tolist() for shard in array.addressable_shards}
 
 
 def probed_log(hidden):
@@ -55,7 +62,7 @@ def declared_shardings(activation, given):
 
 def explicit_mesh(activation, given):
     mesh = jax.make_mesh((4,), ("data",), (AxisType.Explicit,))
-    return step_with(activation), put(weights(), mesh=mesh), put(given, "data", mesh=mesh), jax.set_mesh(mesh)
+    return step_with(activation), put(weights(), mesh=mesh), put(given, "data", mesh=mesh), set_mesh(mesh)
 
 
 def shard_map(activation, given):
@@ -90,7 +97,7 @@ def test_a_probe_names_its_device_without_a_replay_and_all_skip_alike(train, way
         expected = unwatched(step, way(probed_log, [])[1], given[:2] + given[3:])
     assert (run.status, run.origin.tensor, run.origin.devices) == ("recovered", "logs", ["CPU:3"])
     np.testing.assert_allclose(state["w1"], expected["w1"], rtol=1e-6)
-    assert state["w1"].sharding.is_equivalent_to(expected["w1"].sharding, state["w1"].ndim)
+    assert parts_of(state["w1"]) == parts_of(expected["w1"])
 
 
 @pytest.mark.parametrize("way", [sharded_arguments, shard_map, pmap])

@@ -19,6 +19,8 @@ from tb_nanplugin._watch.patching import patched
 
 JAX_DIRECTORY = os.path.dirname(core.__file__) + os.sep
 
+_PMAP_FILES = (JAX_DIRECTORY + "pmap.py", JAX_DIRECTORY + "shard_map.py")
+
 Array = Any
 """Of JAX or of NumPy, traced or not, or a Python number."""
 Equation = Any
@@ -98,12 +100,52 @@ def as_sharding(sharding: Any) -> Any:
 
 def pmap_as_jit(step: Callable[..., Any]) -> Callable[..., Any] | None:
     """A `jax.pmap` is a `jit` inside, but keeps its static and donated arguments in a closure."""
-    if not inspect.isfunction(step) or not step.__code__.co_filename.endswith("pmap.py") or jax.process_count() > 1:
+    if type(step).__name__ == "PmapFunction":
+        static, donated = step._prepare_pmap.args[3:5]  # type: ignore[attr-defined]
+        step = _as_shard_map(step)
+    elif inspect.isfunction(step) and step.__code__.co_filename.endswith(_PMAP_FILES) and hasattr(step, "lower"):
+        given = inspect.getclosurevars(inspect.getclosurevars(step).nonlocals["infer_params"]).nonlocals
+        static, donated = given["static_broadcasted_tuple"], given["donate_tuple"]
+    else:
         return None
-    given = inspect.getclosurevars(inspect.getclosurevars(step).nonlocals["infer_params"]).nonlocals
-    static, donated = given["static_broadcasted_tuple"], given["donate_tuple"]
+    if jax.process_count() > 1:
+        return None
     dynamic = [index for index in range(len(static) + max(donated, default=0) + 1) if index not in static]
     return jax.jit(step, static_argnums=static, donate_argnums=[dynamic[index] for index in donated])
+
+
+def _as_shard_map(pmapped: Any) -> Callable[..., Any]:
+    """In JAX 0.7 a `pmap` is a primitive of its own. This is the form that later releases give it."""
+    out_axes, name = pmapped._prepare_pmap.args[2], pmapped._axis_name
+    name = repr(name) if type(name).__name__ == "_TempAxisName" else name
+
+    def spec(axis: int | None) -> Spec:
+        return jax.sharding.PartitionSpec(*(() if axis is None else (*[None] * axis, name)))
+
+    def with_axis(axis: int | None, part: Any) -> Any:
+        return part if axis is None else jax.tree.map(lambda leaf: jax.lax.expand_dims(leaf, [axis]), part)
+
+    def by_axis(function: Callable[..., Any], *trees: Any) -> Any:
+        return jax.tree.map(function, out_axes, *trees, is_leaf=lambda axis: axis is None)
+
+    @functools.wraps(pmapped._fun)
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        call = pmapped._prepare_pmap(args, kwargs)
+
+        def on_device(*parts: Array) -> Any:
+            pairs = zip(parts, call.in_axes_flat, strict=True)
+            results = call.flat_fun.call_wrapped(
+                *(part if axis is None else part.squeeze(axis) for part, axis in pairs)
+            )
+            return by_axis(with_axis, call.out_tree().unflatten(results))
+
+        devices = call.devices or jax.local_devices(backend=pmapped._backend)[: call.local_axis_size]
+        specs = {"in_specs": tuple(map(spec, call.in_axes_flat)), "out_specs": by_axis(spec)}
+        return jax.shard_map(on_device, mesh=jax.sharding.Mesh(devices, (name,)), check_vma=False, **specs)(
+            *call.flat_args
+        )
+
+    return mapped
 
 
 def nnx_inner_jit(step: Callable[..., Any]) -> Callable[..., Any] | None:

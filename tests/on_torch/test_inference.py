@@ -55,6 +55,13 @@ def test_the_verdict_is_on_disk_when_the_call_returns(tmp_path, way, every):
         assert origin.notes == {"request": CALL}
 
 
+def test_calls_that_were_only_journalled_are_counted(tmp_path):
+    with tb_nanplugin.watch(tmp_path, model := overflowing_head().eval()), torch.no_grad():
+        for call in range(30):
+            model(inputs(call))
+    assert "over 30 calls; read in full: 6 calls" in run_in(tmp_path).verdict
+
+
 def test_passes_in_train_mode_and_with_gradients_are_calls_if_nothing_is_trained(tmp_path):
     with tb_nanplugin.watch(tmp_path, model := overflowing_head()):
         for call in range(1, 41):

@@ -93,7 +93,20 @@ def of_a_list(out, y):
 
 
 def in_place_when_late(out, y):
-    return (out * 1).div_(y).mean() if (y == 0).any() else out.mean()
+    return out.div_(y).mean() if (y == 0).any() else out.mean()
+
+
+def always_in_place(out, y):
+    (errors := out - 1).div_(y)
+    errors[0] = 0.0
+    return errors.mean().mul_(2)
+
+
+def overwriting_the_target(out, y):
+    loss = (out / y.clone()).mean() if y.all() else (out * y.reciprocal()).mean()
+    if not y.all():
+        y.fill_(1.0)
+    return loss
 
 
 def giving_up(model, optimizer, x, y, is_late):
@@ -146,6 +159,8 @@ PROGRAMS = {
     "a list that changes": (Net, with_loss(of_a_list), "loss"),
     "a criterion": (Net, with_loss(lambda out, y: CRITERION(out / y, y)), "loss"),
     "an op in place": (Net, with_loss(in_place_when_late), "loss"),
+    "ops in place on their own results": (Net, with_loss(always_in_place), "loss"),
+    "a target that is overwritten": (Net, with_loss(overwriting_the_target), ""),
     "given up": (Net, giving_up, "loss"),
     "crash": (Net, crashing, "mine"),
     "gradient": (Net, inflating, "head.bias"),

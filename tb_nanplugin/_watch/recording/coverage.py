@@ -18,7 +18,7 @@ class Coverage:
         self.pending_validation: int | None = None
         self.last_trained_step: int | None = None
         self.tripwire_steps = self.steps_in_full = 0
-        self.calls = self.tripwire_calls = 0
+        self.calls = self.tripwire_calls = self._last_call = 0
         self.read_in_full: list[tuple[int, int, int]] = []
         self._awaited = False
 
@@ -39,10 +39,12 @@ class Coverage:
         if step.split == "validation":
             self._awaited |= self.pending_validation is not None
             self.pending_validation = None
-            self.calls += 1
-            self.tripwire_calls += not step.in_full
+            # An adapter may pass over finite calls, which then show in the next one's number.
+            unseen, self._last_call = max(0, (step.batch or 0) - self._last_call - 1), step.batch or 0
+            self.calls += unseen + 1
+            self.tripwire_calls += unseen + (not step.in_full)
             return False
-        self.calls = self.tripwire_calls = 0
+        self.calls = self.tripwire_calls = self._last_call = 0
         self.last_trained_step = max(step.number, self.last_trained_step or 0)
         self.tripwire_steps += not step.in_full
         if step.in_full:

@@ -11,6 +11,7 @@ import torch
 
 from tb_nanplugin._adapters.torch import internals
 from tb_nanplugin._adapters.torch.observe.device_asserts import ASSERTING_OPS
+from tb_nanplugin._adapters.torch.observe.hand_writes import is_in_place
 from tb_nanplugin._adapters.torch.replay.ambient import is_random
 
 _VIEW_PROPERTIES = frozenset(("T", "mT", "H", "mH", "real", "imag", "data"))
@@ -18,6 +19,7 @@ _QUERIES = frozenset(("size", "dim", "numel", "__len__", "is_floating_point", "_
 _TESTS = frozenset(("isnan", "isinf", "isfinite", "ne", "__ne__", "numpy", "__array__"))
 _CONVERSIONS = frozenset(("item", "__float__", "tolist"))
 _SIGNS = frozenset(("zero_", internals.ZERO_TOGETHER_OP, internals.UNSCALE_OP, internals.UPDATE_SCALE_OP))
+_RESHAPES = re.compile(r"((un)?squeeze|t|transpose|swap\w+|resize\w*|set|as_strided)_")
 _CHANGES = re.compile(r".*[^_]_|__i(?!(nt|ndex|nvert|ter)__)\w+__|__set\w+__|register_\w+")
 
 
@@ -32,6 +34,8 @@ class OpKind(enum.IntEnum):
     TEST = enum.auto()
     """The loop may learn from it whether a value is finite."""
     CONVERSION = enum.auto()
+    WRITE = enum.auto()
+    """It changes the elements of its first argument, and draws no random number."""
     SIGN = enum.auto()
     """It clears gradients, or is a loss scaler's."""
     ASSIGNMENT = enum.auto()
@@ -53,6 +57,7 @@ def kind_of(func: Any) -> OpKind:
         OpKind.ASSIGNMENT: name == "__set__",
         OpKind.BACKWARD: func in (torch.Tensor.backward, torch.autograd.backward),
         OpKind.GRAD: func is torch.autograd.grad,
+        OpKind.WRITE: is_in_place(name) and not (is_random(name) or _RESHAPES.fullmatch(name)),
         OpKind.OTHER: bool(_CHANGES.fullmatch(name)),
         OpKind.ASSERTING: name in ASSERTING_OPS,
         OpKind.RANDOM: is_random(name),

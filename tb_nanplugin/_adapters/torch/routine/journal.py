@@ -19,7 +19,7 @@ from tb_nanplugin._adapters.torch.observe.passes import PassReader, Prologue
 from tb_nanplugin._adapters.torch.replay.ambient import Ambient, RandomState
 from tb_nanplugin._adapters.torch.replay.keeper import ReplayKeeper
 from tb_nanplugin._adapters.torch.replay.tape import callers_of
-from tb_nanplugin._adapters.torch.tensors import tensors_in
+from tb_nanplugin._adapters.torch.tensors import is_inexact, memory_of, tensors_in
 
 _Callers = list[tuple[CodeType, int]]
 _SEQUENCES = frozenset((list, tuple))
@@ -56,7 +56,7 @@ class _PastFrame(NamedTuple):
 
 
 class Journal:
-    """The journal holds the tensors themselves. So it takes only ops that write to none, and only a few elements."""
+    """The journal holds the tensors themselves. So it takes only small ones, and no op that changes what it needs."""
 
     def __init__(self, passes: PassReader, outside: OutsideReader, keeper: ReplayKeeper, attention: Attention) -> None:
         self.entries: list[Any] = []
@@ -110,11 +110,22 @@ class Journal:
     def add_backward(self, loss: torch.Tensor, caller: FrameType, has_ended: bool) -> None:
         self.entries.append(_Backward(loss, callers_of(caller), Ambient.now(self._accelerators, False), has_ended))
 
+    def may_write_to(self, target: Any) -> bool:
+        """Whether it is the ops' own, so that what they have taken from elsewhere or from a module stays as it was."""
+        if type(target) is not torch.Tensor or (is_inexact(target) and id(target) not in map(id, self._made)):
+            return False
+        operands = [each for each in self._operands if isinstance(each, torch.Tensor)]
+        memory = memory_of(target)
+        return memory != 0 and memory not in map(memory_of, [*self._ends, *self._not_made(operands)])
+
     def ends(self) -> list[torch.Tensor]:
         """What the modules were given and have returned, and what the ops have taken from elsewhere, but weights."""
-        operands = list(compress(self._operands, map(is_, map(type, self._operands), repeat(torch.Tensor))))
-        given = dict(zip(map(id, operands), operands, strict=True))
-        return [*self._ends, *map(given.__getitem__, given.keys() - set(map(id, self._made)))]
+        operands = compress(self._operands, map(is_, map(type, self._operands), repeat(torch.Tensor)))
+        return [*self._ends, *self._not_made(list(operands))]
+
+    def _not_made(self, tensors: list[torch.Tensor]) -> Iterator[torch.Tensor]:
+        by_id = dict(zip(map(id, tensors), tensors, strict=True))
+        return map(by_id.__getitem__, by_id.keys() - set(map(id, self._made)))
 
     def drop(self) -> None:
         self.entries, self.elements, self._operands, self._made, self._ends = [], 0, [], [], []

@@ -26,7 +26,7 @@ from tb_nanplugin._adapters.torch.routine.calls import CallRoutine
 from tb_nanplugin._adapters.torch.routine.journal import Journal
 from tb_nanplugin._adapters.torch.routine.steps import StepRoutine
 
-_NO_RESULT = frozenset((torch.bool, torch.int64, torch.int32))
+_EXACT = frozenset((torch.bool, torch.int64, torch.int32))
 """Masks and indices are simply given to the ops that take them. Nor is an op needed that returns its argument."""
 
 
@@ -90,41 +90,35 @@ class RoutineListener:
         if not (routine := self._routine):
             return self._outside.run_op(func, args, kwargs, caller)
         kind = kind_of(func)
-        if (
-            kind is OpKind.BACKWARD
-            and routine is self._steps
-            and self._steps.awaits_backward
-            and _is_plain(args, kwargs)
-        ):
-            return self._differentiate(func, args, kwargs, caller)
         if kind > OpKind.CONVERSION or (kwargs and (kwargs.get("out") is not None or kwargs.get("inplace"))):
-            self.catch_up()
-            return self._outside.run_op(func, args, kwargs, caller)
+            if kind is OpKind.BACKWARD and routine is self._steps and self._steps.takes_backward(args, kwargs):
+                return self._differentiate(func, args, kwargs, caller)
+            if not (kind is OpKind.WRITE and args and self._journal.may_write_to(args[0])):
+                self.catch_up()
+                return self._outside.run_op(func, args, kwargs, caller)
         ambient = Ambient.now(self._accelerators, True) if kind is OpKind.RANDOM else None
         if kind is OpKind.ASSERTING:
             raise_before_op(func.__name__, args)
         result = func(*args, **kwargs)
-        if kind is OpKind.CONVERSION and not (type(result) is float and not math.isfinite(result)):
-            return result
-        if (
-            kind < OpKind.TEST
-            and type(result) is torch.Tensor
-            and (result.dtype in _NO_RESULT or (args and result is args[0]))
-        ):
-            return result
-        if kind is OpKind.TEST and routine is self._calls:
+        if kind < OpKind.TEST:
+            is_needed = type(result) is not torch.Tensor or not (result.dtype in _EXACT or (args and result is args[0]))
+        elif kind is OpKind.CONVERSION:
+            is_needed = type(result) is float and not math.isfinite(result)
+        else:
+            is_needed = kind is OpKind.WRITE or routine is self._steps
+        if not is_needed:
             return result
         try:
             ambient = ambient or Ambient.now(self._accelerators, False)
             self._journal.add_op(func, args, kwargs, None if kind is OpKind.TEST else result, caller, ambient)
             if kind is OpKind.TEST:
                 self._steps.note_test()
-            elif kind is not OpKind.CONVERSION and routine.takes_result(result):
                 return result
-        except Exception:  # `observe` knows more kinds of tensors, and says what it cannot read.
-            kind = OpKind.OTHER
-        if kind is not OpKind.TEST:
-            self.catch_up()
+            if kind is not OpKind.CONVERSION and routine.takes_result(result):
+                return result
+        except RuntimeError:  # A kind of tensor that only `observe` knows.
+            pass
+        self.catch_up()
         return result
 
     def takes_update(self, optimizer: Optimizer, is_plain: bool) -> bool:
@@ -184,9 +178,3 @@ class RoutineListener:
             if not holds:
                 self.catch_up()
         return holds
-
-
-def _is_plain(args: Any, kwargs: Any) -> bool:
-    """A backward pass from one scalar, into all weights."""
-    is_scalar = len(args) == 1 and type(args[0]) is torch.Tensor and args[0].numel() == 1
-    return is_scalar and all(value is None or value is False for value in kwargs.values())

@@ -116,9 +116,12 @@ class StepRoutine:
             self._stage = _Stage.TESTED
             self._loop.end_micro_batch_ahead()
 
-    @property
-    def awaits_backward(self) -> bool:
-        return self._stage in (_Stage.FORWARD, _Stage.TESTED) and self._passes == len(self._turns.plain_step)
+    def takes_backward(self, args: Any, kwargs: Any) -> bool:
+        """One from a scalar into all weights, when the passes have run."""
+        if self._stage not in (_Stage.FORWARD, _Stage.TESTED) or self._passes != len(self._turns.plain_step):
+            return False
+        is_scalar = len(args) == 1 and type(args[0]) is torch.Tensor and args[0].numel() == 1
+        return is_scalar and all(value is None or value is False for value in kwargs.values())
 
     def takes_gradients(self, loss: torch.Tensor) -> bool:
         """After the backward pass. This is the step's one wait for the device."""

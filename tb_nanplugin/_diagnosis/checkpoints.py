@@ -41,7 +41,7 @@ def scan_advice(checkpoints: Sequence[SavedCheckpoint], directory: str) -> list[
     if not checkpoints:
         return []
     if is_remote(directory):
-        text = f"checkpoints lie in {directory}; on a copy, `tb-nanplugin scan` tells which hold NaN or Inf"
+        text = f"checkpoints are in {directory}; on a copy, `tb-nanplugin scan` tells which hold NaN or Inf"
     else:
         folder = shlex.quote(os.path.commonpath([os.path.dirname(each.file) for each in checkpoints]))
         text = f"`tb-nanplugin scan {folder}` tells which of this run's checkpoints hold NaN or Inf"

@@ -10,6 +10,7 @@ from tb_nanplugin._records.model import Role, Tensor
 
 KIND_LABELS = {"nan": "NaN", "+inf": "+Inf", "-inf": "-Inf"}
 
+_NUMBERED = re.compile(r"[0-9]+(\.[0-9]+)*")
 # Control characters, line separators, and the marks that reorder text.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -18,7 +19,7 @@ def headline(origin: Origin) -> str:
     is_validation = origin.split == "validation" and not origin.inference
     marks = [mark for mark in (origin.phase, "validation" * is_validation) if mark]
     is_watched = (origin.tensor, origin.phase) == (origin.watched_tensor, origin.watched_phase)
-    name = label(origin.tensor, origin.watched_role) if is_watched else origin.tensor
+    name = label(origin.tensor, origin.watched_role if is_watched else "output")
     place = f"{name} ({', '.join(marks)})" if marks else name
     return f"first {KIND_LABELS[origin.kind]}{_when(origin)} in {place} on {listing(origin.devices or [origin.device])}"
 
@@ -40,6 +41,8 @@ def tensor_label(tensor: Tensor) -> str:
 
 def label(name: str, role: Role) -> str:
     """A gradient has its weight's name, so running text must say which of the two it means."""
+    if role == "output" and _NUMBERED.fullmatch(name):  # In an `nn.Sequential`; alone it would read as a number.
+        return f"layer {name}"
     return f"the gradient of {name}" if role == "gradient" else name
 
 

@@ -83,7 +83,7 @@ def inflate(data: bytes, limit: int) -> bytes:
     try:
         inflated = zlib.decompressobj().decompress(data, limit + 1)
     except zlib.error as error:
-        raise DamagedRecordError(f"a record does not inflate ({error})") from error
+        raise DamagedRecordError(f"a record cannot be decompressed ({error})") from error
     if len(inflated) > limit:
         raise DamagedRecordError(f"a record inflates to more than its limit of {limit:,} bytes")
     return inflated

@@ -38,7 +38,7 @@ def as_numeric(data: Any, subject: str) -> tuple[np.ndarray, str]:
             data = data.float() if dtype.startswith(("bfloat", "float8")) else data
         array = data.filled(0) if isinstance(data, np.ma.MaskedArray) else np.asarray(data)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(f"{subject} got a {type(data).__name__} that is no array ({error}); {wanted}") from error
+        raise TypeError(f"{subject} got a {type(data).__name__} that is not an array ({error}); {wanted}") from error
     dtype = dtype or array.dtype.name
     if array.dtype.type.__module__ == "ml_dtypes":
         array = array.astype(np.float32)

@@ -57,7 +57,10 @@ class Announcer:
             self._reminder *= 10
             if incident := self.incident_of(log, spell):
                 say(
-                    printable(f"at step {step:,} training still goes on over dead weights: {headline(incident.origin)}")
+                    printable(
+                        f"at step {step:,} training is still running, with NaN or Inf in the weights: "
+                        + headline(incident.origin)
+                    )
                 )
 
     def incident_of(self, log: StreamLog, spell: int | None) -> Incident | None:

@@ -161,7 +161,7 @@ class Session:
 
     def narrow(self, limit: str, topic: str | None = None) -> None:
         if self._voice.warn_once(limit, topic) and not self.closed:
-            with self._recording("a limit of the watching could not be recorded") as recorder:
+            with self._recording("a note on what is not watched could not be recorded") as recorder:
                 recorder.narrow(limit)
 
     def contained(self, consequence: str) -> contextlib.AbstractContextManager[None]:
@@ -256,7 +256,7 @@ class Session:
                 recorder.add_record(replay := self.replays.replay(replayer, inquiry))
                 if replay.outcome == "differs":
                     self.schedule.read_everything()
-            with self.contained("a verdict could not be put into words"):
+            with self.contained("a verdict's text could not be made"):
                 self._announcer.announce(recorder.writer.log, spell)
 
     def _look_for_mask(self, recorder: Recorder, step: Step, replayer: Replayer | None) -> None:

@@ -55,7 +55,7 @@ def test_a_drop_that_left_a_variable_bad_is_no_assurance(tmp_path):
         .finish()
     )
     assert (run.status, says(run, "did not reach")) == ("failed", False)
-    assert "it reached the layers' state: it could not be kept out" in run.facts
+    assert "it reached the layers' state: it could not be prevented" in run.facts
 
 
 def test_a_dropped_last_step_is_not_called_healthy(tmp_path):
@@ -190,7 +190,7 @@ def test_a_trainer_that_counts_in_leaps_has_missed_nothing(tmp_path):
 def test_a_validation_batch_that_is_not_judged_yet_narrows_the_claim(tmp_path):
     training = Training(tmp_path).train(4)
     training.session.await_validation()
-    assert (only_run(tmp_path).status, "has not been judged" in only_run(tmp_path).verdict) == ("unknown", True)
+    assert (only_run(tmp_path).status, "is not checked yet" in only_run(tmp_path).verdict) == ("unknown", True)
     training.validate().train()
     assert only_run(tmp_path).status == training.finish().status == "finite"
 

@@ -94,7 +94,7 @@ def test_a_vanished_logdir_gets_its_verdict_back_and_a_gap(tmp_path, caplog, ste
     assert (where(run), run.hparams, run.damage) == ((20, "head", "CPU:0"), {"lr": 0.5}, [])
     assert (run.attempts[0].gaps, run.attempts[0].last_step) == ([[0, 20]], 20 + steps_after)
     assert len(bulk_records(logdir, Catalogue)) == 1
-    assert ["vanished" in message for message in warnings(caplog) if "first NaN" not in message] == [True]
+    assert ["disappeared" in message for message in warnings(caplog) if "first NaN" not in message] == [True]
 
 
 class GatedStore(MemoryFileSystem):

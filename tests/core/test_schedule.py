@@ -29,7 +29,7 @@ def test_every_nth_step_and_the_first_are_read_and_the_verdict_names_them(tmp_pa
         7,
         [[7, 10, 3], [20, 60, 10]],
     )
-    assert "read in full: 7 steps (7, 10 and 20 to 60 in strides of 10)" in run.verdict
+    assert "read in full: 7 steps (7, 10 and 20 to 60 in steps of 10)" in run.verdict
 
 
 @pytest.mark.parametrize("options", [{"every": 1}, {"every": 50, "replay": False}])

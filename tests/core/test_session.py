@@ -58,7 +58,7 @@ def test_the_log_has_one_verdict_and_rare_reminders(tmp_path, caplog):
     Training(tmp_path).train(2).train(1, spreading("head")).train(1100, DEAD).close()
     verdict, *reminders = warnings(caplog)
     assert "first NaN at step 2 in head (forward) on CPU:0" in verdict
-    assert ["dead weights" in reminder for reminder in reminders] == [True, True]
+    assert ["NaN or Inf in the weights" in reminder for reminder in reminders] == [True, True]
     assert caplog.text.count("watching 13 tensors") == 1
 
 

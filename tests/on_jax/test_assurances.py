@@ -79,7 +79,7 @@ def test_a_step_that_returns_its_gradients_is_not_said_to_be_dropped(logdir):
             params = optax.apply_updates(params, gradients)
     run = report(logdir)
     assert (run.status, says(run, "dropped")) == ("failed", False)
-    assert any("on_nan cannot keep" in limit for limit in run.limits)
+    assert any("on_nan cannot prevent" in limit for limit in run.limits)
 
 
 def test_what_is_watched_in_part_or_not_at_all_is_in_the_report(logdir):

@@ -169,4 +169,4 @@ def test_stop_leaves_a_loop_of_the_users_own(tmp_path):
 
 def test_dead_weights_get_a_rare_reminder(tmp_path, said):
     watched_fit(tmp_path, price_model(), *prices(steps=250, zero_at=[1]))
-    assert len(said("dead weights")) == 1
+    assert len(said("NaN or Inf in the weights")) == 1

@@ -67,7 +67,7 @@ class StepReporter:
         if program.plan.split == "validation":
             return
         if not program.plan.has_state and program.plan.ports.outputs:
-            core.narrow(_NO_STATE + (", and on_nan cannot keep a harmful update out" if core.guard.is_on else ""))
+            core.narrow(_NO_STATE + (", and on_nan cannot prevent a harmful update" if core.guard.is_on else ""))
         if not self._is_described:
             self._is_described = True
             with core.contained("the run's setting could not be recorded"):

@@ -51,7 +51,7 @@ def _origin_of_each_attempt(run: Run) -> list[Origin]:
 def _same_step(origins: Sequence[Origin]) -> _Findings:
     for alike in _sharing(origins, lambda origin: (origin.step, origin.split)):
         # With one seed, everything recurs at the same step: a diverging learning rate as much as a bad sample.
-        meaning = "so the cause repeats, which speaks against a chance fault of the hardware"
+        meaning = "so the cause repeats, and a random fault of the hardware is unlikely"
         if all(origin.phase == "input" for origin in alike):
             meaning = "which points to the data, since each time it was in the input"
         yield alike, f"went bad at the same step, {alike[0].step:,}, {meaning}"

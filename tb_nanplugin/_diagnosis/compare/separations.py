@@ -83,7 +83,7 @@ class Outcomes:
             return "the settings cannot be compared, since no healthy run went as far as the failed ones"
         columns = tabulate([self._settings[run.run] for run in [*failing, *controls]])
         if not (varying := len({column.partition for column in columns if not is_label(column.key)})):
-            but = " but for seeds and run numbers" * bool(columns)
+            but = " except for seeds and run numbers" * bool(columns)
             return f"the failed and the healthy runs have the same recorded settings{but}; record more with hparams="
         return (
             f"no setting stands out: {len(failing):,} of {len(failing) + len(controls):,} runs failed, "

@@ -63,18 +63,18 @@ class _Sequel:
         """Why it does not absolve the charge."""
         outbreak = charge.outbreak
         if self.carries_on(outbreak):
-            return "went on from the damaged variables"
+            return "continued from the damaged variables"
         reach = self.reach(_harmed_by(outbreak))
         if reach is None and self.attempt.has_steps:
             return "does not watch what was harmed"
         if reach is None or reach[0] < outbreak.latest_start:
             return "has not passed that step yet"
         if outbreak.first.is_inference and self._calls is not None and self._calls < (outbreak.first.spell.batch or 0):
-            return "has not come as far as that call yet"
+            return "has not reached that call yet"
         if self._only_evaluates and _has_trained(charge.attempt):  # As on a test set, which is other data.
             return "only evaluates"
         if reach[1] < charge.attempt.last_heard[outbreak.first.stream.id]:
-            return "ran beside it"
+            return "ran at the same time"
         return None
 
 

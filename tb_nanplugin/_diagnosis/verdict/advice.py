@@ -14,7 +14,7 @@ from tb_nanplugin._records.model import Replay, Scalar
 _BROKEN_METRIC = Advice("broken_metric", "look at how this metric is computed")
 _RUNNING_STATISTICS = Advice(
     "running_statistics",
-    "running statistics never recover, and spoil inference even while the training loss looks fine. Restore them "
+    "running statistics never recover, and break inference even while the training loss looks fine. Restore them "
     "from an earlier checkpoint, and clip or remove the extreme values that enter this layer",
 )
 
@@ -28,7 +28,7 @@ def advise(outbreak: Outbreak, origin: Origin, setting: dict[str, Scalar]) -> li
         return [advice]
     if origin.phase == "metric":
         advice = advice or _BROKEN_METRIC
-        hint = f"If this value is meant, pass expected={_declaration(evidence)} to watch or the callback"
+        hint = f"If this value is intended, pass expected={_declaration(evidence)} to watch or the callback"
         advice = Advice(advice.cause, f"{advice.text}. {hint}")
     is_poisoned = "state" in outbreak.reached and not first.spell.inherited and outbreak.damage_step is not None
     return [*([advice] if advice else []), *[_RUNNING_STATISTICS] * is_poisoned]

@@ -14,7 +14,7 @@ from tb_nanplugin._records.model import LEARNING_RATE, Replay
 def birth_facts(episode: Episode, origin: Origin) -> Iterator[str]:
     replay = episode.replay
     if episode.spell.inherited:
-        yield "the value was there before the watching began, so it was made earlier"
+        yield "the value was already there before the first watched step"
     if origin.tensor == LEARNING_RATE:
         yield f"the learning rate is {KIND_LABELS[origin.kind]}"
     if replay and replay.op:

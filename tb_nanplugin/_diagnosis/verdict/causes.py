@@ -43,7 +43,9 @@ def _keep_off_the_edge(evidence: Evidence) -> str:
         example = "(x + 1e-12) ** p"
     else:
         example = "sqrt(x + 1e-12)" if evidence.op in op_names.ROOTS else "sqrt(sum(x * x) + 1e-12)"
-    return f"this function is finite here but its derivative is not. Keep its input off the edge, as in {example}"
+    return (
+        f"this function is finite here but its derivative is not. Keep its input away from that point, as in {example}"
+    )
 
 
 def _tame_exponential(evidence: Evidence) -> str:
@@ -61,7 +63,7 @@ CAUSES = [
     Cause(
         "upstream",
         lambda evidence: bool(fallen_together(evidence.outbreak)),
-        "when so many go bad at once, the cause lies upstream of them, most often in the forward pass or the loss. To "
+        "when so many go bad at once, the cause comes before them, most often in the forward pass or the loss. To "
         "find it, watch the step itself: NanCallback(logdir) in Keras, watch(logdir, session) for a TF1 graph, or "
         "watch(logdir, model, optimizer) and its wrap(step)",
     ),
@@ -98,8 +100,8 @@ CAUSES = [
     Cause(
         "growing_state",
         Evidence.state_grew,
-        "a value grew from batch to batch while the weights did not, as a recurrent state does that is carried on "
-        "without a bound. Reset the state at the start of each sequence",
+        "a value grew from batch to batch while the weights did not, like a recurrent state that is never "
+        "reset. Reset the state at the start of each sequence",
     ),
     Cause("diverging_learning_rate", Evidence.diverged_on_unscaled_input, _scale_input),
     Cause("diverging_learning_rate", Evidence.weights_diverged, "the weights diverged. Lower the learning rate"),
@@ -147,7 +149,7 @@ CAUSES = [
     Cause(
         "where_trap",
         lambda evidence: evidence.replay.hidden_by_select,
-        "`where` does not shield the gradient: 0 × Inf is NaN. Make the op's input safe with a second `where` "
+        "`where` does not protect the gradient: 0 × Inf is NaN. Make the op's input safe with a second `where` "
         "before it, as in where(ok, f(where(ok, x, 1.0)), 0.0)",
     ),
     Cause(
@@ -170,8 +172,8 @@ CAUSES = [
     Cause(
         "too_few_elements",
         Evidence.reduced_too_few,
-        "there were too few elements: a mean needs one, and a standard deviation or a variance two. Leave this term "
-        "out for a batch or a selection that is so small",
+        "there were too few elements: a mean needs one, and a standard deviation or a variance two. Skip this term "
+        "when the batch or the selection is that small",
     ),
     Cause(
         "log_or_division_at_zero",
@@ -200,19 +202,21 @@ CAUSES = [
         Evidence.took_power_of_negative,
         "a fractional power of a negative number is not real. Keep the base positive, as in maximum(x, 1e-7) ** p",
     ),
-    Cause(
-        "outside_domain", Evidence.left_domain, "the argument lies outside this function's domain. Clip it into range"
-    ),
+    Cause("outside_domain", Evidence.left_domain, "the argument is outside this function's domain. Clip it into range"),
     Cause(
         "exp_overflow",
         lambda evidence: evidence.op in op_names.EXPONENTIALS and evidence.origin.kind != "nan",
         _tame_exponential,
     ),
-    Cause("float16_range", Evidence.float16_overflowed, "float16 ends at 65,504. Compute this in bfloat16 or float32"),
+    Cause(
+        "float16_range",
+        Evidence.float16_overflowed,
+        "the largest float16 is 65,504. Compute this in bfloat16 or float32",
+    ),
     Cause(
         "collapsed_loss_scale",
         lambda evidence: is_collapsed_scale(evidence.outbreak),
-        "the gradients are bad at any loss scale, so this is no overflow of the scale. Look for a derivative that "
+        "the gradients are bad at any loss scale, so the scale is not the cause. Look for a derivative that "
         "is not finite near this tensor",
     ),
 ]

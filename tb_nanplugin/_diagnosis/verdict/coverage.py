@@ -22,7 +22,7 @@ class Limit:
 def limits_of(attempt: AttemptLog) -> list[Limit]:
     limits = [*_missed_steps(attempt), *_ranks(attempt)]
     for step in sorted({p.pending_validation for p in attempt.progress if p.pending_validation is not None}):
-        limits.append(Limit(f"a validation batch at step {step:,} has run, but has not been judged", is_hole=True))
+        limits.append(Limit(f"a validation batch at step {step:,} has run, but is not checked yet", is_hole=True))
     said = dict.fromkeys(text for progress in attempt.progress for text in progress.limits)
     return limits + [Limit(text, in_verdict=False) for text in said]
 

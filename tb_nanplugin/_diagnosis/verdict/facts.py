@@ -61,7 +61,7 @@ def _the_values(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
             subject = "the NaN" if origin.counts.nan and origin.counts.neginf else "they"
             part = "channel" if 0 < axis == len(origin.shape) - 1 else None
             where = f"in one {part} ({indices[0]})" if part else f"at index {indices[0]} of axis {axis}"
-            yield f"{subject} all lie {where}"
+            yield f"{subject} are all {where}"
 
 
 def _the_lead_up(outbreak: Outbreak, setting: dict[str, Scalar]) -> Iterator[str]:
@@ -125,7 +125,9 @@ def _the_spread(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
         yield f"in the same {occasion(origin)} it spread to {listing(followers + [f'{rest:,} more'] * (rest > 0), 5)}"
     loss_steps = [episode.course.loss_step for episode in outbreak.episodes if episode.course.loss_step is not None]
     if loss_steps and origin.phase != "loss":
-        yield "the loss showed it " + ("at once" if min(loss_steps) == origin.step else f"at step {min(loss_steps):,}")
+        yield "the loss showed it " + (
+            "in the same step" if min(loss_steps) == origin.step else f"at step {min(loss_steps):,}"
+        )
     elif not loss_steps and spell.has_loss and outbreak.reached != ["metric"] and outbreak.last_step > origin.step:
         yield f"the loss did not show it: it was still finite at step {outbreak.last_step:,}"
 
@@ -150,18 +152,20 @@ def _the_outcome(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
         if start and start.on_nan != "continue":
             is_late = origin.phase == "update" and not spell.received
             why = (
-                ": it was born in the update, so it could not be kept out" if is_late else ": it could not be kept out"
+                ": it was born in the update, so it could not be prevented"
+                if is_late
+                else ": it could not be prevented"
             )
         is_dated = step != origin.step and not (progress and any(last == step - 1 for _, last in progress.missed))
         yield f"it reached {listing(damaged)}{f', from step {step:,} on' * is_dated}{why}"
     elif is_collapsed_scale(outbreak):
-        yield f"the loss scaler skipped {SCALER_SKIP_LIMIT} or more steps in a row from here on: no scale avoids it"
+        yield f"the loss scaler skipped {SCALER_SKIP_LIMIT} or more steps in a row, so a lower scale did not help"
     elif spell.update == "scaler_skipped":
         yield "the loss scaler skipped the update"
     if outbreak.recurrences or outbreak.latest_start != origin.step:
         least = "at least " * bool(progress and progress.missed)
         times = f" {least}{counted(outbreak.recurrences, 'time')}" if outbreak.recurrences else ""
-        lasts = ", and has lasted since" if outbreak.lasting else ""
+        lasts = ", and is still there" if outbreak.lasting else ""
         yield f"it came back{times}, last at step {outbreak.latest_start:,}{lasts}"
 
 
@@ -177,15 +181,15 @@ def is_collapsed_scale(outbreak: Outbreak) -> bool:
 def _the_limits(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
     """What the records cannot settle."""
     if origin.replay == "unavailable":
-        yield f"this is the first among the watched tensors, and no replay could look closer: {origin.replay_reason}"
+        yield f"this is the first among the watched tensors, and a replay could not find the op: {origin.replay_reason}"
     progress = outbreak.first.stream.progress
     is_first_read = progress is not None and origin.step_range[0] <= (progress.first_step or 0)
     is_first_read &= not origin.inference or origin.batch == 1
     if is_first_read and origin.replay != "reproduced":
         if (origin.watched_role, origin.kind) == ("target", "nan"):
-            yield "nothing earlier was read, so it is not known whether the loss leaves these labels out by design"
+            yield "nothing earlier was read, so it is not known whether the loss ignores these labels on purpose"
         elif origin.watched_role in ("input", "output") and outbreak.first.spell.kinds == NEGINF:
-            yield "nothing earlier was read, so it is not known whether this is a mask, and the fault a later one"
+            yield "nothing earlier was read, so it is not known whether this is only a mask, with the fault after it"
     if is_unplaced(outbreak.first.spell) and origin.op is None:
         yield (
             f"the modules' outputs were not read in this {occasion(origin)}, so it may have been born in any module "

@@ -17,7 +17,9 @@ def describe_incident(
     origin = describe_origin(outbreak, attempt)
     verdict = headline(origin)
     if group := fallen_together(outbreak):
-        verdict += f", and in {counted(len(group) - 1, 'other logged tensor')} at once; which came first is not known"
+        verdict += (
+            f", and in {counted(len(group) - 1, 'other logged tensor')} in the same step; which came first is not known"
+        )
     if outbreak.first.spell.received:
         verdict += "; it came from another worker"
     if outbreak.reached == ["metric"]:

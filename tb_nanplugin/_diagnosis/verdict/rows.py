@@ -143,6 +143,8 @@ def sample_facts(samples: Samples, origin: Origin, notes: Notes | None) -> Itera
         yield f"at fault: {where}"
     elif within or is_counted:
         yield f"in {place}"
+    if is_counted and origin.split == "train" and origin.batch == origin.step + 1:
+        yield f"step {origin.step:,} is batch {origin.batch:,}: steps count from 0, and batches from 1"
     is_everywhere = rows is not None and 1 < len(rows) == part.rows and origin.phase != "input" and not origin.op
     if is_everywhere or origin.step_range[0] < origin.step:  # Nothing then points to these samples.
         samples = Samples(part)

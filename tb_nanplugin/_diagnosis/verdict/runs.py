@@ -67,7 +67,7 @@ def diagnose(log: RunLog) -> Run:
         status, clauses = "failed" if main.lasting else "recovered", [main.verdict]
         if leading.why_it_stands:
             harm = "failure" if main.lasting else "incident"
-            clauses.append(f"this {harm} of attempt {deciding.number} stands, since {leading.why_it_stands}")
+            clauses.append(f"this {harm} of attempt {deciding.number} still counts, because {leading.why_it_stands}")
     elif log.damage or not deciding.has_steps:
         status, clauses = "unknown", [_why_unknown(log, logs)]
     else:
@@ -236,7 +236,7 @@ def _what_was_read_when(attempt: Attempt) -> Iterator[str]:
 def _run_of_steps(first: int, last: int, stride: int) -> list[str]:
     if last - first <= stride:
         return [f"{step:,}" for step in dict.fromkeys((first, last))]
-    return [f"{first:,} to {last:,}" + f" in strides of {stride:,}" * (stride > 1)]
+    return [f"{first:,} to {last:,}" + f" in steps of {stride:,}" * (stride > 1)]
 
 
 def _run_facts(

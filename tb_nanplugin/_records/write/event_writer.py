@@ -146,7 +146,7 @@ class EventWriter:
         lost, self._losses = self._losses != self._files.losses, self._files.losses
         if lost:
             self._warn_once(
-                f"the records in {self._files.logdir} have vanished. The verdict is written again; "
+                f"the records in {self._files.logdir} have disappeared. The verdict is written again; "
                 "the history up to here is lost"
             )
         return lost

@@ -97,7 +97,7 @@ def _json_object(text: str) -> dict[str, Any]:
     try:
         return json.loads(text)
     except ValueError as error:
-        raise argparse.ArgumentTypeError(f"got {text!r}, which is no JSON object ({error})") from None
+        raise argparse.ArgumentTypeError(f"got {text!r}, which is not a JSON object ({error})") from None
 
 
 def _every(text: str) -> int | str:

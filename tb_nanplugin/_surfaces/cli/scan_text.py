@@ -35,7 +35,9 @@ def _headline(checkpoint: Checkpoint) -> str:
     elif checkpoint.errors:
         parts = [f"nothing harmful in {tensors}"]
     else:
-        parts = [f"{tensors}, finite but for values that are there by design" if checkpoint.bad_tensors else tensors]
+        parts = [
+            f"{tensors}, finite except for values that are there on purpose" if checkpoint.bad_tensors else tensors
+        ]
     if checkpoint.errors:
         parts.append("the rest could not be read")
     if checkpoint.largest_magnitude is not None:
@@ -66,7 +68,7 @@ def _series_lines(series: Series, magnitudes: dict[str, float]) -> list[str]:
     if earlier and last >= _ALARMING_GROWTH * (first := magnitudes[earlier[0]]):
         calm = [path for path in earlier if magnitudes[path] <= _USUAL_GROWTH * first][-1]
         lines.append(
-            f"warning: finite is not yet healthy: its largest magnitude is {last / magnitudes[calm]:.3g}× that of "
+            f"warning: finite does not mean healthy: its largest magnitude is {last / magnitudes[calm]:.3g}× that of "
             f"{calm}, the last before it grew"
         )
     return lines

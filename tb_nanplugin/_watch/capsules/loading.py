@@ -141,7 +141,7 @@ def _read_arrays(file: str) -> dict[str, np.ndarray]:
             arrays = dict(archive)
     except (ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
         raise ValueError(
-            f"{file} is no whole .npz file; give one that capsule=True has saved in nan-capsules/"
+            f"{file} is not a complete .npz file; give one that capsule=True has saved in nan-capsules/"
         ) from error
     if not any(key == MANIFEST_KEY or key.startswith(("batch/", "weights/")) for key in arrays):
         raise ValueError(

@@ -71,7 +71,9 @@ def _all_clear(call: TracedCall, has_births: bool) -> Explanation:
     if call.rerun.doubt:
         return Explanation("unknown", f"nothing harmful was seen in {read}, but {call.rerun.doubt}")
     if has_births:
-        return Explanation("benign", f"nothing harmful in {read}: the NaN or Inf on the way are masks, or get nowhere")
+        return Explanation(
+            "benign", f"nothing harmful in {read}: the NaN or Inf inside the call are masks, or do not reach it"
+        )
     return Explanation("finite", f"no NaN or Inf in {read}")
 
 

@@ -271,7 +271,7 @@ class Recorder:
             step,
             measure=safely(step.measure, "the counts and the mask of a bad tensor could not be taken"),
             part=safely(step.part, "the rows of a bad tensor could not be found"),
-            is_constant=safely(step.is_constant, "it could not be told whether a variable is constant"),
+            is_constant=safely(step.is_constant, "it could not be checked whether a variable is constant"),
         )
 
     def _write_what_is_due(self, split: model.Split) -> None:

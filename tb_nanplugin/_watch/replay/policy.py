@@ -39,7 +39,7 @@ class ReplayPolicy:
         if obstacle is None and self._options.replay == "auto" and state_bytes > self.budget_bytes:
             obstacle = (
                 f"a copy of the weights takes {state_bytes / 2**30:.1f} GiB, over the budget of "
-                f"{self.budget_bytes / 2**30:g} GiB. Pass replay=True to spend it"
+                f"{self.budget_bytes / 2**30:g} GiB. Pass replay=True to allow it"
             )
         if obstacle:
             self._voice.warn_once(f"there will be no replay: {obstacle}")

@@ -61,7 +61,7 @@ class StepReplayer:
         if self._retrace:
             program, leaves = self._retrace(leaves)
             values = {program.plan.graph.outputs[tap.output] for tap in harmed if tap.output is not None}
-            doubt = "its Python ran anew, and may have done something else"
+            doubt = "its Python code ran again, and may have done something else"
         search = _Search(inquiry, program, leaves, values, self._locate)
         devices = program.placement.devices
         is_on_one_accelerator = len(devices) == 1 and devices[0].platform != "cpu"

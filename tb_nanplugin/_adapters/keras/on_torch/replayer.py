@@ -123,7 +123,7 @@ class StepReplayer:
                 gradients.cover(variables.trained)
 
         def before_update(optimizer: Optimizer, trained: Sequence[Variable]) -> None:
-            # A torch optimizer's schedule is a Python object, which a replay would move on.
+            # A torch optimizer's schedule is a Python object, which a replay would advance.
             if isinstance(optimizer, torch.optim.Optimizer) or not self._passes_update(inquiry):
                 raise _UpdateReachedError
             if not (self._has_slots or all(slot.value.isfinite().all() for slot in optimizer.variables)):
@@ -161,5 +161,5 @@ class StepReplayer:
 
 def _copy_of(leaf: Any) -> Any:
     if isinstance(leaf, Iterator):
-        raise CannotReplayError("the step draws its batch from an iterator, which a replay would move on")
+        raise CannotReplayError("the step draws its batch from an iterator, which a replay would advance")
     return leaf.detach().clone().requires_grad_(leaf.requires_grad) if isinstance(leaf, torch.Tensor) else leaf

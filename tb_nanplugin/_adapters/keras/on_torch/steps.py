@@ -109,7 +109,7 @@ class StepReporter:
         self._fit.start_counting()
         held = self._variables.with_role("weight", "state")
         self._stage.accelerators = accelerators_among(tracked.get() for tracked in held)
-        obstacle = "Keras's step holds collectives, and a replay joins none" if self._ranks.several else None
+        obstacle = "Keras's step has collective ops, which a replay cannot run" if self._ranks.several else None
         size = sum(tracked.get().nbytes for tracked in held if not tracked.frozen)
         self._stage.refusal = self._core.replays.refusal(size, obstacle)
 
@@ -255,7 +255,9 @@ class StepReporter:
             self._core.describe(replace(setting, compiled=is_compiled, rows_per_replica=step.rows))
             self._core.describe(describe_keras(self._stage.models, list(self._variables.optimizers.values())))
         if code.is_compiled and split == "train":
-            self._core.narrow("gradients cannot be seen in a compiled step. A replay still does", UNSEEN_IN_COMPILED)
+            self._core.narrow(
+                "gradients cannot be seen in a compiled step. A replay still sees them", UNSEEN_IN_COMPILED
+            )
         if is_compiled and code.is_custom and split == "train" and self._core.guard.is_on:
             self._core.narrow(
                 "in a compiled step of your own, on_nan protects only the watched models and their Keras optimizers"

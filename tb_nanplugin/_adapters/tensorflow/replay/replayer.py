@@ -108,11 +108,11 @@ class StepReplayer:
 
     def _doubt(self, spell: Spell, tracer: HarmTracer) -> str | None:
         if not (tracer.repeatable and self._watched.repeatable):
-            return "it draws on random or other state that cannot be put back"
+            return "it uses random or other state that cannot be restored"
         if _is_cpu(tracer.scene.device) and not self._watched.traces:
             return "it may depend on Python state"
         if self._variables.strategy and spell.tensor.role in ("weight", "slot", "state", "metric"):
-            return "the replicas' values were combined, and a replay joins no collective"
+            return "the replicas' values were combined, and a replay cannot run collective ops"
         return None
 
     def _bisect(self, scene: Scene, call: StepCall) -> Site | None:

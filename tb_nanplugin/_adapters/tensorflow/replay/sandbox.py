@@ -187,6 +187,6 @@ class _LoneReplica(tf.distribute.ReplicaContext):
         return next(iter(args), None)
 
     def all_reduce(self, *args: Any, **kwargs: Any) -> Any:
-        raise CannotRerun("the step needs a value from the other replicas, and a replay joins no collective")
+        raise CannotRerun("the step needs a value from the other replicas, and a replay cannot run collective ops")
 
     all_gather = all_reduce

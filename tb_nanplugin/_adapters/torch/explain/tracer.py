@@ -75,7 +75,9 @@ class CallTracer(OpTracer):
         if threading.get_ident() != self._thread:
             return
         if is_sharded(module):
-            raise CannotReplayError("each rank holds only a shard of the weights, and explain joins no collective")
+            raise CannotReplayError(
+                "each rank holds only a shard of the weights, and explain cannot run collective ops"
+            )
         if any(map(torch.nn.parameter.is_lazy, module.parameters(recurse=False))):
             raise CannotReplayError("a lazy module has no weights yet, and this call would make them")
         if vars(module).get("batch_first") is False:

@@ -118,7 +118,7 @@ class SkipFinder:
 
     def _end_unseen(self, following: Round | None = None) -> None:
         if self._core.guard.is_on:
-            self._core.narrow("no update of the weights can be seen, so on_nan cannot keep one out")
+            self._core.narrow("no update of the weights can be seen, so on_nan cannot prevent one")
         self._turns.end_step(is_late=True, together=False, following=following)
 
     def _discarded_bad_gradients(self, round_: Round) -> bool:

@@ -102,8 +102,8 @@ class Updates:
             round_.meet(Fate.APPLIED)
             self._turns.cadence.note_update()
             self._core.narrow(
-                "an optimizer steps during the backward pass, so its slots are not watched, on_nan cannot keep its "
-                "update out, and there will be no replay"
+                "an optimizer steps during the backward pass, so its slots are not watched, on_nan cannot prevent its "
+                "update, and there will be no replay"
             )
         else:
             round_ = self._turns.current

@@ -20,7 +20,7 @@ from tb_nanplugin._adapters.torch.setting import accelerators_among
 from tb_nanplugin._adapters.torch.snapshot import UpdateCopy
 from tb_nanplugin._watch.protocol import Core, describe_error
 
-_SHARDED = "each rank holds only a shard of the weights, and a replay joins no collective"
+_SHARDED = "each rank holds only a shard of the weights, and a replay cannot run collective ops"
 _ALONE = "under fully_shard the ranks replay together, which they can do only just before an optimizer steps"
 
 

@@ -26,7 +26,7 @@ class Fence:
     def check(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """Before each aten op."""
         if "c10d" in op.namespace:
-            raise CannotReplayError("the step holds a collective op, and a replay joins none")
+            raise CannotReplayError("the step has a collective op, which a replay cannot run")
         for generator in (*args, *kwargs.values()):
             if isinstance(generator, torch.Generator):
                 self._generators.setdefault(generator, generator.get_state())

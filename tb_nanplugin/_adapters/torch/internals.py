@@ -81,7 +81,7 @@ def has_hooks(module: nn.Module) -> bool:
 def surround(module: nn.Module, key: int, before: Callable[..., None], after: Callable[..., None]) -> None:
     """Gives it a first pre-hook and a last hook that is always called. The public way takes ten times as long."""
     module._forward_pre_hooks[key], module._forward_hooks[key] = before, after
-    module._forward_pre_hooks.move_to_end(key, last=False)  # type: ignore[attr-defined]
+    module._forward_pre_hooks.move_to_end(key, last=False)
     module._forward_hooks_always_called[key] = True
 
 

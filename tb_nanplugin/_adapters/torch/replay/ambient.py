@@ -51,7 +51,7 @@ def _python_now() -> Any:
 
 
 def _numpy_now() -> Any:
-    generator = np.random.get_bit_generator()
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     is_twister = type(generator) is np.random.MT19937
     state = _numpy_state.unless_changed(
         ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES) if is_twister else None

@@ -92,7 +92,8 @@ def are_finite(tensors: Sequence[torch.Tensor]) -> bool:
 
 def _on_host(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """A product of two vectors runs as fast as the memory, and `aminmax` does not."""
-    small, flats = tensors, []
+    small = tensors
+    flats: list[torch.Tensor] = []
     if not all(are_small := list(map(le, map(torch.Tensor.numel, tensors), repeat(_JOINED_ELEMENTS)))):
         small = list(compress(tensors, are_small))
         large = list(compress(tensors, map(not_, are_small)))

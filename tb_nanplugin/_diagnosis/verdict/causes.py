@@ -136,7 +136,7 @@ CAUSES = [
     ),
     Cause(
         "singular_matrix",
-        lambda evidence: evidence.is_part_of(op_names.INVERSES),
+        Evidence.inverted_singular_matrix,
         "the matrix is singular, so it has no inverse and no finite log-determinant. Add a small diagonal, as in "
         "a + 1e-4 * eye(n)",
     ),

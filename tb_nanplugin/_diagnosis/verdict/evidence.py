@@ -107,6 +107,10 @@ class Evidence:
         has_finite_inputs = not any(operand.masked_row for operand in self.replay.operands)
         return self.is_forward_nan and self.is_part_of(op_names.LOOKUPS) and has_finite_inputs
 
+    def inverted_singular_matrix(self) -> bool:
+        """A log-determinant that is NaN is that of a negative number instead."""
+        return self.is_part_of(op_names.INVERSES) and not (self.is_forward_nan and self.is_part_of({"logdet"}))
+
     def divided_zeros(self) -> bool:
         return self.op in op_names.DIVISIONS and self.operands == [0, 0]
 

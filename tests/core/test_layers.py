@@ -40,6 +40,10 @@ SAME_JOB_IN_EACH_ADAPTER = {
     "Listener",
     "Tape",
     "TapedCall",
+    "Plan",
+    "Sites",
+    "TensorElements",
+    "VariableCopies",
 }
 PUBLIC_WITH_UNDERSCORE = {"_replace", "_asdict", "_fields", "_getframe", "_current_frames"}
 

@@ -13,7 +13,7 @@ from tests.on_torch.helpers import DEVICE, Net, adam, batches, place, run_in, tr
 from tests.on_torch.test_trainers import tiny_gpt2
 
 _, README_LOOP, _, _ = examples("README.md")
-LOOP, CAPSULE, TRAINER, LIGHTNING = examples("pytorch.md")
+LOOP, GENERATE, CAPSULE, TRAINER, LIGHTNING = examples("pytorch.md")
 
 
 @pytest.fixture(autouse=True)
@@ -27,6 +27,12 @@ def test_loop(example):
     given = {"model": model, "optimizer": optimizer, "train": lambda: train(model, optimizer, batches(mine_at=3))}
     run(example, **given, tb_nanplugin=tb_nanplugin)
     assert place(run_in("logs").origin) == (3, "forward", "mine", "aten.log")
+
+
+def test_generate():
+    prompt = {"input_ids": torch.tensor([[1, 2]]), "max_new_tokens": 3, "min_new_tokens": 3}
+    run(GENERATE, model=tiny_gpt2().eval(), prompt=prompt, tb_nanplugin=tb_nanplugin)
+    assert ((found := run_in("logs")).status, found.attempts[0].calls) == ("finite", 3)
 
 
 def test_a_capsule_reproduces_the_failure():

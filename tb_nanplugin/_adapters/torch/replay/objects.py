@@ -40,8 +40,6 @@ class _Slot(NamedTuple):
 class _Prefix:
     """A prefix stands for a tensor that the call will replace by a longer one. To hold it would double the cache."""
 
-    __slots__ = ("_axis", "_old", "_shape", "_slot")
-
     def __init__(self, tensor: torch.Tensor, slot: _Slot, axis: int) -> None:
         self._old, self._shape, self._slot, self._axis = weakref.ref(tensor), tensor.shape, slot, axis
 

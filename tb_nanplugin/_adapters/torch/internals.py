@@ -359,6 +359,13 @@ def reduces_gradients(module: nn.Module) -> bool:
     return all(group.reduce_grads and group.all_reduce_grads for group in groups)
 
 
+def store_of(group: Any) -> Any:
+    """A process group's own store, for which PyTorch 2.6 has no method."""
+    if hasattr(group, "get_group_store"):
+        return group.get_group_store()
+    return torch.distributed.distributed_c10d._get_process_group_store(group)
+
+
 def around_join_rounds(around: Callable[[Callable[[], int]], int]) -> AbstractContextManager[None]:
     """Wraps the count of active ranks that a rank takes at each round of waiting in `Join.__exit__`.
 

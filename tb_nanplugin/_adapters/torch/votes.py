@@ -38,7 +38,7 @@ class Assembly:
         self.failure: str | None = None
         """Why there will be no more votes, as a clause."""
         self._rank, self._size = dist.get_rank(group), dist.get_world_size(group)
-        self._store = _open_roll(group.get_group_store())
+        self._store = _open_roll(internals.store_of(group))
         self._store.add("present", 1)
         self._group: ProcessGroup | None = None
         self._absence = _PRESENT

@@ -59,10 +59,12 @@ def nearest_first(things: tuple[Any, ...]) -> Iterator[Any]:
     level = list(things)
     for _ in range(_DEPTH):
         yield from level
-        level = [inner for thing in level if not package_of(thing) for inner in _held_by(thing)]
+        level = [inner for thing in level for inner in _held_by(thing)]
 
 
 def _held_by(thing: Any) -> list[Any]:
+    if package_of(thing):  # A compiled function is the framework's, and its code the user's.
+        return [own["__wrapped__"]] if "__wrapped__" in (own := getattr(thing, "__dict__", {})) else []
     if isinstance(thing, Mapping | list | tuple):
         return list(thing.values() if isinstance(thing, Mapping) else thing)[:64]
     if isinstance(thing, functools.partial):

@@ -313,7 +313,10 @@ class Restorer(Protocol):
         """Whether a class that was saved as `Fields` is nothing but its attributes."""
 
     def restore(self, saved: SavedStep, model: Any, optimizer: Any) -> Any:
-        """Assigns nothing unless all fits. Returns the state, where the framework passes that in."""
+        """Assigns nothing unless all fits. Returns the state, where the framework passes that in.
+
+        There `state_arguments`, with the same parameters, gives its parts by their positions or keywords in the call.
+        """
 
 
 @dataclass(frozen=True)

@@ -186,3 +186,16 @@ def test_no_iterator_outlives_the_fit(logdir):
         assert is_alive_after([tb_nanplugin.NanCallback(logdir)]) == is_alive_after([])
     finally:
         gc.enable()
+
+
+def test_predict_stops_at_the_bad_batch_and_names_the_line_of_a_bare_op(logdir):
+    given = keras.Input((3,))
+    logarithm = keras.ops.log(given)
+    model, x = keras.Model(given, keras.layers.Dense(1)(logarithm)), arrays()[0]
+    model.compile(steps_per_execution=2)
+    x[9, 1] = -1
+    callback = tb_nanplugin.NanCallback(logdir, on_nan="stop")
+    assert len(model.predict(x, batch_size=4, verbose=0, callbacks=[callback])) == 12
+    origin = report(logdir).origin
+    assert (origin.batch, origin.examples, origin.source.code) == (3, [9], "logarithm = keras.ops.log(given)")
+    assert origin.tensor == model.operations[1].name

@@ -139,7 +139,7 @@ def act(params, batch):
 
 def test_a_check_on_the_host_right_after_the_step(logdir):
     with pytest.raises(ValueError, match="actions"), tb_nanplugin.watch(logdir) as watcher:
-        step = watcher.wrap(jax.jit(act))
+        step = watcher.wrap(jax.jit(act), state=(0, 0))
         for batch in batches(at=2, value=-1.0):
             refuse_nan(step(weights(), batch)[1]["actions"])
     assert (report(logdir).status, *place(report(logdir))) == ("failed", 2, "take_root", "forward", "sqrt")
@@ -152,7 +152,7 @@ def test_a_check_in_a_callback(train, logdir):
         return params, results
 
     with pytest.raises(Exception, match="actions"):
-        train(jax.jit(checked), weights(), batches(at=2, value=-1.0))
+        train(jax.jit(checked), weights(), batches(at=2, value=-1.0), state=(0, 0))
         jax.effects_barrier()
     assert (report(logdir).status, *place(report(logdir))) == ("failed", 2, "take_root", "forward", "sqrt")
 

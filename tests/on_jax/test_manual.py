@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import tb_nanplugin
@@ -52,7 +51,5 @@ def test_a_capsule_reproduces_the_failure():
         step = watcher.wrap(train_step)
         for batch in given:
             state, _ = step(state, batch)
-    results = []
-    names = {"np": np, "jax": jax, "jnp": jnp, "origin": only_run().origin, "state": first_state(), "batch": given[0]}
-    run(CAPSULE, **names, train_step=lambda *arguments: results.extend(train_step(*arguments)))
-    assert (results[0].step, np.isnan(results[1]["loss"])) == (3, True)
+    names = run(CAPSULE, state=first_state(), train_step=train_step, tb_nanplugin=tb_nanplugin)
+    assert (names["state"].step, names["explanation"].origin.source) == (2, only_run().origin.source)

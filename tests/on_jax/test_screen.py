@@ -14,9 +14,10 @@ def test_the_screen_agrees_with_numpy(dtype):
     random = np.random.default_rng(0)
     with jax.enable_x64(dtype == "float64"):
         screened, largest = jax.jit(lambda *values: screen(values)), float(jnp.finfo(dtype).max)
-        for _ in range(40):
+        for _ in range(25):
             arrays = [
-                random.uniform(-1, 1, shape) * random.choice([1, largest]) for shape in [(), (3, 1, 7), (70_001,)]
+                random.uniform(-1, 1, shape) * random.choice([1, largest])
+                for shape in [(), (3, 1, 7), (70_001,), (21,), (1,)]
             ]
             for array in map(np.asarray, arrays):
                 for planted in random.choice([np.nan, np.inf, -np.inf], random.integers(3)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -14,7 +15,6 @@ from tb_nanplugin._adapters.jax.names import Ports, StatePairs, list_arguments, 
 from tb_nanplugin._adapters.jax.observe.calls import Knowledge
 from tb_nanplugin._adapters.jax.observe.wrapping import watched_step
 from tb_nanplugin._adapters.jax.steps import StepReporter
-from tb_nanplugin._records.model import Split
 from tb_nanplugin._watch.protocol import Core, StepFunction
 
 _STAGES = ("trace", "lower", "eval_shape", "clear_cache")
@@ -54,7 +54,10 @@ class JaxAdapter:
                 return step(*args, **kwargs)
             if prepare():
                 core.leave_loop()
-            return call(*args, **kwargs)
+            result = call(*args, **kwargs)
+            if self._reporter.settle_call():
+                core.leave_loop()
+            return result
 
         vars(watched).update({name: getattr(step, name) for name in _STAGES if hasattr(step, name)})
         return watched
@@ -62,27 +65,26 @@ class JaxAdapter:
     def close(self, error: BaseException | None) -> None:
         self._reporter.close(error)
 
-    def _stand_in(self, step: StepFunction, pairs: StatePairs) -> tuple[StepFunction, Callable[[], bool]]:
-        def split(learns: bool) -> Split:
-            """Beside a step that trains, one that neither learns nor is said to carry state evaluates."""
-            return "train" if learns or pairs or len(self._steps) == 1 else "validation"
-
-        knowledge = Knowledge(pairs, split)
+    def _stand_in(
+        self, step: StepFunction, pairs: StatePairs, bound: int = 0
+    ) -> tuple[StepFunction, Callable[[], bool]]:
+        """The user does not give the first `bound` arguments."""
+        knowledge = Knowledge(pairs, is_alone=lambda: len(self._steps) == 1, bound=bound)
         if inspect.ismethod(step) and internals.static_arguments(step.__func__):
             step = functools.partial(step.__func__, step.__self__)
         if isinstance(step, functools.partial):
             shifted = tuple((argument + len(step.args), output) for argument, output in pairs)
-            call, prepare = self._stand_in(step.func, shifted)
+            call, prepare = self._stand_in(step.func, shifted, len(step.args))
             return functools.partial(call, *step.args, **step.keywords), prepare
         if jitted := internals.nnx_inner_jit(step):
-            return self._nnx_stand_in(step, jitted, split)
+            return self._nnx_stand_in(step, jitted, replace(knowledge, state=()))
         with self._core.contained("this pmap could not be looked into"):
             if jitted := internals.pmap_as_jit(step):
                 knowledge.amend = lambda ports, leaves: setattr(ports, "has_device_axis", True)
         return watched_step(self._reporter, jitted or step, knowledge)
 
     def _nnx_stand_in(
-        self, step: StepFunction, jitted: StepFunction, split: Callable[[bool], Split]
+        self, step: StepFunction, jitted: StepFunction, knowledge: Knowledge
     ) -> tuple[StepFunction, Callable[[], bool]]:
         """Flax hands the inner `jit` bare lists of arrays, so the names come from the modules themselves."""
         given: list[Any] = []
@@ -96,8 +98,13 @@ class JaxAdapter:
             for index, source in ports.carried.items():
                 ports.outputs[index] = ports.inputs[source]
             ports.state_of = lambda results: None  # The modules are updated in place, and stay finite.
+            own, structure = jax.tree.flatten(tuple(given))
+            indices = {id(leaf): index for index, leaf in enumerate(leaves)}
+            sources = [(indices[id(leaf)], None) if id(leaf) in indices else (None, leaf) for leaf in own]
+            ports.places = {each.name: each.place for each in arguments}
+            ports.call_of = lambda flat: structure.unflatten([leaf if at is None else flat[at] for at, leaf in sources])
 
-        inner, prepare = watched_step(self._reporter, jitted, Knowledge((), split, amend))
+        inner, prepare = watched_step(self._reporter, jitted, replace(knowledge, amend=amend))
 
         def call(*args: Any, **kwargs: Any) -> Any:
             given[:] = args, kwargs

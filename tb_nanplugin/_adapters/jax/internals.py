@@ -7,17 +7,21 @@ import functools
 import inspect
 import itertools
 import os
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
 import jax
-from jax._src import config, core
+from jax._src import config, core, source_info_util
 from jax._src.mesh import get_concrete_mesh
 
 from tb_nanplugin._watch.patching import patched
+from tb_nanplugin._watch.replay.source import is_ours
 
 JAX_DIRECTORY = os.path.dirname(core.__file__) + os.sep
+jaxprs_in_params, Trace, eval_trace = core.jaxprs_in_params, core.Trace, core.eval_trace
+"""They come and go in the public modules."""
 
 _PMAP_FILES = (JAX_DIRECTORY + "pmap.py", JAX_DIRECTORY + "shard_map.py")
 
@@ -170,14 +174,53 @@ def is_tracing() -> bool:
 def stack_of(eqn: Equation) -> Stack:
     """Where an equation was traced, as far out as the enclosing jaxpr. Only a text of this is public."""
     traceback = eqn.source_info.traceback
-    return tuple(zip(*traceback.raw_frames(), strict=True)) if traceback else ()
+    frames = zip(*traceback.raw_frames(), strict=True) if traceback else ()
+    return tuple(frame for frame in frames if not is_ours(frame[0].co_filename))
+
+
+def present_stack() -> Stack:
+    """Without its line numbers, which take long to find."""
+    stack, frame = [], sys._getframe(1)
+    while frame is not None:
+        stack.append((frame.f_code, frame.f_lasti))
+        frame = frame.f_back  # type: ignore[assignment]
+    return tuple(stack)
+
+
+def jax_code_of(eqn: Equation) -> list[CodeType]:
+    """JAX's own functions between an op and whoever asked for it, from the inside out."""
+    codes = (code for code, _ in stack_of(eqn))
+    return list(itertools.takewhile(lambda code: code.co_filename.startswith(JAX_DIRECTORY), codes))
+
+
+def bears_line_of_custom_call(eqn: Equation) -> bool:
+    """JAX gives all ops of a `custom_vjp`'s backward function the stack of the forward call."""
+    return any(code.co_name == "process_custom_vjp_call" for code in jax_code_of(eqn))
+
+
+@contextlib.contextmanager
+def under_own_lines() -> Iterator[None]:
+    """The ops of the block take their own stacks. The public `user_context` can only put another in its place."""
+    holder = source_info_util._source_info_context
+    outer, holder.context = holder.context, source_info_util.SourceInfo(None, holder.context.name_stack)
+    try:
+        yield
+    finally:
+        holder.context = outer
+
+
+def past_cached_traces() -> contextlib.AbstractContextManager[None]:
+    """The default device is part of each trace's key, and this is another spelling of it."""
+    present = jax.config.jax_default_device
+    if isinstance(present, jax.Device):
+        return jax.default_device(present.platform)
+    return jax.default_device(jax.local_devices(backend=present)[0])
 
 
 def call_site_of(eqn: Equation) -> Stack:
     """The part of the stack that an op shares with the ops of its derivative: all outside the `bind` that made it."""
     stack = stack_of(eqn)
-    inside_jax = itertools.takewhile(lambda frame: frame[0].co_filename.startswith(JAX_DIRECTORY), stack)
-    binds = [depth for depth, (code, _) in enumerate(inside_jax) if code.co_name == "bind"]
+    binds = [depth for depth, code in enumerate(jax_code_of(eqn)) if code.co_name == "bind"]
     return stack[binds[-1] + 1 :] if binds else stack
 
 

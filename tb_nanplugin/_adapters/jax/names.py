@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,7 +17,8 @@ from tb_nanplugin._adapters.jax.internals import Array
 from tb_nanplugin._adapters.jax.observe.derivatives import Derivatives
 from tb_nanplugin._adapters.jax.observe.graph import Graph
 from tb_nanplugin._records.model import Role
-from tb_nanplugin._watch.protocol import SavedVariable
+from tb_nanplugin._watch.protocol import StepContents
+from tb_nanplugin._watch.replay.source import Frame
 
 StatePairs = tuple[tuple[int, int | None], ...]
 Keys = tuple[str, ...]
@@ -24,6 +26,7 @@ Keys = tuple[str, ...]
 _BOXED = jax.tree_util.GetAttrKey("value")  # As in Flax's variables. It adds nothing to a name.
 _DEEPEST_STATE = 3
 _BATCH_ROLES = ("input", "target")
+_WEIGHTS_NAME = re.compile(r"(\w*_)?(params|parameters|variables)(/|$)|(\w*_)?(weights|model|state)/")
 _HOW = "as in state=(0, 0) for `state, loss = step(state, batch)`"
 
 
@@ -42,6 +45,8 @@ class Ports:
     carried: dict[int, int] = field(default_factory=dict)
     """For each result that is state, the argument that it replaces."""
     input_roles: dict[int, Role] = field(default_factory=dict)
+    layer_types: dict[int, str | None] = field(default_factory=dict)
+    """For an argument that is a layer's state, that layer's class."""
     output_roles: dict[int, Role] = field(default_factory=dict)
     """Like `input_roles`, those that are known and need not be worked out."""
     state_of: Callable[[Sequence[Any]], Any] = lambda results: None
@@ -59,14 +64,30 @@ class Ports:
     """For a result that a dropped step must not return, another that takes its place and is not watched."""
     unchanged: set[int] = field(default_factory=set)
     """The state that a view from outside saw come back as it went in."""
-    saved_variables: Callable[[Sequence[Array]], Sequence[SavedVariable]] | None = None
-    """From the flat arguments, those for a capsule, where a trainer has an order of its own."""
+    may_hide_loss: bool = True
+    """A number among the results that has no name may be the loss."""
+    rate_frames: Callable[[], Sequence[Frame]] = tuple
+    """Those of the plain Python that gives the learning rate."""
+    call_of: Callable[[Sequence[Array]], tuple[Sequence[Any], Mapping[str, Any]]] = lambda leaves: ((), {})
+    """From the flat arguments, those that the user gave."""
+    places: dict[str, int | str] = field(default_factory=dict)
+    """By its name, each argument's position in that call, or its keyword."""
+    bound: int = 0
+    """How many of its first arguments a `partial` or a method has given."""
+    contents: Callable[[Sequence[Array]], StepContents] | None = None
+    """From the flat arguments, a capsule, where a trainer has a form of its own."""
 
     @functools.cached_property
     def batch(self) -> list[int]:
         """The arguments that are no variables."""
         state = set(self.carried.values())
         return [i for i in range(self.arity) if i not in state and self.input_roles.get(i, "input") in _BATCH_ROLES]
+
+    def take_weights_by_name(self) -> None:
+        """Where there is no gradient to tell the weights by."""
+        for index, name in enumerate(self.inputs[: self.arity]):
+            if _WEIGHTS_NAME.match(name) and index not in self.carried.values():
+                self.input_roles.setdefault(index, "weight")
 
     def without_results(self) -> Ports:
         """Those of the step itself, from those of a view from outside."""
@@ -92,6 +113,8 @@ class Argument(NamedTuple):
     rebuild: Callable[[Sequence[Any]], Any]
     sparse: Sequence[int]
     """The flat indices of the leaves that make up sparse arrays."""
+    place: int | str
+    """Its position, or its keyword if it was given by that."""
 
 
 def parse_state(state: Any) -> StatePairs:
@@ -104,6 +127,14 @@ def parse_state(state: Any) -> StatePairs:
         if not is_pair or type(pair[0]) is not int or not (pair[1] is None or type(pair[1]) is int):
             raise TypeError(f"state= got {state!r}; give the argument's index and the output's, {_HOW}")
     return tuple(map(tuple, pairs))
+
+
+def is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) or (isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufcV")
+
+
+def is_number(leaf: Any) -> bool:
+    return is_array(leaf) or isinstance(leaf, float | np.floating)
 
 
 def leaves_of(tree: Any, counts: Callable[[Any], bool]) -> list[Leaf]:
@@ -131,7 +162,8 @@ def list_arguments(
     arguments, first = [], 0
     for position, name, value in given:
         sparse = [first + index for index, is_sparse in enumerate(_sparseness(value, counts)) if is_sparse]
-        arguments.append(Argument(position, name, first, leaves_of(value, counts), rebuilder(value, counts), sparse))
+        leaves, place = leaves_of(value, counts), len(arguments) if len(arguments) < len(args) else name
+        arguments.append(Argument(position, name, first, leaves, rebuilder(value, counts), sparse, place))
         first += len(arguments[-1].leaves)
     return arguments
 
@@ -155,6 +187,7 @@ def find_ports(
     inputs = ["/".join((argument.name, *leaf.keys)) for argument in arguments for leaf in argument.leaves]
     ports = Ports(inputs, [_result_name(leaf.keys) for leaf in results], len(inputs))
     ports.sparse = {index for argument in arguments for index in argument.sparse}
+    ports.places = {each.name: each.place for each in arguments}
     subtrees = _subtrees(results)
     found: dict[int, tuple[Argument, list[int]]] = {}
 
@@ -166,7 +199,9 @@ def find_ports(
 
     for pair in declared:
         take(*_declared_state(pair, arguments, results, subtrees))
-    for argument in arguments:
+    # A function from one array to another like it is most often a model, with its weights in a closure.
+    is_map = len(inputs) == len(results) == 1 and not results[0].keys and not (flow and flow[1].gradients)
+    for argument in () if is_map else arguments:
         if argument.leaves and argument.first not in found:
             for keys, indices in _lookalikes(argument, results, subtrees):
                 if ports.carried.keys().isdisjoint(indices) and _is_carried(argument, keys, indices, flow):

@@ -25,6 +25,7 @@ from tb_nanplugin._watch.protocol import Core, NonFiniteError, TrainingSetting, 
 
 MAX_STEPS_IN_FLIGHT = 8
 
+_ANY_STEP = Occasion()
 _NO_STATE = "the weights were not found among this step's results, so they are not read after it"
 
 
@@ -33,8 +34,8 @@ class StepReporter:
 
     def __init__(self, core: Core) -> None:
         self.core = core
-        self.occasion = Occasion()
-        """Of the next step."""
+        self.occasion: Occasion | None = None
+        """Of the next step, if a trainer counts them."""
         self.setting = TrainingSetting()
         """What a trainer knows better than the step's graph."""
         self.noted_error: BaseException | None = None
@@ -44,7 +45,7 @@ class StepReporter:
         self._refusals: dict[Program, str | None] = {}
         self._standstill = Standstill()
         self._introduced: set[str] = set()
-        self._is_described = False
+        self._has_trained = False
         self._latches: dict[tuple[jax.Device, ...], Array] = {}
         self._latest: tuple[Program, Sequence[Array]] | None = None
         self._is_alone = jax.process_count() == 1
@@ -64,21 +65,27 @@ class StepReporter:
         """Call it before a new program's first step."""
         core = self.core
         self._refusals[program] = core.replays.refusal(program.state_bytes, obstacle_to_replay(program))
-        if program.plan.split == "validation":
+        trains = program.plan.split == "train"
+        if self._has_trained and not trains:
             return
-        if not program.plan.has_state and program.plan.ports.outputs:
+        if trains and not program.plan.has_state and program.plan.ports.outputs:
             core.narrow(_NO_STATE + (", and on_nan cannot prevent a harmful update" if core.guard.is_on else ""))
-        if not self._is_described:
-            self._is_described = True
+        if not self._has_trained:
             with core.contained("the run's setting could not be recorded"):
                 known = {key: value for key, value in vars(self.setting).items() if value is not None}
                 core.describe(replace(describe_program(program, leaves), **known))
-        if not (names := {tap.name for tap in program.variables}) <= self._introduced:
+        self._has_trained |= trains
+        taps = program.variables if trains else program.plan.given_variables()
+        if not (names := {tap.name for tap in taps}) <= self._introduced:
             with undisturbed():
-                step = initial_step(core.steps.current, program, leaves)
+                step = initial_step(core.steps.current, program, taps, leaves)
                 self._introduced |= names
-                self._standstill.note(step)
+                self._standstill.note(step, is_initial=True)
                 core.observe_initial(step)
+
+    def settle_call(self) -> bool:
+        """Where nothing is trained, a call's verdict is there when it returns. Returns whether to stop."""
+        return not self._has_trained and self.land()
 
     def prepare(self) -> bool:
         """Call it before each step, while the state is still the caller's. Returns whether to stop."""
@@ -96,7 +103,8 @@ class StepReporter:
         if program.latches:
             latch = self._latches.get(devices)
             leaves = [*leaves, program.open_latch if latch is None else latch]
-        results, recording = self._run(program, leaves)
+        occasion = self._next_occasion(program)
+        results, recording = self._run(program, leaves, occasion)
         if program.latches:
             self._latches[devices] = results[DROPPED]
         if program.plan.split == "train":
@@ -106,10 +114,10 @@ class StepReporter:
         with core.reading("a step could not be watched", number):
             if isinstance(recording, Recording) and not retrace:
                 self._tape.add_results(recording.call, results)
-            self._flights.append(Flight(number, program, leaves, results, recording, self.occasion, retrace))
+            self._flights.append(Flight(number, program, leaves, results, recording, occasion, retrace))
         if not core.guard.is_on:  # Nothing can raise, so the host may as well work while the device does.
             self.land(MAX_STEPS_IN_FLIGHT, spared=1)
-        if program.plan.split == "validation":
+        if program.plan.split == "validation" and self._has_trained:
             core.await_validation()
         return results[:READINGS]
 
@@ -176,17 +184,24 @@ class StepReporter:
         with contextlib.suppress(NonFiniteError):
             self.close(error)
 
-    def _run(self, program: Program, leaves: Sequence[Array]) -> tuple[Sequence[Array], Recording | str]:
+    def _next_occasion(self, program: Program) -> Occasion:
+        if self.occasion or program.plan.split == "train":
+            return self.occasion or _ANY_STEP
+        return Occasion(batch=self.core.steps.count_call())
+
+    def _run(
+        self, program: Program, leaves: Sequence[Array], occasion: Occasion
+    ) -> tuple[Sequence[Array], Recording | str]:
         recording = self._record(program, leaves)
         try:
             return program.run(*leaves), recording
         except Exception as error:
             if isinstance(recording, str) or "RESOURCE_EXHAUSTED" not in str(error) or any(map(is_consumed, leaves)):
-                self._report_exception(error, program, leaves, recording)
+                self._report_exception(error, program, leaves, recording, occasion)
                 raise
         self._tape.discard()
         self._refusals = dict.fromkeys(self._refusals, self.core.replays.refusal(0, NO_MEMORY))
-        return self._run(program, leaves)
+        return self._run(program, leaves, occasion)
 
     def _record(self, program: Program, leaves: Sequence[Array]) -> Recording | str:
         """Where the step can be run again from, or else why it cannot."""
@@ -197,7 +212,12 @@ class StepReporter:
         return "the step's arguments could not be kept"
 
     def _report_exception(
-        self, error: Exception, program: Program, leaves: Sequence[Array], recording: Recording | str
+        self,
+        error: Exception,
+        program: Program,
+        leaves: Sequence[Array],
+        recording: Recording | str,
+        occasion: Occasion,
     ) -> None:
         """A check or a callback may have raised it over a NaN. Without them the step runs through, and can be read."""
         if not isinstance(error, FloatingPointError) and not program.speaks:
@@ -206,7 +226,7 @@ class StepReporter:
         with self.core.reading("a step that raised an exception could not be read", number), undisturbed():
             if isinstance(recording, Recording):
                 leaves = recording.arguments()
-            self._flights.append(Flight(number, program, leaves, program.run_again(leaves), recording, self.occasion))
+            self._flights.append(Flight(number, program, leaves, program.run_again(leaves), recording, occasion))
             self.last_returned_nothing(leaves)
         self.end_with(error)
 

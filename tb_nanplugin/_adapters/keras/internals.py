@@ -18,6 +18,8 @@ Variable = Any
 
 BUILT = {"keras.src.ops.node": "Node", "keras.src.utils.tracking": "Tracker", "tf_keras.src.engine.node": "Node"}
 """By module, the class of a model's nodes, and that of what each layer makes first."""
+UPDATE_METHOD = "_backend_update_step"
+"""Of an optimizer. It gets the gradients unscaled and clipped, their variables, and the rate."""
 _NODE_RUNNERS = ("_run_through_graph", "_run_internal_graph")
 _KERAS_2_COUNTERS = ("_steps_per_execution", "_train_counter", "_test_counter", "_predict_counter")
 
@@ -113,11 +115,12 @@ def tracker_of_layer(node: Any) -> Any:
 
 
 def layers_being_called() -> Iterator[Layer]:
-    """Innermost first. A layer casts its inputs before any hook on it runs."""
-    layer_class = sys.modules["keras"].Layer
+    """With the bare ops, innermost first. A layer casts its inputs before any hook on it runs."""
+    operation, last = sys.modules["keras"].Operation, None
     for frame in frames_outward(sys._getframe()):
-        if frame.f_code.co_name == "__call__" and isinstance(frame.f_locals.get("self"), layer_class):
-            yield frame.f_locals["self"]
+        own = frame.f_locals.get("self") if frame.f_code.co_name == "__call__" else None
+        if isinstance(own, operation) and own is not last:
+            yield (last := own)
 
 
 def direct_sublayers(layer: Layer) -> list[Layer] | None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -96,6 +97,13 @@ class Inventory:
                 self._add(sublayer, prefix + own_name, f"{prefix}{own_name}/")
             for operation in _bare_operations(layer):
                 self._operations.setdefault(id(operation), (operation, prefix + operation.name))
+
+
+def outermost_layers(things: Iterable[Any]) -> list[Layer]:
+    """The Keras layers among them that are no part of another."""
+    layers = {id(thing): thing for thing in things if isinstance(thing, sys.modules["keras"].Layer)}
+    inner = {id(part) for layer in layers.values() for part, _ in Inventory([layer]).prefixes()[1:]}
+    return [layer for key, layer in layers.items() if key not in inner]
 
 
 def slots_of(optimizer: Optimizer, weights: Sequence[NamedVariable]) -> list[NamedVariable]:

@@ -141,7 +141,10 @@ class Evidence:
 
     @property
     def _is_in_recurrent_layer(self) -> bool:
-        return bool(_RECURRENT_LAYER.search(self.spell.tensor.layer_type or ""))
+        """Where there are no layers to tell by, a state with a row for each sequence is one."""
+        shape = self.origin.shape or ()
+        has_rows = self.origin.phase == "state" and len(shape) > 1 and shape[0] == self.setting.get("batch_size")
+        return has_rows or bool(_RECURRENT_LAYER.search(self.spell.tensor.layer_type or ""))
 
 
 def _has_only_risen(magnitudes: tuple[float, ...]) -> bool:

@@ -8,6 +8,7 @@ import json
 import os
 import zipfile
 from collections import defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -54,15 +55,16 @@ class Capsule:
         self.step: int | None = manifest["step"]
         self.lacks: str | None = manifest["lacks"]
         self._package: str | None = manifest["framework"]
+        self._states: Callable[[], Mapping[int | str, Any]] = dict
 
     @property
     def args(self) -> tuple[Any, ...]:
         """With `kwargs`, the failing call: of the model, or of the step if that was wrapped. New tensors each time."""
-        return tuple(self._read("args"))
+        return tuple(self._with_states(dict(enumerate(self._read("args")))).values())
 
     @property
     def kwargs(self) -> dict[str, Any]:
-        return self._read("kwargs")
+        return self._with_states(self._read("kwargs"))
 
     @property
     def targets(self) -> dict[str, Any]:
@@ -76,7 +78,7 @@ class Capsule:
             model: as it was built for the run, or a sequence of them. In JAX, a state of the step's structure.
 
         Returns:
-            In JAX, the saved state in that structure. Otherwise None.
+            In JAX, the saved state in that structure, which `args` then has too. Otherwise None.
 
         Raises:
             ValueError: they do not fit the capsule. Nothing has been changed then.
@@ -89,13 +91,20 @@ class Capsule:
             folder, _, name = key.partition("/")
             folders[folder][name] = array
         saved = SavedStep(self.path, dict(folders), self._read("ambient"), self._manifest["dtypes"])
-        return _restorer(self._package).restore(saved, model, optimizer)
+        state = (restorer := _restorer(self._package)).restore(saved, model, optimizer)
+        if state_arguments := getattr(restorer, "state_arguments", None):
+            self._states = functools.partial(state_arguments, saved, model, optimizer)
+        return state
 
     def __repr__(self) -> str:
         batch = [
             f"{key[6:]} {array.dtype}{list(array.shape)}" for key, array in self._arrays.items() if key[:6] == "batch/"
         ]
         return f"<capsule {self.path}: {listing(batch) or 'no batch'}{f'; {self.lacks}' if self.lacks else ''}>"
+
+    def _with_states(self, arguments: dict[Any, Any]) -> dict[Any, Any]:
+        """A file cannot hold the functions in a state of JAX, so they come from the one that `restore` was given."""
+        return arguments | {place: state for place, state in self._states().items() if place in arguments}
 
     def _read(self, part: str) -> Any:
         """A capsule that names no framework gives NumPy arrays, unless `restore` or the imports tell which it is."""

@@ -78,6 +78,7 @@ def _all_clear(call: TracedCall, has_births: bool) -> Explanation:
 
 
 def _failure(call: TracedCall, inquiry: SpellInquiry, counter: OpCounter, trace: _Trace) -> Explanation:
+    inquiry.spell = replace(inquiry.spell, reached=(call.reached,))
     replay = meaning_of(call.rerun, inquiry, Voice())
     watched = inquiry.spell.tensor
     spell = replace(
@@ -90,7 +91,6 @@ def _failure(call: TracedCall, inquiry: SpellInquiry, counter: OpCounter, trace:
         ),
         kinds=call.compiled_kinds,
         devices=(call.device,),
-        reached=(call.reached,),
         part=call.part,
         raised=call.raised,
     )

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from tb_nanplugin._adapters.jax.observe.axes import ArgumentAxis, AxisFlow, Strand
 from tb_nanplugin._adapters.jax.observe.graph import Node
+from tb_nanplugin._adapters.jax.observe.marks import is_inexact
 from tb_nanplugin._adapters.jax.observe.placement import Placement
 from tb_nanplugin._adapters.jax.observe.plan import Plan
 from tb_nanplugin._records.model import AxisKind, BatchPart
@@ -96,7 +98,16 @@ class BatchAxes:
         first_row, whole_rows = self._in_whole_batch(*row, around, device, turns)
         if first_row is None and micro_batch is None and "turn" not in kinds:
             return rowless
-        return BatchPart(len(row[1]), first_row, whole_rows, micro_batch, leading_axes=leading, turn=turn)
+        part = BatchPart(len(row[1]), first_row, whole_rows, micro_batch, leading_axes=leading, turn=turn)
+        return replace(part, positions=self._positions()) if self._plan.results else part
+
+    def _positions(self) -> int | None:
+        """The length of the batch's sequences, of tokens or of features."""
+        for index, axis in self._rows:
+            aval, following = self._graph.avals[self._graph.inputs[index]], self._shapes[index][axis + 1 :]
+            if len(following) == 1 + is_inexact(aval) and self._placement.local_shape(index)[axis + 1 :] == following:
+                return following[0]
+        return None
 
     def _length(self, source: ArgumentAxis | Node) -> int:
         return source.eqn.params["length"] if isinstance(source, Node) else self._shapes[source[0]][source[1]]

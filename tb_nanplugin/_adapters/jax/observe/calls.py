@@ -14,6 +14,9 @@ from tb_nanplugin._adapters.jax.names import (
     Ports,
     StatePairs,
 )
+from tb_nanplugin._adapters.jax.observe.derivatives import Derivatives
+from tb_nanplugin._adapters.jax.observe.graph import Graph
+from tb_nanplugin._adapters.jax.observe.plan import Plan
 from tb_nanplugin._records.model import Role, Split
 
 Args = tuple[Any, ...]
@@ -25,16 +28,31 @@ class Knowledge:
     """What a caller knows about a step that its graph does not tell."""
 
     state: StatePairs = ()
-    split: Callable[[bool], Split] = lambda learns: "train"
-    """Takes whether the step computes a gradient."""
+    split: Split | None = None
+    is_alone: Callable[[], bool] = lambda: True
+    """Whether no other function is wrapped."""
     amend: Callable[[Ports, Sequence[Any]], None] = lambda ports, leaves: None
+    bound: int = 0
+    """See `Ports`."""
 
     def complete(self, ports: Ports, known: Mapping[int, tuple[str, Role]], leaves: Sequence[Array]) -> None:
         """`known` are the arguments that are variables of another step."""
         for index, (name, role) in known.items():
             if index not in ports.carried.values():
                 ports.inputs[index], ports.input_roles[index] = name, role
+        ports.bound = self.bound
         self.amend(ports, leaves)
+
+    def plan(self, graph: Graph, derivatives: Derivatives, ports: Ports, learns: bool) -> Plan:
+        """`learns`: whether the step is seen to."""
+        others = [graph.avals[value] for index, value in enumerate(graph.outputs) if index not in ports.carried]
+        # A simulation or a search returns its state and some numbers. A decoder returns its cache and an array.
+        iterates = self.is_alone() and bool(ports.carried) and not any(getattr(aval, "ndim", 0) for aval in others)
+        split = self.split or ("train" if learns or self.state or iterates else "validation")
+        if split == "validation" and self.split is None:
+            ports.may_hide_loss = not self.is_alone()
+            ports.take_weights_by_name()
+        return Plan(graph, derivatives, ports, split)
 
 
 def form_of(leaf: Any) -> tuple[Any, Any]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from tb_nanplugin._adapters.jax.internals import Array
+from tb_nanplugin._adapters.jax.internals import Array, present_stack
 from tb_nanplugin._adapters.jax.observe.graph import Node
 from tb_nanplugin._adapters.jax.observe.placement import is_consumed, shards_of
 from tb_nanplugin._adapters.jax.observe.plan import Tap
@@ -52,6 +52,7 @@ class Flight:
         """`recording` is where the step can be run again from, or else why it cannot."""
         self.number, self.program = number, program
         self.raised: str | None = None
+        self._callers = present_stack()
         self._recording, self._occasion, self._retrace = recording, occasion, retrace
         self._readings, self._left, self._dropped = results[READINGS], results[LEFT], results[DROPPED]
         self._readings.copy_to_host_async()
@@ -84,7 +85,7 @@ class Flight:
         """An exception took the place of the results, so the caller is left with the state among these arguments."""
         self._dropped = None
         if self.program.variables:
-            self._kinds_as_given = split_readings(self.program.read_variables(leaves))[1]
+            self._kinds_as_given = split_readings(self.program.read_variables(self.program.variables, leaves))[1]
 
     def to_step(self, standstill: Standstill) -> Step:
         """Waits for the readings."""
@@ -94,6 +95,7 @@ class Flight:
         update: Update = "dropped" if self.is_dropped else "applied"
         step = Step(self.number, program.layout, magnitudes.ravel(), split=plan.split, update=update)
         step.epoch, step.batch, step.raised = self._occasion.epoch, self._occasion.batch, self.raised
+        step.results = program.results
         if kinds.any():
             step.kinds, step.left_kinds = kinds.ravel(), self._left_kinds(kinds)
             step.measure, step.part = self._measure, self._part
@@ -108,7 +110,9 @@ class Flight:
 
     def replayer(self) -> StepReplayer:
         """Call it after `to_step`."""
-        return StepReplayer(self.program, self._recording, self._bad_taps(), self._retrace, self._located)
+        return StepReplayer(
+            self.program, self._recording, self._bad_taps(), self._retrace, self._located, self._callers
+        )
 
     def _left_kinds(self, kinds: np.ndarray) -> np.ndarray | None:
         program, left = self.program, kinds.copy()

@@ -114,6 +114,11 @@ class Graph:
     def is_transposed(self, value: int) -> bool:
         return (maker := self.makers[value]) is not None and maker.transposed
 
+    def is_number(self, value: int) -> bool:
+        """Whether it has one element, for each member of a `vmap`."""
+        maker, shape = self.makers[value], getattr(self.avals[value], "shape", ())
+        return sum(length != 1 for length in shape) <= (maker.vmaps if maker else 0)
+
     def op(self, value: int) -> str | None:
         return maker.op if (maker := self.makers[value]) else None
 

@@ -9,10 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from tb_nanplugin._records.model import Role
+from tb_nanplugin._records.model import Phase, Role
 
 LAYER_SCOPE = "tb_nanplugin.layer:"
 """Begins the `named_scope` around a Keras layer's call."""
+RATE_SCOPE = "tb_nanplugin.learning_rate"
+"""The `named_scope` around a Keras optimizer's schedule."""
 
 _PREFIX = "tb_nanplugin:"
 
@@ -24,6 +26,8 @@ class Mark(NamedTuple):
     role: Role = "output"
     expected: int = 0
     layer_type: str | None = None
+    phase: Phase | None = None
+    """Where it is not that of the role."""
 
 
 def mark_probe(name: str, value: Any, expected: int) -> Any:

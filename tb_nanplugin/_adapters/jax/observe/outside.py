@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from tb_nanplugin._adapters.jax.internals import Array, JitOptions
 from tb_nanplugin._adapters.jax.names import (
     Argument,
     find_ports,
+    is_array,
+    is_number,
     leaves_of,
     list_arguments,
     rebuilder,
@@ -25,6 +26,7 @@ from tb_nanplugin._adapters.jax.observe.marks import is_inexact
 from tb_nanplugin._adapters.jax.observe.placement import copy_of, is_consumed, is_finite
 from tb_nanplugin._adapters.jax.observe.plan import Plan
 from tb_nanplugin._adapters.jax.observe.program import Program
+from tb_nanplugin._adapters.jax.observe.tracing import trace_with_lines
 from tb_nanplugin._adapters.jax.replay.replayer import undisturbed
 from tb_nanplugin._adapters.jax.steps import StepReporter
 from tb_nanplugin._records.model import Role, Split
@@ -50,10 +52,10 @@ class UncompiledStep:
         self._reporter, self._step, self._knowledge = reporter, step, knowledge
         self._programs: dict[object, Program] = {}
         self._consumed: list[int] | None = None
-        self._split: Split = knowledge.split(True)
+        self._split: Split = knowledge.split or "train"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        given = [leaf for leaf in jax.tree.leaves((args, kwargs)) if _is_array(leaf)]
+        given = [leaf for leaf in jax.tree.leaves((args, kwargs)) if is_array(leaf)]
         call = None
         with self._reporter.core.reading(_UNWATCHED):
             call = self._keep(args, kwargs, given)
@@ -65,7 +67,7 @@ class UncompiledStep:
             raise
         self._consumed = [i for i, leaf in enumerate(given) if is_consumed(leaf)]
         if call and self._knowledge.state and not self._programs:  # A wrong `state=` is the user's to hear of.
-            find_ports(call.arguments, leaves_of(output, _is_number), self._knowledge.state, None)
+            find_ports(call.arguments, leaves_of(output, is_number), self._knowledge.state, None)
         if call:
             with self._reporter.core.reading(_UNWATCHED):
                 return self._report(call, output)
@@ -78,14 +80,14 @@ class UncompiledStep:
         return _KeptCall(
             [copy_of(leaf) if index in doomed else leaf for index, leaf in enumerate(given)],
             jax.tree.structure((args, kwargs)),
-            list_arguments(self._step, args, kwargs, _is_array),
-            rebuilder((args, kwargs), _is_array),
+            list_arguments(self._step, args, kwargs, is_array),
+            rebuilder((args, kwargs), is_array),
             self._reporter.known_variables(given),
         )
 
     def _report(self, call: _KeptCall, output: Any, is_returned: bool = True) -> Any:
         """Returns the output that the caller is to get."""
-        own = [leaf for leaf in jax.tree.leaves(output) if _is_number(leaf)]
+        own = [leaf for leaf in jax.tree.leaves(output) if is_number(leaf)]
         leaves = call.leaves + own
         key = call.structure, jax.tree.structure(output), tuple(map(form_of, leaves))
         if (program := self._programs.get(key)) is None:
@@ -98,7 +100,7 @@ class UncompiledStep:
         if program.guard is None:
             return output
         kept = [results[index] if index in program.guard.replaced else leaf for index, leaf in enumerate(own)]
-        return rebuilder(output, _is_number)(kept)
+        return rebuilder(output, is_number)(kept)
 
     def _report_exception(self, call: _KeptCall, error: Exception) -> None:
         """JAX's own checks can be turned off, so that the step runs through. Of another only the arguments are seen."""
@@ -117,23 +119,28 @@ class UncompiledStep:
     ) -> tuple[Program, Sequence[Array]]:
         def flat(*operands: Array) -> list[Array]:
             args, kwargs = rebuild(operands)
-            return [leaf for leaf in jax.tree.leaves(self._step(*args, **kwargs)) if _is_number(leaf)]
+            return [leaf for leaf in jax.tree.leaves(self._step(*args, **kwargs)) if is_number(leaf)]
 
         flat.__name__ = getattr(self._step, "__name__", "step")
         leaves = leaves[: outside.plan.ports.arity]
-        graph = Graph(jax.make_jaxpr(flat)(*leaves))
+        graph = Graph(trace_with_lines(lambda: jax.make_jaxpr(flat)(*leaves)))
         plan = Plan(graph, Derivatives(graph), outside.plan.ports.without_results(), outside.plan.split)
         return Program(plan, JitOptions(), leaves, None, is_compiled=False), leaves
 
     def _outside_view(self, call: _KeptCall, output: Any, own: Sequence[Array]) -> Program:
         """A program that takes the step's arguments and then its results, and returns the results."""
         leaves, arity, knowledge = [*call.leaves, *own], len(call.leaves), self._knowledge
-        ports = find_ports(call.arguments, leaves_of(output, _is_number), knowledge.state if own else (), None)
+        ports = find_ports(call.arguments, leaves_of(output, is_number), knowledge.state if own else (), None)
+        ports.call_of = call.rebuild
         knowledge.complete(ports, call.known, leaves)
         ports.inputs += ports.outputs
         ports.unchanged = {index for index, source in ports.carried.items() if _is_same(own[index], leaves[source])}
         graph = Graph(jax.make_jaxpr(lambda *operands: operands[arity:])(*leaves))
-        plan = Plan(graph, Derivatives(graph), ports, knowledge.split(bool(ports.carried)) if own else self._split)
+        if own:
+            writes = any(isinstance(leaf, jax.Ref) for leaf in jax.tree.leaves(call.rebuild(call.leaves)))
+            plan = knowledge.plan(graph, Derivatives(graph), ports, learns=writes or bool(ports.carried))
+        else:
+            plan = Plan(graph, Derivatives(graph), ports, self._split)
         if not all(is_finite(own[tap.output]) for tap in plan.taps if tap.role == "loss" and tap.output is not None):
             ports.unchanged.clear()  # A weight that is NaN all over comes back the same, though it was written.
         program = Program(plan, JitOptions(), leaves, self._reporter.core.guard, is_compiled=False)
@@ -144,11 +151,3 @@ class UncompiledStep:
 def _is_same(result: Array, argument: Array) -> bool:
     is_comparable = is_inexact(result) and getattr(result, "is_fully_addressable", True)
     return result is argument or bool(is_comparable and jnp.array_equal(result, argument, equal_nan=True))
-
-
-def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) or (isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufcV")
-
-
-def _is_number(leaf: Any) -> bool:
-    return _is_array(leaf) or isinstance(leaf, float | np.floating)

@@ -33,6 +33,8 @@ def is_consumed(leaf: Array) -> bool:
 
 def copy_of(leaf: Array) -> Array:
     """Made on the array's own devices, without waiting for them."""
+    if isinstance(leaf, jax.Array) and len(leaf.sharding.device_set) == 1:
+        return jax.device_put(leaf, may_alias=False)  # Unlike `copy`, it compiles nothing.
     return leaf.copy() if isinstance(leaf, jax.Array | np.ndarray) else leaf
 
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tb_nanplugin._adapters.jax.names import Ports
 from tb_nanplugin._adapters.jax.observe.derivatives import Derivatives
 from tb_nanplugin._adapters.jax.observe.graph import Graph
 from tb_nanplugin._adapters.jax.observe.marks import is_inexact, read_mark
-from tb_nanplugin._records.model import PHASE_OF_ROLE, Role, Split
+from tb_nanplugin._records.model import LEARNING_RATE, PHASE_OF_ROLE, VARIABLE_ROLES, Phase, Role, Split
 from tb_nanplugin._watch.protocol import role_of_argument
 
 _STAGES = ("input", "forward", "loss", "backward", "update", "state", "metric")
@@ -20,6 +20,7 @@ _ROLES_BY_NAME: list[tuple[Role, re.Pattern[str]]] = [
     ("metric", re.compile(r"(^|[/_])metrics?(/|$)")),
     ("state", re.compile(r"(^|/)batch_stats(/|$)")),
 ]
+_RATE_NAME = re.compile(r"(^|/)(lr|learning_rate|step_size)$")
 _LOSS_NAME = re.compile(r"(^|[/_])loss(es)?$")
 
 
@@ -37,6 +38,7 @@ class Tap:
     """The argument that it is probably sharded like."""
     expected: int = 0
     layer_type: str | None = None
+    phase: Phase | None = None
     occurrence: int = 0
 
     @property
@@ -68,16 +70,42 @@ class Plan:
         for tap in self.taps:
             tap.occurrence = seen[tap.name, tap.role]
             seen[tap.name, tap.role] += 1
+        has_loss = split == "train" or any(tap.role == "loss" for tap in taps)
+        self.results = [] if has_loss else [tap for tap in self.taps if tap.role == "output" and tap.output is not None]
+        """What a call returns, where no loss follows."""
+
+    def given_variables(self) -> list[Tap]:
+        """The weights and the state among the arguments, for a look before the step."""
+        ports, inputs = self.ports, self.graph.inputs
+        return [
+            Tap(
+                ports.inputs[index],
+                role,
+                inputs[index],
+                input=index,
+                like=index,
+                layer_type=ports.layer_types.get(index),
+            )
+            for index in range(ports.arity)
+            if (role := self.role_of(index)) in VARIABLE_ROLES and self._can_be_bad(inputs[index])
+        ]
+
+    def name_of(self, argument: int) -> str:
+        return LEARNING_RATE if self.role_of(argument) == "learning_rate" else self.ports.inputs[argument]
 
     def role_of(self, argument: int) -> Role:
         ports = self.ports
+        if self._is_rate(argument):
+            return "learning_rate"
         if argument in ports.batch:
             return ports.input_roles.get(argument) or role_of_argument(ports.inputs[argument])
         return self._roles.get(argument) or ports.input_roles.get(argument, "state")
 
     def is_constant(self, tap: Tap) -> bool:
         """Whether a variable leaves the step as it came."""
-        return tap.output in self.ports.unchanged or (tap.output is not None and self.is_returned_unchanged(tap.output))
+        if tap.output is None:
+            return tap.role == "state"
+        return tap.output in self.ports.unchanged or self.is_returned_unchanged(tap.output)
 
     def is_returned_unchanged(self, result: int) -> bool:
         graph, source = self.graph, self.ports.carried.get(result)
@@ -109,27 +137,40 @@ class Plan:
         is_aside = self.graph.op(tap.value) == "name" and not self.derivatives.is_used(tap.value)
         return self.graph.parents[tap.value][0] if is_aside else tap.value
 
+    def _is_rate(self, argument: int) -> bool:
+        value = self.graph.inputs[argument]
+        is_named = self.split == "train" and _RATE_NAME.search(self.ports.inputs[argument])
+        return bool(is_named) and self.graph.is_number(value) and value not in self.derivatives.feeding
+
     def _order(self, tap: Tap) -> tuple[int, int]:
-        """The forward pass and the loss as they ran; weights before slots, since users know those better."""
+        """The forward pass and the loss as they ran; weights before slots, and layers before a call's results."""
         in_forward = tap.role in ("output", "loss")
         stage = _STAGES.index("forward" if in_forward else PHASE_OF_ROLE[tap.role])
         if tap.role == "output" and tap.value in self.derivatives.learned:
             stage = _STAGES.index("backward")
-        return 2 * stage + (tap.role == "slot"), tap.value
+        is_result = tap.role == "output" and tap.output is not None and self.split == "validation"
+        return 2 * stage + (tap.role == "slot" or is_result), tap.value
 
     def _can_be_bad(self, value: int) -> bool:
         return is_inexact(aval := self.graph.avals[value]) and aval.size > 0
 
     def _inputs(self) -> list[Tap]:
         return [
-            Tap(self.ports.inputs[index], self.role_of(index), value, input=index, like=index)
+            Tap(self.name_of(index), self.role_of(index), value, input=index, like=index)
             for index in self.ports.batch
             if self._can_be_bad(value := self.graph.inputs[index])
         ]
 
     def _marked(self) -> list[Tap]:
         return [
-            Tap(mark.name, mark.role, node.results[0], expected=mark.expected, layer_type=mark.layer_type)
+            Tap(
+                mark.name,
+                mark.role,
+                node.results[0],
+                expected=mark.expected,
+                layer_type=mark.layer_type,
+                phase=mark.phase,
+            )
             for node in self.graph.nodes.values()
             # Rematerialisation repeats a mark in the backward pass.
             if (mark := read_mark(node.eqn)) and not node.transposed and self._can_be_bad(node.results[0])
@@ -137,12 +178,16 @@ class Plan:
 
     def _variables(self) -> list[Tap]:
         graph, ports = self.graph, self.ports
-        return [
-            Tap(ports.outputs[index], self._variable_role(index), graph.outputs[index], output=index, like=source)
-            for index, source in ports.carried.items()
-            if self._can_be_bad(graph.outputs[index])
-            and (self.split == "train" or graph.origin(graph.outputs[index]) != graph.inputs[source])
-        ]
+        taps = []
+        for index, source in ports.carried.items():
+            value, layer_type = graph.outputs[index], ports.layer_types.get(source)
+            if not self._can_be_bad(value) or (self.split != "train" and graph.origin(value) == graph.inputs[source]):
+                continue
+            name, role = ports.outputs[index], self._variable_role(index)
+            if self._is_rate(source) and self.is_returned_unchanged(index):  # So it is this step's, and not the next's.
+                name, role = LEARNING_RATE, "learning_rate"
+            taps.append(Tap(name, role, value, output=index, like=source, layer_type=layer_type))
+        return taps
 
     def _variable_role(self, index: int) -> Role:
         graph, derivatives = self.graph, self.derivatives
@@ -183,6 +228,8 @@ class Plan:
         if not has_loss and not is_hidden and not any(tap.role == "loss" for tap in taps):
             # With no derivative to go by, the first number is the loss; with no state either, the results are all.
             numbers = [tap for tap in taps if tap.role == "metric" and tap.output not in ports.output_roles]
+            if not ports.may_hide_loss:
+                return [replace(tap, role="output") if tap in numbers else tap for tap in taps]
             unnamed = [tap for tap in numbers if tap.name.partition("/")[0] == "output"]
             for tap in unnamed[:1] or (taps if self.split == "train" and not ports.carried else []):
                 tap.role = "loss"

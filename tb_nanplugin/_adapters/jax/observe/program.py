@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from tb_nanplugin._adapters.jax.guard import StateGuard
-from tb_nanplugin._adapters.jax.internals import Array, JitOptions, Spec
+from tb_nanplugin._adapters.jax.internals import Array, JitOptions
 from tb_nanplugin._adapters.jax.observe.batch import BatchAxes
 from tb_nanplugin._adapters.jax.observe.placement import Placement, copy_of
 from tb_nanplugin._adapters.jax.observe.plan import Plan, Tap
 from tb_nanplugin._adapters.jax.screen.instrument import Instrumented, speaks
-from tb_nanplugin._adapters.jax.screen.reduction import KINDS, screen
+from tb_nanplugin._adapters.jax.screen.reduction import KINDS, screen, screen_on_host
 from tb_nanplugin._records.kinds import KIND_NAMES
 from tb_nanplugin._records.model import PHASE_OF_ROLE, VARIABLE_ROLES, Tensor
 from tb_nanplugin._records.step import Layout
@@ -43,12 +43,17 @@ class Program:
         self.guard = StateGuard(rule, plan, self.placement) if rule and rule.is_on and can_guard else None
         self.latches = bool(self.guard and self.guard.latches)
         self.speaks = any(map(speaks, plan.graph.nodes.values()))
-        self.variables = [tap for tap in plan.taps if tap.output in plan.ports.carried and tap.role != "output"]
+        self.variables = [
+            tap for tap in plan.taps if tap.output in plan.ports.carried and tap.role not in ("output", "learning_rate")
+        ]
         self.passing_results = [
             tap.output for tap in plan.taps if tap.output is not None and tap.role not in VARIABLE_ROLES
         ]
         self.orders = {tap: order for order, tap in enumerate(plan.taps)}
         self.layout = self.layout_of(plan.taps, self._feeds if is_compiled else None)
+        starts = range(0, len(self.layout.tensors), len(plan.taps) or 1)
+        self.results = [start + self.orders[tap] for start in starts for tap in plan.results]
+        """The positions of the plan's."""
         self.state = set(plan.ports.carried.values())
         constant = {i: source for i, source in plan.ports.carried.items() if plan.is_returned_unchanged(i)}
         self.state_bytes = self._bytes_of(self.state.difference(constant.values()))
@@ -96,30 +101,27 @@ class Program:
             Tensor(
                 tap.name,
                 tap.role,
-                PHASE_OF_ROLE[tap.role],
+                tap.phase or PHASE_OF_ROLE[tap.role],
                 device,
                 avals[tap.value].dtype.name,
-                self.orders[tap],
+                self.orders.get(tap, number),
                 tap.occurrence,
                 tap.expected,
                 layer_type=tap.layer_type,
             )
             for device in self.placement.names
-            for tap in taps
+            for number, tap in enumerate(taps)
         ]
         return Layout(tensors, feeds and functools.cache(feeds))
 
-    def read_variables(self, leaves: Sequence[Array]) -> np.ndarray:
+    def read_variables(self, taps: Sequence[Tap], leaves: Sequence[Array]) -> np.ndarray:
         """Screens the state as it is given, on each local device."""
-        placement = self.placement
-
-        @functools.partial(jax.jit, static_argnums=1)  # One by one, since most variables share their shapes.
-        def read(value: Array, spec: Spec) -> Array:
-            return placement.on_each_device(lambda part: screen([part]), [value], [spec])
-
-        sources = [tap.like for tap in self.variables if tap.like is not None]
-        screens = [read(leaves[source], placement.input_spec(source)) for source in sources]
-        return np.concatenate([placement.rows(readings) for readings in screens], axis=1)
+        placement, sources = self.placement, [tap.like for tap in taps if tap.like is not None]
+        if placement.mesh is None and placement.devices[0].platform == "cpu":  # That takes no copy and no compilation.
+            return np.array([[screen_on_host(leaves[source]) for source in sources]])
+        specs = [*map(placement.input_spec, sources)]
+        read = jax.jit(lambda values: placement.on_each_device(lambda *parts: screen(parts), values, specs))
+        return placement.rows(read([leaves[source] for source in sources]))
 
     def read_more(self, taps: Sequence[Tap], leaves: Sequence[Array]) -> np.ndarray:
         """The kinds in other values of the step, from a compiled rerun."""

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from tb_nanplugin._adapters.jax.internals import Array
+from tb_nanplugin._adapters.jax.observe.plan import Tap
 from tb_nanplugin._adapters.jax.observe.program import Program
 from tb_nanplugin._adapters.jax.screen.reduction import KINDS, MAGNITUDE
 from tb_nanplugin._records.measure import measure
@@ -20,9 +22,11 @@ class Standstill:
     def __init__(self) -> None:
         self._before: dict[tuple[str, str], float] = {}
         self._pending: dict[Layout, np.ndarray] = {}
+        self._tolerance = 0.0
 
-    def note(self, step: Step) -> None:
-        """Takes readings of variables that were left as they were read."""
+    def note(self, step: Step, is_initial: bool = False) -> None:
+        """Takes readings of variables that were left as they were read. The first are summed in another order."""
+        self._tolerance = 1e-5 * is_initial
         self._pending.pop(step.layout, None)  # Only a step with a bad gradient pays for reading them by name.
         self._pending[step.layout] = step.magnitudes
 
@@ -34,14 +38,19 @@ class Standstill:
         self._pending.clear()
         tensors = step.layout.tensors
         return bool(positions) and all(
-            self._before.get((tensors[p].name, tensors[p].device)) == step.magnitudes[p] for p in positions
+            math.isclose(
+                self._before.get((tensors[p].name, tensors[p].device), math.nan),
+                step.magnitudes[p],
+                rel_tol=self._tolerance,
+            )
+            for p in positions
         )
 
 
-def initial_step(number: int, program: Program, leaves: Sequence[Array]) -> Step:
+def initial_step(number: int, program: Program, taps: Sequence[Tap], leaves: Sequence[Array]) -> Step:
     """The variables among a call's arguments."""
-    taps, placement = program.variables, program.placement
-    magnitudes, kinds = split_readings(program.read_variables(leaves))
+    placement = program.placement
+    magnitudes, kinds = split_readings(program.read_variables(taps, leaves))
 
     def look(position: int) -> Measurement:
         tap, device = taps[position % len(taps)], placement.names[position // len(taps)]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,10 +21,13 @@ from tb_nanplugin._adapters.jax.observe.derivatives import Derivatives
 from tb_nanplugin._adapters.jax.observe.graph import Graph
 from tb_nanplugin._adapters.jax.observe.outside import UncompiledStep
 from tb_nanplugin._adapters.jax.observe.placement import is_consumed
-from tb_nanplugin._adapters.jax.observe.plan import Plan
 from tb_nanplugin._adapters.jax.observe.program import Program
+from tb_nanplugin._adapters.jax.observe.tracing import trace_with_lines
 from tb_nanplugin._adapters.jax.steps import StepReporter
 from tb_nanplugin._watch.protocol import describe_error
+
+Statics = list[tuple[Any, type, Any]]
+"""Each with its position or its keyword, and its type."""
 
 
 class CompiledStep:
@@ -49,9 +54,9 @@ class CompiledStep:
                 if program is None:
                     return self._outside(*args, **kwargs)
                 return results.unflatten(self._reporter.dispatch(program, leaves))
-        traced = self._step.trace(*args, **kwargs)
+        traced = self._trace(args, kwargs)
         try:
-            program = self._compile(traced, dynamic, leaves)
+            program = self._compile(traced, dynamic, statics, leaves)
             flat = self._reporter.dispatch(program, leaves)
         except StateError:
             raise
@@ -67,7 +72,12 @@ class CompiledStep:
         self._variants.insert(0, (key, program, results := internals.result_tree(traced)))
         return results.unflatten(flat)
 
-    def _separate(self, args: Args, kwargs: Kwargs) -> tuple[tuple[Args, Kwargs], list[tuple[object, ...]]]:
+    def _trace(self, args: Args, kwargs: Kwargs) -> Any:
+        with contextlib.suppress(Exception):  # If the fault is the step's own, it comes again below.
+            return trace_with_lines(lambda: self._step.trace(*args, **kwargs), lambda traced: traced.jaxpr)
+        return self._step.trace(*args, **kwargs)
+
+    def _separate(self, args: Args, kwargs: Kwargs) -> tuple[tuple[Args, Kwargs], Statics]:
         if not self._static_positions and not self._static_names:
             return (args, kwargs), []
         positions = {at % len(args) for at in self._static_positions if -len(args) <= at < len(args)}
@@ -76,15 +86,16 @@ class CompiledStep:
         kwargs = {name: value for name, value in kwargs.items() if name not in self._static_names}
         return (args, kwargs), [(place, type(value), value) for place, value in statics]
 
-    def _compile(self, traced: Any, dynamic: tuple[Args, Kwargs], leaves: Sequence[Any]) -> Program:
+    def _compile(self, traced: Any, dynamic: tuple[Args, Kwargs], statics: Statics, leaves: Sequence[Any]) -> Program:
         options = internals.jit_options(traced)
         graph = Graph(traced.jaxpr)
         derivatives = Derivatives(graph)
         arguments = list_arguments(self._step, *dynamic, _is_any)
         results = leaves_of(traced.out_info, _is_any)
         ports = find_ports(arguments, results, self._knowledge.state, (graph, derivatives))
+        ports.call_of = functools.partial(_call_of, jax.tree.structure(dynamic), statics)
         self._knowledge.complete(ports, self._reporter.known_variables(leaves), leaves)
-        plan = Plan(graph, derivatives, ports, self._knowledge.split(bool(derivatives.gradients)))
+        plan = self._knowledge.plan(graph, derivatives, ports, bool(derivatives.gradients))
         program = Program(plan, options, leaves, self._reporter.core.guard, is_compiled=True)
         self._reporter.introduce(program, leaves)
         return program
@@ -101,6 +112,13 @@ def watched_step(
         # Such a step's arguments are all kept as they are, so no more than one may be in flight.
         return UncompiledStep(reporter, step, knowledge), reporter.land_all
     return CompiledStep(reporter, step, knowledge), reporter.prepare
+
+
+def _call_of(structure: Any, statics: Statics, leaves: Sequence[Any]) -> tuple[Args, Kwargs]:
+    args, kwargs = structure.unflatten(leaves)
+    given = {place: value for place, _, value in statics}
+    named = {place: value for place, value in given.items() if isinstance(place, str)}
+    return tuple(given.get(at, value) for at, value in enumerate(args)), kwargs | named
 
 
 def _is_any(leaf: Any) -> bool:

@@ -6,11 +6,19 @@ import functools
 import re
 from collections.abc import Iterator
 
-from tb_nanplugin._adapters.jax.internals import JAX_DIRECTORY, call_site_of, line_of, scopes_and_transforms, stack_of
+from tb_nanplugin._adapters.jax.internals import (
+    JAX_DIRECTORY,
+    call_site_of,
+    jax_code_of,
+    line_of,
+    scopes_and_transforms,
+    stack_of,
+)
 from tb_nanplugin._adapters.jax.observe.graph import Node, bodies
-from tb_nanplugin._adapters.jax.observe.marks import LAYER_SCOPE
+from tb_nanplugin._adapters.jax.observe.marks import LAYER_SCOPE, RATE_SCOPE
 from tb_nanplugin._adapters.jax.observe.plan import Plan
-from tb_nanplugin._records.model import Phase, Role
+from tb_nanplugin._adapters.jax.replay.updates import rate_values
+from tb_nanplugin._records.model import LEARNING_RATE, Phase, Role
 from tb_nanplugin._watch.replay.lineage import OpKind, Site
 from tb_nanplugin._watch.replay.source import Frame, choose_frame
 
@@ -52,6 +60,7 @@ class Sites:
             ("metric", leading_to(tapped("metric"))),
             ("forward", leading_to([*graph.outputs, *dead_ends])),
         ]
+        self._rates = set() if plan.ports.has_layers else rate_values(plan)
         self._in_model = leading_to([value for value in range(len(graph)) if graph.op(value) in _LAYER_OPS])
 
     def _describe(self, node: Node) -> Site:
@@ -71,11 +80,18 @@ class Sites:
             phase = "loss" if phase == "forward" and not layers else phase
             name = layers[-1] if layers else "loss"
             name = name if phase in ("forward", "loss", "backward") else ""
+            if RATE_SCOPE in scopes:
+                name, phase = LEARNING_RATE, "update"
+        elif not self._rates.isdisjoint(node.results):
+            name, phase = LEARNING_RATE, "update"
         else:
             is_method = bool(frame and frame.function.startswith("__"))
             name = "/".join(scopes + [function] * bool(function and not (scopes and is_method)))
             own = re.split("[./]", name)[-1]
-            is_loss = _LOSS_FUNCTION.search(own) and self._in_model.isdisjoint(node.results)
+            # What a step computes for its loss beside the differentiated function, such as advantages, is no model.
+            is_beside = bool(self._plan.derivatives.gradients) and not (node.differentiated or scopes)
+            is_for_loss = _LOSS_FUNCTION.search(own) or (is_beside and not self._for_loss.isdisjoint(node.results))
+            is_loss = is_for_loss and self._in_model.isdisjoint(node.results)
             phase = "loss" if phase == "forward" and is_loss else phase
             if phase in ("update", "state", "metric") and own == self._graph.jaxpr.jaxpr.debug_info.func_name:
                 name = ""  # The variable's path says more than the step's own name.
@@ -83,7 +99,9 @@ class Sites:
         forward_kind = _kind(forward_op) if forward_op else None
         if forward_kind == "select" and node.op != "select_n":  # It only makes the zeros that the select chooses from.
             forward_kind = "other"
-        return Site(name, phase, node.op, frames, forward_op, _kind(node.op), forward_kind)
+        return Site(
+            name, phase, node.op, frames, forward_op, _kind(node.op), forward_kind, composite=_composite(places[0])
+        )
 
     def _phase(self, node: Node) -> Phase:
         derivatives = self._plan.derivatives
@@ -118,6 +136,18 @@ def _kind(op: str) -> OpKind:
     return "select" if op == "select_n" else "pointwise" if op in _POINTWISE else "other"
 
 
+def _composite(node: Node) -> str | None:
+    """The public function of JAX that was called. `node` is the op, or the `jit` of that function."""
+    names = [
+        code.co_name
+        for code in jax_code_of(node.eqn)
+        if code.co_filename.startswith(_JAX_LIBRARIES) and not code.co_filename.endswith("array_methods.py")
+        if code.co_name[0].isalpha()
+    ]
+    name = names[-1] if names else node.eqn.params["name"].lstrip("_") if node.op == "jit" else None
+    return None if name == node.op else name
+
+
 def _places(node: Node) -> Iterator[Node]:
     """The node and its callers, from the inside out.
 
@@ -125,13 +155,13 @@ def _places(node: Node) -> Iterator[Node]:
     """
     chain = [node]
     while caller := chain[-1].caller:
-        is_library = caller.op == "jit" and _file_of(caller).startswith(_JAX_LIBRARIES)
-        chain = [caller] if is_library else [*chain, caller]
+        chain = [caller] if calls_library(caller) else [*chain, caller]
     return iter(chain)
 
 
-def _file_of(call: Node) -> str:
-    return bodies(call.eqn)[0].jaxpr.debug_info.func_filename or ""
+def calls_library(node: Node) -> bool:
+    """Whether it is the `jit` of one of JAX's own functions."""
+    return node.op == "jit" and (bodies(node.eqn)[0].jaxpr.debug_info.func_filename or "").startswith(_JAX_LIBRARIES)
 
 
 def _scopes(node: Node) -> list[str]:

@@ -20,7 +20,7 @@ from tb_nanplugin._adapters.jax.observe.graph import Node, Path, bodies, split_s
 from tb_nanplugin._adapters.jax.observe.marks import is_inexact, read_mark
 from tb_nanplugin._adapters.jax.observe.placement import device_name, is_finite, shards_of
 from tb_nanplugin._adapters.jax.observe.program import Program
-from tb_nanplugin._adapters.jax.replay.sites import Sites
+from tb_nanplugin._adapters.jax.replay.sites import Sites, calls_library
 from tb_nanplugin._adapters.jax.screen.instrument import bind, keep_finished, map_over_devices, speaks
 from tb_nanplugin._records.model import BatchPart
 from tb_nanplugin._watch.replay.lineage import Lineage, Value
@@ -35,6 +35,7 @@ class Held:
     array: Array
     value: Value | None
     """None unless it is floating-point."""
+    is_literal: bool = False
 
     @property
     def is_bad(self) -> bool:
@@ -56,6 +57,7 @@ class OpTracer:
         wanted: Collection[int],
         locate: Callable[[BatchPart], BatchPart],
         *,
+        keeps: int | None = None,
         selects: bool = False,
         device: jax.Device | None = None,
     ) -> None:
@@ -64,6 +66,9 @@ class OpTracer:
         self.found: dict[int, list[Held]] = {value: [] for value in wanted}
         """The `wanted` values of the graph, each time that they were bad."""
         self.bad: set[int] = set()
+        self.kept: Value | None = None
+        """The value that it `keeps`, as that was when the first wanted one went bad."""
+        self._keeps = keeps
         self.multiplied_by_mask = False
         self._graph, self._sites, self._selects, self._device = program.plan.graph, sites, selects, device
         self._last_wanted = max(wanted, default=0)
@@ -72,7 +77,7 @@ class OpTracer:
         """Of the scans that are running."""
         self._locate = functools.cache(locate)
 
-    def _hold(self, array: Array) -> Held:
+    def _hold(self, array: Array, is_literal: bool = False) -> Held:
         if self._device is not None and isinstance(array, jax.Array):
             array = jax.device_put(array, self._device)
         if not isinstance(array, float) and not is_inexact(array):
@@ -86,7 +91,9 @@ class OpTracer:
         is_spread = isinstance(whole, jax.Array) and len(whole.devices()) > 1
         is_bad = not is_finite(whole)
         dtype = jax.typeof(array).dtype.name
-        held = Held(array, Value(key, dtype, is_bad, lambda: np.asarray(whole), shards if is_spread else None))
+        held = Held(
+            array, Value(key, dtype, is_bad, lambda: np.asarray(whole), shards if is_spread else None), is_literal
+        )
         if is_bad:
             weakref.finalize(held, self._lineage.forget, key)
         return held
@@ -98,7 +105,8 @@ class OpTracer:
             operands.append(held := self._hold(self._program.placement.as_given(index, leaves[index])))
             if held.value and held.is_bad:
                 part_on = functools.partial(self._part, value, held)
-                self._lineage.give(held.value, plan.ports.inputs[index], plan.role_of(index), part_on)
+                frames = plan.ports.rate_frames() if plan.role_of(index) == "learning_rate" else ()
+                self._lineage.give(held.value, plan.name_of(index), plan.role_of(index), part_on, frames)
                 self._note(value, held)
         with contextlib.suppress(_AllFound):
             self._walk(self._graph.jaxpr, operands, ())
@@ -110,7 +118,7 @@ class OpTracer:
         last_use |= {id(var): -1 for var in jaxpr.outvars}
 
         def read(var: Array) -> Held:
-            return self._hold(var.val) if isinstance(var, core.Literal) else known[var]
+            return self._hold(var.val, is_literal=True) if isinstance(var, core.Literal) else known[var]
 
         for index, eqn in enumerate(jaxpr.eqns):
             self._lineage.check_time()
@@ -127,6 +135,8 @@ class OpTracer:
         return [read(var) for var in jaxpr.outvars]
 
     def _note(self, value: int, held: Held) -> None:
+        if value == self._keeps and not any(self.found.values()):
+            self.kept = held.value
         if held.is_bad:
             self.bad.add(value)
             self.found.get(value, []).append(held)
@@ -159,6 +169,13 @@ class OpTracer:
     ) -> list[Held]:
         """`values` are the numbers of `arrays` in the graph, if the op has computed them."""
         results = [self._hold(array) for array in arrays]
+        # JAX's own functions write down a NaN or an Inf in case of need. Until it gets into a result it is nobody's.
+        is_spread = node.op in (*_RESHAPING, "convert_element_type") and node.caller and calls_library(node.caller)
+        if is_spread and operands[0].is_literal and operands[0].is_bad:
+            results[0].is_literal = True
+            return results
+        if not any(held.is_bad for held in results):
+            operands = [held for held in operands if not (held.is_literal and held.is_bad)]
         if any(held.is_bad for held in (*operands, *results)) or self._sites.phase_of(node) == "backward":
             bad = ((value, held) for value, held in zip(values, results, strict=False) if held.is_bad)
             site = replace(self._sites.of(node), part=next(itertools.starmap(self._part, bad), BatchPart()))

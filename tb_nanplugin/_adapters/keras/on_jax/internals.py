@@ -17,14 +17,14 @@ def uses_nnx() -> bool:
 def bare_step(model: Any, make_plain: Callable[[], Any]) -> tuple[Callable[..., Any], Any]:
     """The step that Keras was about to compile, and the shardings of its results, which only it knows."""
     # Behind a function, since the model would turn the lists in a result into tracked ones, which JAX refuses.
-    with patched(model, "_make_function", lambda step, out_shardings=None: lambda: (step, out_shardings)):
+    with patched(model, "_make_function", lambda step, out_shardings=None, **_: lambda: (step, out_shardings)):
         return make_plain()()
 
 
-def step_over_iterator(model: Any, step: Callable[..., Any]) -> Callable[..., Any]:
+def step_over_iterator(model: Any, step: Callable[..., Any], concatenates: bool) -> Callable[..., Any]:
     """Keras's own way to draw `steps_per_execution` batches, with a call of `step` for each and no `jit` around."""
     with patched(model, "_jit_compile", False):
-        return model._make_function(step)
+        return model._make_function(step, concatenate_outputs=concatenates)
 
 
 def give_back(model: Any, variables: Sequence[Any], values: Sequence[Any]) -> None:

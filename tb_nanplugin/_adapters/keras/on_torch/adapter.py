@@ -6,6 +6,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import keras
+import torch
+
 from tb_nanplugin._adapters.keras.fit import FitHooks
 from tb_nanplugin._adapters.keras.internals import Model, Optimizer
 from tb_nanplugin._adapters.keras.on_torch.calls import StepCode, argument_parts, keras_parts
@@ -19,7 +22,7 @@ class KerasTorchAdapter:
 
     def __init__(self, core: Core, models: Sequence[Model], optimizers: Sequence[Optimizer]) -> None:
         self._models = models
-        self.fit_hooks = FitHooks(core, models, optimizers, self._build)
+        self.fit_hooks = FitHooks(core, models, optimizers, self._build, self._build_predict)
         self._reporter = StepReporter(core, self.fit_hooks, models)
 
     def wrap(self, step: StepFunction, state: None) -> StepFunction:
@@ -53,5 +56,21 @@ class KerasTorchAdapter:
                 if self._reporter.has_stopped:
                     break
             return logs
+
+        return watched
+
+    def _build_predict(self, model: Model, make_plain: Callable[[], Any]) -> StepFunction:
+        plain, is_compiled = make_plain(), bool(model.jit_compile and not model.run_eagerly)
+        code = StepCode(
+            lambda data: plain([data]), keras_parts, [model], "validation", is_compiled, is_custom=False, predicts=True
+        )
+
+        def watched(batches: Any) -> Any:
+            results = []
+            for data in batches:
+                results.append(self._reporter.run(code, data))
+                if self._reporter.has_stopped:
+                    break
+            return keras.tree.map_structure(lambda *parts: torch.cat(parts), *results) if results[1:] else results[0]
 
         return watched

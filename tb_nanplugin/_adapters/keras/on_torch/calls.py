@@ -13,7 +13,7 @@ import torch
 
 from tb_nanplugin._adapters.keras.internals import Model
 from tb_nanplugin._adapters.torch.tensors import map_leaves, named_tensors
-from tb_nanplugin._records.model import Role, Split
+from tb_nanplugin._records.model import BatchPart, Role, Split
 from tb_nanplugin._watch.protocol import StepFunction, role_of_argument
 
 _KERAS_PARTS: dict[str, Role] = {"x": "input", "y": "target", "sample_weight": "target"}
@@ -39,6 +39,7 @@ class StepCode:
     is_compiled: bool = False
     is_custom: bool = True
     """The user wrote it, so it may compute its loss and update its weights in any way."""
+    predicts: bool = False
     has_trained: bool = False
     last_result: Any = None
     """Kept only for Keras's logs."""
@@ -85,6 +86,21 @@ def result_parts(result: Any, needs_loss: bool) -> list[Part]:
             elif is_logs:
                 parts.append(Part(name, "metric", tensor))
     return parts
+
+
+def returned_parts(result: Any, code: StepCode) -> list[Part]:
+    """What a call returns, where no loss has followed. The numbers that a step of the user's logs stay metrics."""
+    name = code.models[0].name if code.predicts else "output"
+    return [Part(path, "output", tensor) for path, tensor in _paths(result, name) if code.predicts or tensor.ndim]
+
+
+def batch_part(parts: Sequence[Part]) -> BatchPart:
+    """The first tensor gives the rows, and the length of a sequence of tokens or of features."""
+    first = next((part.tensor for part in parts if part.tensor.ndim), None)
+    if first is None:
+        return BatchPart(None, 0, None)
+    is_sequence = first.ndim == 2 + first.is_floating_point()
+    return BatchPart(len(first), 0, len(first), positions=first.shape[1] if is_sequence else None)
 
 
 def _paths(value: Any, name: str) -> list[tuple[str, torch.Tensor]]:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
@@ -74,8 +75,14 @@ class LossInterceptor:
 
 
 @contextlib.contextmanager
-def before_updates(receive: Callable[[Optimizer, Sequence[Variable]], object]) -> Iterator[None]:
-    """Shows each optimizer of Keras or PyTorch that is about to update on this thread, with Keras's variables."""
+def before_updates(
+    receive: Callable[[Optimizer, Sequence[Variable]], object],
+    around: Callable[[Optimizer], AbstractContextManager[None]] | None = None,
+) -> Iterator[None]:
+    """Shows each optimizer of Keras or PyTorch that is about to update on this thread, with Keras's variables.
+
+    `around` encloses the update of one of Keras's.
+    """
     thread, apply = threading.get_ident(), keras.optimizers.Optimizer.apply
 
     def tell(optimizer: Optimizer, variables: Sequence[Variable]) -> None:
@@ -85,7 +92,8 @@ def before_updates(receive: Callable[[Optimizer, Sequence[Variable]], object]) -
     def told_apply(optimizer: Optimizer, grads: Any, trainable_variables: Any = None) -> Any:
         variables = None if trainable_variables is None else list(trainable_variables)
         tell(optimizer, variables or ())
-        return apply(optimizer, grads, variables)
+        with around(optimizer) if around and threading.get_ident() == thread else contextlib.nullcontext():
+            return apply(optimizer, grads, variables)
 
     with (
         patched(keras.optimizers.Optimizer, "apply", told_apply),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
@@ -20,12 +21,13 @@ from tb_nanplugin._adapters.torch.observe.compiled import Traced
 from tb_nanplugin._adapters.torch.observe.gradients import GradientHooks
 from tb_nanplugin._adapters.torch.observe.hooks import Hooks
 from tb_nanplugin._adapters.torch.screen.ledger import Ledger
-from tb_nanplugin._adapters.torch.screen.reduction import PROBE, Place, Screen
+from tb_nanplugin._adapters.torch.screen.reduction import PROBE, Place, Screen, Screening
 from tb_nanplugin._adapters.torch.tensors import tensors_in
 from tb_nanplugin._watch.protocol import Core
 
 _LOSS_PROBE = ""
 """The loss travels as a probe, which compiled code can carry, under the one name that no user's probe can have."""
+_LOOP = place("loss", "output", "loss")
 
 
 @dataclass
@@ -38,6 +40,9 @@ class Sightings:
     """A layer's output could have been differentiated."""
     has_gradient: bool = False
     is_compiled: bool = False
+    tensors: weakref.WeakValueDictionary[int, torch.Tensor] = field(default_factory=weakref.WeakValueDictionary)
+    """By id, the inputs and outputs that have been read."""
+    results: list[Screening] = field(default_factory=list)
 
 
 class LayerObserver:
@@ -57,6 +62,7 @@ class LayerObserver:
         self._inventory, self._screen, self._trained = inventory, screen, trained
         self._before_backward, self._before_update = before_backward, before_update
         self._seen = Sightings()
+        self._running: list[Place] = []
         self._interceptors: dict[StepCode, LossInterceptor] = {}
         self._gradients = GradientHooks(self._take_gradient)
         self._hooks = Hooks(core, self)
@@ -81,14 +87,26 @@ class LayerObserver:
         finally:
             self._hooks.drain()
             self._seen, self._attention.is_deaf = Sightings(), True
+            self._running.clear()
 
     def remove(self) -> None:
         self._gradients.remove()
         self._hooks.remove()
 
+    def enter(self, module: nn.Module, args: Any) -> None:
+        """What plain code has made of the data is read too, or the layer would be blamed for it."""
+        if where := self._place_of(module):
+            for tensor in tensors_in(args):
+                if id(tensor) not in self._seen.tensors and not _may_be_cast(tensor, module):
+                    self._seen.tensors[id(tensor)] = tensor
+                    self._seen.ledger.add(self._screen.read(self._running[-1] if self._running else _LOOP, tensor))
+            self._running.append(where)
+
     def leave(self, module: nn.Module, output: Any) -> None:
         if where := self._place_of(module):
+            del self._running[-1:]
             for tensor in tensors_in(output):
+                self._seen.tensors[id(tensor)] = tensor
                 self._seen.has_graph |= tensor.requires_grad
                 self._seen.ledger.add(self._screen.read(where, tensor))
 
@@ -105,8 +123,6 @@ class LayerObserver:
 
     # Keras says what a step is, so the calls need no following.
     def begin_call(self, module: nn.Module, args: Any, kwargs: Any, caller: FrameType) -> None: ...
-
-    def enter(self, module: nn.Module, args: Any) -> None: ...
 
     def between_own_hooks(self, module: nn.Module) -> None: ...
 
@@ -141,3 +157,9 @@ class LayerObserver:
     def _probe_place(self, name: str, expected: int) -> Place:
         self._seen.has_loss |= name == _LOSS_PROBE
         return LOSS if name == _LOSS_PROBE else place(name, "output", "forward", PROBE, expected)
+
+
+def _may_be_cast(tensor: torch.Tensor, layer: Any) -> bool:
+    """By the layer itself, which it does before it runs as a module."""
+    is_mixed = getattr(layer, "compute_dtype", None) != getattr(layer, "variable_dtype", None)
+    return is_mixed and (tensor.grad_fn is None or tensor.grad_fn.name().startswith("ToCopy"))

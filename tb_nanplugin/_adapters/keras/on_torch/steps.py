@@ -14,24 +14,34 @@ from tb_nanplugin._adapters.keras.fit import FitHooks
 from tb_nanplugin._adapters.keras.internals import Model, Optimizer, Variable
 from tb_nanplugin._adapters.keras.logs import logs_without_step
 from tb_nanplugin._adapters.keras.names import Inventory
-from tb_nanplugin._adapters.keras.on_torch.calls import Part, StepCode, as_tensors, result_parts
+from tb_nanplugin._adapters.keras.on_torch.calls import (
+    Part,
+    StepCode,
+    as_tensors,
+    batch_part,
+    result_parts,
+    returned_parts,
+)
 from tb_nanplugin._adapters.keras.on_torch.guard import VariableCopies
 from tb_nanplugin._adapters.keras.on_torch.observer import LayerObserver, Sightings
 from tb_nanplugin._adapters.keras.on_torch.reader import VariableReader
 from tb_nanplugin._adapters.keras.on_torch.replayer import ReplayStage, StepReplayer
+from tb_nanplugin._adapters.keras.on_torch.updates import Rate
 from tb_nanplugin._adapters.keras.on_torch.variables import StepVariables, TrackedTensor, lone_weight
 from tb_nanplugin._adapters.keras.setting import describe_keras
 from tb_nanplugin._adapters.torch.names import place
 from tb_nanplugin._adapters.torch.observe.compiled import UNSEEN_IN_COMPILED
 from tb_nanplugin._adapters.torch.ranks import Ranks
 from tb_nanplugin._adapters.torch.replay.ambient import Ambient
+from tb_nanplugin._adapters.torch.replay.update import UpdateCall
 from tb_nanplugin._adapters.torch.screen.reduction import Screen, Screening
 from tb_nanplugin._adapters.torch.setting import accelerators_among, device_setting
 from tb_nanplugin._adapters.torch.tensors import leaves_behind
-from tb_nanplugin._records.model import PHASE_OF_ROLE, VARIABLE_ROLES, BatchPart, Split, Update
+from tb_nanplugin._records.model import LEARNING_RATE, PHASE_OF_ROLE, VARIABLE_ROLES, BatchPart, Split, Update
 from tb_nanplugin._watch.protocol import Core, NonFiniteError, describe_error
 
 _UNREAD = "a step could not be read"
+_RATE = place(LEARNING_RATE, "learning_rate", "update")
 
 
 @dataclass
@@ -40,7 +50,7 @@ class _RunningStep:
 
     replayer: StepReplayer
     seen: Sightings
-    rows: int | None
+    part: BatchPart
     scales: list[Screening | None]
     update: Update = "applied"
     received: bool = False
@@ -100,8 +110,8 @@ class StepReporter:
         ambient = Ambient.now(self._stage.accelerators, not self._stage.refusal)
         replayer = StepReplayer(self._stage, code, data, ambient, VariableCopies())
         self._copy(replayer, self._variables.all)
-        rows = next((len(part.tensor) for part in parts if part.tensor.ndim), None)
-        return _RunningStep(replayer, seen, rows, self._reader.read_loss_scales())
+        seen.tensors.update({id(part.tensor): part.tensor for part in parts})
+        return _RunningStep(replayer, seen, batch_part(parts), self._reader.read_loss_scales())
 
     def _start(self) -> None:
         self._has_started = True
@@ -115,7 +125,7 @@ class StepReporter:
 
     def _copy(self, replayer: StepReplayer, variables: Iterable[TrackedTensor]) -> None:
         trains = replayer.code.split != "validation"
-        if trains and self._core.guard.is_on:
+        if trains and (self._core.guard.is_on or (self._core.replays.saves_capsules and not self._stage.refusal)):
             replayer.before.cover(variables)
         elif not self._stage.refusal:
             roles = ("weight", "state", "metric") if trains else ("state", "metric")
@@ -138,7 +148,11 @@ class StepReporter:
         self._copy_newcomers()
 
     def _before_update(self, optimizer: Optimizer, variables: Sequence[Variable]) -> None:
-        if variables and not optimizer.built and self._core.guard.is_on:
+        if self._running and isinstance(optimizer, torch.optim.Optimizer):
+            replayer = self._running.replayer
+            replayer.rate = replayer.rate or Rate.if_bad(optimizer)
+            replayer.updates.append(UpdateCall(optimizer))
+        elif variables and not optimizer.built and self._core.guard.is_on:
             with keras.name_scope(optimizer.name, caller=optimizer):
                 optimizer.build(variables)  # As it is about to, since a slot need not begin at zero.
         self._variables.adopt(optimizer, variables)
@@ -167,7 +181,7 @@ class StepReporter:
             with self._core.reading("a harmful step could not be undone"):
                 result = self._undo(code, step, result, raised)
         code.has_trained |= split == "train"
-        code.last_result = result if code.split else None
+        code.last_result = result if code.split and not code.predicts else None
         self._describe(code, step, split)
         self._report(step, split, raised, is_read, together)
         if self.has_stopped and not raised:
@@ -178,14 +192,21 @@ class StepReporter:
         seen, replayer = step.seen, step.replayer
         replayer.is_compiled = code.is_compiled or seen.is_compiled
         replayer.has_loss = seen.has_loss or code.split == "train"
-        results = self._read(result_parts(result, needs_loss=not replayer.has_loss))
+        parts = [] if code.predicts else result_parts(result, needs_loss=not replayer.has_loss)
+        if not (replayer.has_loss or seen.has_gradient or any(part.role == "loss" for part in parts)):
+            seen.results = self._read(returned_parts(result, code))
+            parts = [part for part in parts if not part.tensor.ndim]
+        results = self._read(parts)
         self._variables.refresh()
-        seen.ledger.extend(reading for reading in results if reading.place.role == "loss")
+        seen.ledger.extend([*seen.results, *(reading for reading in results if reading.place.role == "loss")])
+        before_variables = len(seen.ledger.stretches[-1])
         can_learn = code.split != "validation" or code.is_custom
         seen.ledger.extend(self._reader.read(*(VARIABLE_ROLES if can_learn else ("state",)), "metric"))
         seen.ledger.extend(reading for reading in results if reading.place.role != "loss")
         scales = zip(step.scales, self._reader.read_loss_scales(), strict=False)
         self._screen.fetch()
+        if rate := self._bad_rate(step):
+            seen.ledger.stretches[-1].insert(before_variables, rate)
         # A training step that a bad value has cut short has taken no gradient either.
         is_cut_short = seen.has_graph and (raised or (code.has_trained and seen.ledger.bad()))
         split = code.split or ("train" if seen.has_gradient or is_cut_short else "validation")
@@ -193,6 +214,20 @@ class StepReporter:
         if split == "train" and any(old and new and new.magnitude <= old.magnitude / 2 for old, new in scales):
             step.update = "scaler_skipped"
         return split
+
+    def _bad_rate(self, step: _RunningStep) -> Screening | None:
+        """A bad rate spoils the weights, so Keras's schedules are asked only then."""
+        replayer = step.replayer
+        rates = [replayer.rate] if replayer.rate else []
+        if replayer.code.split != "validation" and any(each.place.role == "weight" for each in step.seen.ledger.bad()):
+            rates += [Rate.of(each) for each in self._variables.updating if isinstance(each, keras.Optimizer)]
+        for rate in rates:
+            reading = self._screen.read(_RATE, rate.compute())
+            self._screen.fetch()
+            if reading and reading.kinds:
+                replayer.rate = rate
+                return reading
+        return None
 
     def _must_drop(self, step: _RunningStep, together: bool) -> bool:
         guard, bad = self._core.guard, step.seen.ledger.bad()
@@ -226,7 +261,8 @@ class StepReporter:
         number, position = self._core.steps.take(split), self._fit.next_batch(split)
         if not is_read:
             return
-        whole, data, readings = BatchPart(step.rows, 0, step.rows), step.replayer.data, None
+        results = step.seen.results if split == "validation" else ()
+        whole, data, readings = step.part if results else replace(step.part, positions=None), step.replayer.data, None
         with self._core.reading(_UNREAD, number):
             readings = step.seen.ledger.to_step(
                 number,
@@ -239,7 +275,8 @@ class StepReporter:
                 raised=raised,
                 epoch=position[0],
                 batch=position[1],
-                batch_size=step.rows,
+                batch_size=step.part.rows,
+                results=results,
             )
         if readings:
             observe = self._ranks.observe if together else self._core.observe
@@ -252,7 +289,7 @@ class StepReporter:
         is_compiled = step.replayer.is_compiled
         with self._core.contained("the run's setting is not known"):
             setting = device_setting(list(self._stage.accelerators), self._ranks.count)
-            self._core.describe(replace(setting, compiled=is_compiled, rows_per_replica=step.rows))
+            self._core.describe(replace(setting, compiled=is_compiled, rows_per_replica=step.part.rows))
             self._core.describe(describe_keras(self._stage.models, list(self._variables.optimizers.values())))
         if code.is_compiled and split == "train":
             self._core.narrow(

@@ -42,10 +42,11 @@ class TrackedTensor:
     """A dropped step does not put it back: with the same seed or loss scale, the same fault would come again."""
     forget: Callable[[], object] | None = None
     """Takes back one that the step has made."""
+    layer_type: str | None = None
 
     @functools.cached_property
     def place(self) -> Place:
-        return place(self.name or "", self.role, PHASE_OF_ROLE[self.role])
+        return place(self.name or "", self.role, PHASE_OF_ROLE[self.role], self.layer_type)
 
 
 class StepVariables:
@@ -86,9 +87,21 @@ class StepVariables:
     def of(self, variable: Variable) -> TrackedTensor | None:
         return self._by_key.get(id(variable))
 
+    def weight_and_slots(self, name: str) -> tuple[TrackedTensor, TrackedTensor, list[TrackedTensor]]:
+        """The weight or the slot of this name, its weight, and all slots of that."""
+        named = {tracked.place.name: tracked for tracked in self.with_role("weight", "slot")}
+        weight = name if named[name].role == "weight" else name.rpartition("/")[0]
+        slots = [slot for slot in self.with_role("slot") if slot.place.name.rpartition("/")[0] == weight]
+        return named[name], named.get(weight, named[name]), slots
+
     @property
     def trained(self) -> list[Named]:
         return [(tracked.place.name, tracked.get()) for tracked in self.with_role("weight") if not tracked.frozen]
+
+    @property
+    def updating(self) -> list[Optimizer]:
+        """Those that were seen to, or else all."""
+        return list((self._stepped or self.optimizers).values())
 
     @property
     def loss_scales(self) -> list[torch.Tensor]:
@@ -141,7 +154,8 @@ class StepVariables:
         ]
         names = {id(named.variable.value): named.name for named in of_layers}
         for named in [*of_layers, *metric_variables(self._models)]:
-            yield _tracked(named.variable, named.role, named.name, named.frozen, is_seed(named.variable))
+            key, tracked = _tracked(named.variable, named.role, named.name, named.frozen, is_seed(named.variable))
+            yield key, replace(tracked, layer_type=named.layer_type)
         if (seed := internals.global_seed_state()) is not None:
             yield _tracked(seed, "state", None, goes_on=True)
         for key, tracked in self._of_torch():

@@ -48,10 +48,10 @@ _SPEAKS_OF_VALUES = re.compile(r"\b(nans?|infs?|infinit\w+|(non-?)?finite)\b|bet
 
 def trace_call(inquiry: Inquiry, function: Callable[..., Any], args: Any, kwargs: Any) -> TracedCall:
     with all_deafened():
-        return _Call(inquiry, function, args, kwargs).trace()
+        return Call(inquiry, function, args, kwargs).trace()
 
 
-class _Call:
+class Call:
     """A call, with the models and optimizers that its function and its arguments lead to."""
 
     def __init__(self, inquiry: Inquiry, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
@@ -81,12 +81,15 @@ class _Call:
             return replace(traced, rerun=Rerun(compiled=True), compiled_kinds=self._compiled_kinds())
         return traced
 
+    def new_tracer(self, batch: MicroBatch) -> CallTracer:
+        return CallTracer(self._inquiry, Owners(self._inventory), self._undo, batch)
+
     def _trace_once(self, all_vary: bool) -> TracedCall:
         """`all_vary`: nothing takes a gradient of its own accord, so the arguments do."""
         function = unwrap(self._function) if isinstance(self._function, nn.Module) else self._function
         batch, raised, result = MicroBatch(), None, None
         reached: Role
-        tracer = CallTracer(self._inquiry, Owners(self._inventory), self._undo, batch)
+        tracer = self.new_tracer(batch)
         if inspect.isbuiltin(function) or getattr(function, "__module__", None) == F.__name__:
             tracer.outer = replace(tracer.outer, frames=stack_between(sys._getframe(), None))  # It has no line to show.
         with self._undone(), torch.compiler.set_stance("force_eager"):
@@ -120,7 +123,7 @@ class _Call:
         for name, tensor in arguments.named:
             tracer.give(tensor, name, role_of_argument(name))
             batch.add_input(() if tensor.is_nested else tensor.shape)
-        for role, name, tensor in self._variables():
+        for role, name, tensor in self.variables():
             if not torch.nn.parameter.is_lazy(tensor):
                 tracer.give(tensor, name, role)
 
@@ -136,7 +139,7 @@ class _Call:
         gradients = self._new_gradients() or self._differentiate(_loss_in(result))
         if birth := tracer.blame(gradients):
             return birth, "gradient", True
-        for role, _, tensor in self._variables():
+        for role, _, tensor in self.variables():
             if self._undo.is_written(tensor) and (birth := tracer.blame_result([tensor])):
                 return birth, role, bool(gradients)
         return None, "output", bool(gradients)
@@ -181,7 +184,7 @@ class _Call:
             undo.put_back()
             random_state.restore()
 
-    def _variables(self) -> Iterator[tuple[Role, str, torch.Tensor]]:
+    def variables(self) -> Iterator[tuple[Role, str, torch.Tensor]]:
         inventory = self._inventory
         yield from (("weight", *named) for named in inventory.weights())
         yield from (("slot", *named) for optimizer in inventory.optimizers for named in inventory.slots(optimizer))

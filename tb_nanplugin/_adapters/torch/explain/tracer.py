@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from tb_nanplugin._adapters.torch.explain.undo import CallUndo
 from tb_nanplugin._adapters.torch.names import is_sharded
 from tb_nanplugin._adapters.torch.observe.micro_batches import MicroBatch
 from tb_nanplugin._adapters.torch.optimizers import Optimizer
-from tb_nanplugin._adapters.torch.replay.tracer import OpTracer, Owner
+from tb_nanplugin._adapters.torch.replay.tracer import PLUMBING, OpTracer, Owner
 from tb_nanplugin._adapters.torch.tensors import tensors_in
 from tb_nanplugin._records.model import Measurement, Replay
 from tb_nanplugin._watch.protocol import CannotReplayError, Inquiry
@@ -30,8 +30,10 @@ _CHOICES = (torch.ops.aten.argmax, torch.ops.aten.argmin)
 class CallTracer(OpTracer):
     """This tracer also tells an undo of all that the call is about to change."""
 
-    def __init__(self, inquiry: Inquiry, owner: Owner, undo: CallUndo, batch: MicroBatch) -> None:
-        super().__init__(inquiry, owner)
+    def __init__(
+        self, inquiry: Inquiry, owner: Owner, undo: CallUndo, batch: MicroBatch, plumbing: Sequence[str] = PLUMBING
+    ) -> None:
+        super().__init__(inquiry, owner, plumbing)
         self.outer, self.keeps_latest = Site(inquiry.spell.tensor.name, "forward"), True
         self.in_prediction: Replay | None = None
         """The first birth that has reached what a model returned, or what an index was chosen from."""

@@ -92,6 +92,8 @@ class OpTracer(internals.TorchDispatchMode):
         """Stands for the code around the running op, as far as no module does."""
         self.base: FrameType | None = None
         """Frames from here outward are not the step's."""
+        self.stack = stack_between
+        """Gives an op's frames."""
         self.latest_bad: list[torch.Tensor] = []
         self._owner = owner
         self._modules: list[nn.Module] = []
@@ -250,7 +252,7 @@ class OpTracer(internals.TorchDispatchMode):
     def _forward_site(self, name: str, op: Any) -> Site:
         outer = self.outer
         owner, phase = self._owner(self._modules, name) or (outer.name, outer.phase)
-        frames: list[Frame] = [*stack_between(sys._getframe(), self.base), *outer.frames]
+        frames: list[Frame] = [*self.stack(sys._getframe(), self.base), *outer.frames]
         composite = called_function(sys._getframe(), self.base) or outer.composite
         composite = None if composite and composite.strip("_") in name else composite
         site = Site(owner, phase, str(op.overloadpacket), frames, kind=_kind(name, op), composite=composite)

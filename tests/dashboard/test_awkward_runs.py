@@ -35,6 +35,7 @@ def test_a_failed_attempt_has_its_own_verdict_settings_and_markdown(show, tab):
     page.frame.get_by_role("combobox", name="Compare with").select_option(label="attempt 2 of this run (benign)")
     differences = page.frame.get_by_label("Settings that differ")
     expect(differences.locator("tr")).to_have_text(["Settingattempt 1attempt 2", "lr0.50.01"])
+    expect(page.frame.locator(".parting")).to_contain_text(re.compile(f"{ORIGIN}.*attempt 1"))
     page.click("Back to origin")
     expect(page.cell).to_have_text(f"{ORIGIN} (output), step 20, GPU:0: +Inf")
 

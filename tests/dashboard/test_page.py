@@ -87,7 +87,8 @@ def test_each_panel_is_a_tab_stop_with_a_visible_focus(show):
               return [focused.ariaLabel ?? focused.textContent, getComputedStyle(ringed).outlineStyle];
             }""")
         )
-        assert len(stops) < 45, "a run, a device or a cell must not be a stop each"
+        assert len(stops) < 64, "a device or a cell must not be a stop each"
+    assert sum(name.startswith(("odd/", "sweep/")) for name, _ in stops) == 1, "nor must a run"
     assert {outline for _, outline in stops} == {"solid"}
 
 

@@ -47,8 +47,8 @@ def attach_to_models(core: Session, models: Sequence[Any], optimizers: Sequence[
 def attach_to_step(core: Session, step: StepFunction) -> Adapter:
     if type(step).__module__.startswith("tensorflow") or "jax" not in sys.modules:
         raise TypeError(
-            "wrap got a step function, but watch got no model. In TensorFlow call watch(logdir, model, optimizer); "
-            "only JAX needs no model"
+            "wrap got a step function, but watch got no model. In TensorFlow call watch(logdir, model, optimizer), "
+            "or watch(logdir, session) for a TF1 graph; only JAX needs no model"
         )
     return _attach(core, ["jax"], functools.partial(_make, "jax", core, (), ())) or _NoAdapter()
 

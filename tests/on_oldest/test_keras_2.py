@@ -7,7 +7,17 @@ import tf_keras
 from tf_keras import layers
 
 from tb_nanplugin import NanCallback, NonFiniteError
-from tests.on_tensorflow.support import all_finite, assert_identical, fit, mirrored, place, prices, run_in, watched_fit
+from tests.on_tensorflow.support import (
+    BATCH,
+    all_finite,
+    assert_identical,
+    fit,
+    mirrored,
+    place,
+    prices,
+    run_in,
+    watched_fit,
+)
 
 
 class Log(layers.Layer):
@@ -77,3 +87,21 @@ def test_a_loss_scalers_skips_are_benign(tmp_path):
         assert watched_fit(tmp_path, build(), *prices(), on_nan="raise").status == "benign"
     finally:
         tf_keras.mixed_precision.set_global_policy("float32")
+
+
+def test_predict_names_the_line_that_built_the_layer(tmp_path):
+    inputs = tf_keras.Input((4,))
+    model = tf_keras.Model(inputs, tf.math.log(inputs))
+    model.compile(steps_per_execution=2)
+    x = prices(steps=3, zero_at=[1])[0]
+    outputs = model.predict(x, BATCH, verbose=0, callbacks=[NanCallback(tmp_path)])
+    origin = run_in(tmp_path).origin
+    assert (outputs.shape, origin.batch, origin.op, origin.examples) == (x.shape, 2, "Log", [BATCH + 5])
+    assert origin.source.code == "model = tf_keras.Model(inputs, tf.math.log(inputs))"
+
+
+def test_a_birth_in_a_fused_update(tmp_path):
+    model = tf_keras.Sequential([tf_keras.Input((4,)), layers.Dense(1, name="line")])
+    model.compile(tf_keras.optimizers.legacy.Adam(epsilon=1e-50), "mse")
+    origin = watched_fit(tmp_path, model, np.zeros((BATCH, 4), "float32"), np.ones((BATCH, 1))).origin
+    assert (origin.tensor, origin.phase, origin.op) == ("line/kernel", "update", "ResourceApplyAdam")

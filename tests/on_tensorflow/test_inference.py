@@ -57,6 +57,14 @@ def test_a_loop_that_calls_the_model_needs_no_wrap(tmp_path):
     assert "call" not in vars(model)
 
 
+def test_training_outside_a_wrapped_step_narrows_the_all_clear(tmp_path):
+    with tb_nanplugin.watch(tmp_path, model := price_model()):
+        with tf.GradientTape():
+            model(tf.ones((2, 4)))
+        model(tf.ones((2, 4)))
+    assert "outside a wrapped step" in run_in(tmp_path).limits[0]
+
+
 def test_a_functions_own_code_bears_its_name_where_there_is_no_loss(tmp_path):
     def score(x):
         return tf.reduce_sum(tf.sqrt(-tf.abs(model(x))))
@@ -78,6 +86,12 @@ def test_explain_runs_a_compiled_function_compiled_too():
 
     assert tb_nanplugin.explain(slope, np.zeros(3, "float32")).origin.replay == "differs"
     assert tb_nanplugin.explain(slope, np.ones(3, "float32")).status == "finite"
+
+
+def test_explain_takes_arrays_of_float64_as_the_function_would():
+    model, x, y = price_model(), np.ones((2, 4)), np.array([[1.0], [np.nan]])
+    origin = tb_nanplugin.explain(lambda x, y: tf.reduce_mean(model(x) - y), x, y).origin
+    assert (origin.tensor, origin.phase, origin.rows) == ("y", "input", [1])
 
 
 def test_explain_follows_an_update_and_applies_none():

@@ -145,7 +145,7 @@ def test_a_fault_born_in_the_update_is_kept_out(tmp_path, replicas, scaled, opti
     x, y = prices(steps=4)
     origin = watched_fit(tmp_path, model := build(), x, y, on_nan="skip").origin
     fit(reference := build(), x[: 2 * BATCH], y[: 2 * BATCH])
-    assert (origin.step, origin.phase, origin.tensor) == (2, "update", "line/kernel")
+    assert (origin.step, origin.phase, origin.tensor) == (2, "update", "learning_rate")
     assert int(model.optimizer.iterations.numpy()) == 2
     assert all_finite(values_of(model))
     for weight, expected in zip(model.weights, reference.weights, strict=True):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tb_nanplugin._adapters.keras.names import Inventory, NamedVariable, without_loss_scaler
@@ -27,7 +28,16 @@ from tb_nanplugin._watch.replay.lineage import Site, Value
 
 
 def trace_call(inquiry: Inquiry, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TracedCall:
-    args, kwargs = internals.tensors_for_arrays((args, kwargs))
+    try:
+        return _trace(inquiry, function, *internals.tensors_for_arrays((args, kwargs)))
+    except (TypeError, ValueError, AttributeError, tf.errors.InvalidArgumentError):
+        if not any(isinstance(leaf, np.ndarray) for leaf in tf.nest.flatten((args, kwargs))):
+            raise
+    # Only a tensor has a gradient, but only an array takes on the dtype that an op wants.
+    return _trace(inquiry, function, args, kwargs)
+
+
+def _trace(inquiry: Inquiry, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TracedCall:
     body = getattr(function, "python_function", function)
     inputs = bound_arguments(getattr(body, "call", body), args, kwargs)
     owner = getattr(body, "__self__", body)

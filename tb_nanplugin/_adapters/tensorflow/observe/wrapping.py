@@ -72,9 +72,13 @@ def watching_calls(variables: Variables, fit: FitHooks, model: Model) -> context
 
     @functools.wraps(plain)
     def call(*args: Any, **kwargs: Any) -> Any:
-        is_part = variables.is_in_step or hooks.current_listener() or not tf.executing_eagerly()
-        may_train = variables.has_trained or kwargs.get("training") or internals.is_taping()
-        if is_part or may_train or fit.progress or tf.distribute.has_strategy() or variables.strategy:
+        is_alone = not (variables.is_in_step or variables.has_trained or hooks.current_listener() or fit.progress)
+        if is_alone and (may_train := kwargs.get("training") or internals.is_taping()):
+            variables.core.narrow(
+                "the model is called for training outside a wrapped step, where it is not watched; "
+                "pass the step function through watcher.wrap"
+            )
+        if not is_alone or may_train or not tf.executing_eagerly() or variables.strategy:
             return internals.with_autograph(plain, by_default=False)(*args, **kwargs)
         return watched()(*args, **kwargs)
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import tensorflow as tf
 
+from tb_nanplugin._adapters.keras.names import without_loss_scaler
 from tb_nanplugin._adapters.tensorflow import capsules, internals
 from tb_nanplugin._adapters.tensorflow.observe.replicas import Replica
 from tb_nanplugin._adapters.tensorflow.observe.watched import Watched
@@ -35,12 +36,19 @@ class StepReplayer:
             return self._rate.rerun(inquiry)
         spell, replica = inquiry.spell, self._replica(inquiry.spell)
         scene, call = scene_of(self._watched, replica, self._tick), self._call.on(replica)
-        if inquiry.is_in_update or self._follows_bad_update(spell):
+        if inquiry.is_in_update:
             return self._rerun_with_update(inquiry, scene, call)
         # A metric's fault shows only after the update. The newer weights serve, if they lead to the same.
         if not (is_intact := self._is_intact(spell, replica, scene)) and spell.tensor.role != "metric":
             raise CannotReplayError(self._variables.replay_refusal or "the weights had been updated")
         birth = (tracer := HarmTracer(self._watched, scene, inquiry)).run(call)
+        is_open = birth is None or birth.phase == "update"
+        if (
+            is_open
+            and self._follows_bad_update(spell)
+            and (again := self._rerun_with_update(inquiry, scene, call)).birth
+        ):
+            return again
 
         def is_finite_on_cpu() -> bool:
             return HarmTracer(self._watched, replace(scene, device="CPU:0"), inquiry).run(call) is None
@@ -76,7 +84,8 @@ class StepReplayer:
 
     def _follows_bad_update(self, spell: Spell) -> bool:
         """Whether one update of the step may have spoiled what its next pass reads, as a GAN's first may."""
-        if spell.split != "train" or spell.raised or len(self._watched.optimizers) < 2:
+        optimizers = {id(without_loss_scaler(each)) for each in self._watched.optimizers.values()}
+        if spell.split != "train" or spell.raised or len(optimizers) < 2:
             return False
         if self._watched.undo:
             return True

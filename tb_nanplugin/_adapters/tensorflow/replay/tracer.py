@@ -44,6 +44,8 @@ class OpTracer(Sandbox):
         self._compiled = compiled
         self._bad: set[int] = set()
         self._entered: set[object] = set()
+        self._bad_arrays: list[tuple[np.ndarray, Value]] = []
+        """The inputs that the step is given as NumPy arrays."""
         self._by_handle: dict[int, tuple[tf.Variable, tf.Variable]] = {}
         self._held: dict[int, list[Value]] = {}
         """What each variable holds now, by its `id`."""
@@ -150,6 +152,8 @@ class OpTracer(Sandbox):
                 if given.key not in self._entered:
                     self._entered.add(given.key)
                     self.lineage.give(given, name, role_of_argument(name), _on_any_device(part))
+                if given.bad and isinstance(value, np.ndarray):
+                    self._bad_arrays.append((value, given))
 
     def _on_op(
         self, op_type: str | bytes, inputs: Sequence[Any], attrs: Any, outputs: Sequence[Any], *_: Any, **__: Any
@@ -198,14 +202,15 @@ class OpTracer(Sandbox):
             self.lineage.follow(Site("", None, kind="pointwise"), held, self.values(tensor, screens=True))
 
     def _recognise_reads(self, inputs: Sequence[Any]) -> None:
-        """A variable that is handed straight to an op is read with no callback, so it is known only by its value."""
+        """A variable or an array that is handed straight to an op has no callback, so it is known by its value."""
         for tensor in filter(is_float_data, inputs):
-            if internals.tensor_id(tensor) not in self._bad and self.values(tensor, screens=True)[0].bad:
-                for variable, stand_in in self._by_handle.values():
-                    is_alike = self._held.get(id(variable)) and stand_in.shape == tensor.shape
-                    if is_alike and stand_in.numpy().tobytes() == tensor.numpy().tobytes():
-                        self._read(variable, tensor)
-                        break
+            if internals.tensor_id(tensor) in self._bad or not (read := self.values(tensor, screens=True))[0].bad:
+                continue
+            variables = ((own, held) for each, own in self._by_handle.values() for held in self._held.get(id(each), ()))
+            for source, value in (*self._bad_arrays, *variables):
+                if tuple(source.shape) == tuple(tensor.shape) and _holds_the_same(source, tensor.numpy()):
+                    self.lineage.follow(Site("", None, kind="pointwise"), [value], read)
+                    break
 
     def _on_error(self, op: str, arguments: dict[str, Any], error: Exception) -> None:
         """XLA cannot raise, and fills with NaN where TensorFlow's own kernel rejects an argument."""
@@ -224,3 +229,8 @@ class OpTracer(Sandbox):
 def _on_any_device(part: BatchPart | None) -> Callable[[str | None], BatchPart | None]:
     """A replica's replay runs on one device."""
     return lambda device: part
+
+
+def _holds_the_same(source: Any, values: np.ndarray) -> bool:
+    with np.errstate(over="ignore"):
+        return np.asarray(source).astype(values.dtype).tobytes() == values.tobytes()

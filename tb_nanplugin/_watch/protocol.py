@@ -18,6 +18,7 @@ from tb_nanplugin._records.step import Step
 from tb_nanplugin._watch.capsules.contents import Fields, SavedStep, SavedVariable, StepContents, Stored
 from tb_nanplugin._watch.frameworks import nearest_first
 from tb_nanplugin._watch.log import describe_error
+from tb_nanplugin._watch.objects import arrays_held_by, is_plain_object
 from tb_nanplugin._watch.replay.lineage import Lineage, Site, Value
 from tb_nanplugin._watch.replay.source import Frame
 
@@ -28,7 +29,9 @@ __all__ = [
     "SavedVariable",
     "StepContents",
     "Stored",
+    "arrays_held_by",
     "describe_error",
+    "is_plain_object",
     "looks_like_mask",
     "nearest_first",
 ]
@@ -301,6 +304,8 @@ class TracedCall:
     """The kinds in the results when the function ran compiled."""
     has_gradients: bool = False
     """Whether any were taken."""
+    has_numbers: bool = True
+    """Whether the result holds, or was chosen from, a floating-point value that could show a NaN."""
 
 
 class Restorer(Protocol):

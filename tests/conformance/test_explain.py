@@ -1,7 +1,9 @@
 """From a verdict to a proven fix: `explain`, and capsules that load."""
 
+import importlib
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ import pytest
 import tb_nanplugin
 from tests.conformance import programs
 from tests.conformance.checks import assert_same_variables, causes, says
-from tests.conformance.differences import lacks, op_name
+from tests.conformance.differences import FRAMEWORK, lacks, op_name
 from tests.conformance.programs import NAN, ROW, STEP, Data, Memory, Program
 
 CAPSULES = Path(__file__).parents[1] / "fixtures" / "format1-capsules"
@@ -42,6 +44,15 @@ def test_a_scalar_is_followed_into_its_gradients(driver):
 def test_harmless_values_are_passed_over(driver):
     assert driver(Program(programs.guarded_log)).explain(ZERO_ROW[STEP]).status == "benign"
     assert driver(Program(programs.mask_large, has_head=False)).explain(HEALTHY[STEP]).status == "benign"
+
+
+def test_a_result_that_hides_its_values_is_no_all_clear(driver):
+    ops = importlib.import_module(f"tests.conformance.drivers.on_{FRAMEWORK}").OPS
+    x = ZERO_ROW.x[STEP]
+    in_object = tb_nanplugin.explain(lambda x: SimpleNamespace(loc=ops.sqrt(x - 1e-3)), x)
+    assert (in_object.status, in_object.origin.rows) == ("failed", [ROW])
+    assert tb_nanplugin.explain(lambda x: ops.sqrt(x - 1e-3) > 0, x).status == "unknown"
+    assert tb_nanplugin.explain(lambda x: ops.sqrt(x) > 0, x).status == "finite"
 
 
 def test_explain_changes_no_state(driver):

@@ -65,3 +65,11 @@ def test_a_derivative_of_a_derivative_is_laid_on_the_forward_op(tmp_path, order)
     else:
         assert place(run.origin)[:2] == (2, "backward") and run.origin.source.code.endswith("# born")
         assert "in the derivative of aten.pow" in run.facts[0] and causes(run) == ["infinite_derivative"]
+
+
+def test_a_second_derivative_that_is_zero_by_construction():
+    def penalty(x):
+        (slope,) = torch.autograd.grad(x.abs().pow(2).sum(), x, create_graph=True)
+        return slope.square().sum(1).sqrt().mean()
+
+    assert tb_nanplugin.explain(penalty, torch.zeros(2, 3, requires_grad=True)).origin.op == "SqrtBackward0"

@@ -111,7 +111,7 @@ def test_a_class_that_was_chosen_from_nan_is_no_finite_result():
     model = Net()
     assert explain(lambda x: model(x).topk(1).indices, MINED_X).origin.tensor == "mine"
     assert explain(lambda x: x.log().argmax(), X).origin.op == "aten.log"
-    assert explain(lambda x: x.log().isnan(), X).status == "benign"
+    assert explain(lambda x: x.log() > 0, X).status == "unknown"
 
 
 def test_compiled():

@@ -194,3 +194,51 @@ def test_an_overflow_in_generate_has_its_call_position_and_line(tmp_path, monkey
     assert (origin.tensor.startswith("transformer.h."), origin.kind, origin.replay) == (True, "+inf", "reproduced")
     assert (origin.library_source or origin.source).file.endswith("modeling_gpt2.py")
     assert "float16_range" in causes(run)
+
+
+class Estimate:
+    def __init__(self, loc, scale):
+        self.loc, self.scale = loc, scale
+
+    def log_prob(self, value):
+        return -((value - self.loc) / self.scale).square()
+
+
+class Returning(nn.Linear):
+    def __init__(self, pack):
+        super().__init__(4, 2)
+        self.pack, self.last = pack, nn.Tanh()
+
+    def forward(self, x):
+        return self.pack(self.last(super().forward(x) * x[:, :1].sqrt()))
+
+
+def gaussian(h):
+    return torch.distributions.Independent(torch.distributions.Normal(h, 1.0, validate_args=False), 1, False)
+
+
+def signed(call):
+    x = torch.ones(3, 4)
+    x[1] *= -1 if call == CALL else 1
+    return x
+
+
+@pytest.mark.parametrize("pack", [gaussian, lambda h: Estimate(h, 2.0), lambda h: h.argmax(1), torch.Tensor.numpy])
+def test_a_result_that_is_no_floating_point_tensor(tmp_path, pack):
+    with tb_nanplugin.watch(tmp_path, model := Returning(pack).eval()), torch.no_grad():
+        for call in range(1, 41):
+            model(signed(call))
+    origin = run_in(tmp_path).origin
+    assert (origin.batch, origin.op, origin.rows) == (CALL, "aten.sqrt", [1])
+
+
+@pytest.mark.parametrize("pack", [gaussian, lambda h: Estimate(h, 2.0)])
+def test_a_loss_from_a_returned_object_is_traced_into_the_model(tmp_path, pack):
+    optimizer = torch.optim.SGD((model := Returning(pack)).parameters())
+    with tb_nanplugin.watch(tmp_path, model, optimizer):
+        for call in range(1, 41):
+            optimizer.zero_grad()
+            model(signed(call)).log_prob(torch.ones(3, 2)).mean().neg().backward()
+            optimizer.step()
+    origin = run_in(tmp_path).origin
+    assert (origin.step, origin.phase, origin.op) == (CALL - 1, "forward", "aten.sqrt")

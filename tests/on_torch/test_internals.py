@@ -237,3 +237,9 @@ def test_the_running_function_and_the_hooks_of_an_optimizer():
         assert internals.running_function() is None
     assert set(internals.OPTIMIZER_HOOKS) <= set(vars(torch.optim.SGD([x])))
     assert internals.runs_compiled(torch.compile(lambda: x)) and not internals.runs_compiled(lambda: x)
+
+
+def test_the_derivative_of_a_sign_has_no_memory():
+    x = torch.ones(2, requires_grad=True)
+    (slope,) = torch.autograd.grad(x.sgn().sum(), x)
+    assert internals.is_implied_zero(slope) and not internals.is_implied_zero(torch.zeros(2))

@@ -28,7 +28,7 @@ from tb_nanplugin._adapters.jax.replay.search import GraphSearch
 from tb_nanplugin._records.kinds import NEGINF
 from tb_nanplugin._records.measure import measure
 from tb_nanplugin._records.model import Role
-from tb_nanplugin._watch.protocol import CannotReplayError, Inquiry, TracedCall
+from tb_nanplugin._watch.protocol import CannotReplayError, Inquiry, TracedCall, arrays_held_by
 
 Named = dict[str, Array]
 
@@ -99,7 +99,9 @@ def _search(inquiry: Inquiry, call: FlatCall, program: Program, outputs: Sequenc
         for index in (index for index in outputs if is_inexact(results[index])):
             kinds |= measure(np.asarray(results[index])).counts.kinds
         rerun = rerun if kinds else replace(rerun, birth=None)  # XLA may never make that NaN.
-    return TracedCall(replace(rerun, compiled=call.is_compiled), program.placement.names[0], role, compiled_kinds=kinds)
+    rerun, device = replace(rerun, compiled=call.is_compiled), program.placement.names[0]
+    has_numbers = any(is_inexact(program.plan.graph.avals[value]) for value in harmed)
+    return TracedCall(rerun, device, role, compiled_kinds=kinds, has_numbers=has_numbers)
 
 
 def _is_harm(found: TracedCall) -> bool:
@@ -176,6 +178,7 @@ def _jaxpr_of(flat: Callable[..., list[Array]], leaves: Sequence[Array]) -> Jaxp
 
 
 def _named(result: Any) -> Named:
+    result = jax.tree.map(lambda leaf: leaf if is_number(leaf) else arrays_held_by(leaf, is_array), result)
     leaves = (leaf for leaf in jax.tree.leaves(result) if is_number(leaf))
     return dict(zip(("/".join(("output", *leaf.keys)) for leaf in leaves_of(result, is_number)), leaves, strict=True))
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tb_nanplugin._adapters.keras.names import Inventory, NamedVariable, without_loss_scaler
 from tb_nanplugin._adapters.tensorflow import capsules, internals
-from tb_nanplugin._adapters.tensorflow.names import batch_part, bound_arguments, is_float_data, named_leaves
+from tb_nanplugin._adapters.tensorflow.names import batch_part, bound_arguments, is_data, is_float_data, named_leaves
 from tb_nanplugin._adapters.tensorflow.observe import hooks
 from tb_nanplugin._adapters.tensorflow.observe.hooks import Proceed
 from tb_nanplugin._adapters.tensorflow.observe.replicas import device_label
@@ -23,7 +23,7 @@ from tb_nanplugin._adapters.tensorflow.replay.tracer import OpTracer
 from tb_nanplugin._adapters.tensorflow.screen.host import read_tensor
 from tb_nanplugin._adapters.tensorflow.screen.reduction import stored_values
 from tb_nanplugin._records.model import Replay, Role
-from tb_nanplugin._watch.protocol import Inquiry, Rerun, TracedCall, describe_error, role_of_argument
+from tb_nanplugin._watch.protocol import Inquiry, Rerun, TracedCall, arrays_held_by, describe_error, role_of_argument
 from tb_nanplugin._watch.replay.lineage import Site, Value
 
 
@@ -54,6 +54,7 @@ def _trace(inquiry: Inquiry, function: Any, args: tuple[Any, ...], kwargs: dict[
         raised,
         _compiled_kinds(scene, function, args, kwargs) if is_compiled and not tracer.found else 0,
         tracer.has_gradients,
+        tracer.has_numbers,
     )
 
 
@@ -63,7 +64,7 @@ class _CallTracer(OpTracer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.reached: Role = "output"
-        self.has_gradients = False
+        self.has_gradients = self.has_numbers = False
         self._gradients: list[Value] = []
         self._spoiled: list[tuple[NamedVariable, list[Value]]] = []
         self._bad_rate: Replay | None = None
@@ -76,7 +77,8 @@ class _CallTracer(OpTracer):
             with self.tracing(inputs):
                 with tf.GradientTape() as tape:
                     tape.watch(watched)
-                    result = call()
+                    result = tf.nest.map_structure(_opened, call())
+                self.has_numbers = any(tf.is_tensor(each) and is_float_data(each) for each in tf.nest.flatten(result))
                 self._stop_at("output", self.lineage.blame_result(self.values(result)))
                 self._differentiate(tape, result, watched)
                 self._stop_at("gradient", self.lineage.blame(self._gradients))
@@ -124,6 +126,10 @@ class _CallTracer(OpTracer):
         if found:
             self.reached = reached
             self.stop(found)
+
+
+def _opened(leaf: Any) -> Any:
+    return leaf if is_data(leaf) else arrays_held_by(leaf, tf.is_tensor)
 
 
 def _named_after(named: NamedVariable, found: Replay | None) -> Replay | None:

@@ -200,6 +200,11 @@ def is_transformed(tensor: torch.Tensor) -> bool:
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
+def is_implied_zero(tensor: torch.Tensor) -> bool:
+    """Some derivatives, as that of `sgn`, are zeros with no memory behind them."""
+    return tensor._is_zerotensor()
+
+
 def is_scaling_loss(caller: FrameType) -> bool:
     """Whether this frame is `GradScaler.scale` or its like in DeepSpeed, whose product is not the loss."""
     code = caller.f_code

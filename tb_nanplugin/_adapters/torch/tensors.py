@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from tb_nanplugin._adapters.torch import internals
+from tb_nanplugin._watch.protocol import arrays_held_by
 
 _ATOMS = frozenset((type(None), bool, int, float, str, slice, torch.dtype, torch.device))
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
@@ -41,6 +42,15 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
         elif type(item) not in _ATOMS:
             found += tensors_in(item)
     return found
+
+
+def results_in(value: Any) -> list[torch.Tensor]:
+    """Of what a call returns, which may hold objects such as a distribution."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if items := _items(value):
+        return [tensor for _, item in items for tensor in results_in(item)]
+    return [] if type(value) in _ATOMS else arrays_held_by(value, torch.is_tensor)
 
 
 def map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:
@@ -143,7 +153,7 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor | None:
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             return None
         tensor = tensor.as_subclass(torch.Tensor)
-    if tensor.is_meta or internals.is_transformed(tensor):
+    if tensor.is_meta or internals.is_transformed(tensor) or internals.is_implied_zero(tensor):
         return None
     return tensor.detach().values() if tensor.is_nested else tensor.detach()
 

@@ -70,6 +70,12 @@ def _all_clear(call: TracedCall, has_births: bool) -> Explanation:
     read = "the result or its gradients" if call.has_gradients else "the result"
     if call.rerun.doubt:
         return Explanation("unknown", f"nothing harmful was seen in {read}, but {call.rerun.doubt}")
+    if has_births and not call.has_numbers:
+        return Explanation(
+            "unknown",
+            "a NaN or Inf was made inside the call, and the result has no floating-point value that could show it; "
+            "explain a function that returns the scores",
+        )
     if has_births:
         return Explanation(
             "benign", f"nothing harmful in {read}: the NaN or Inf inside the call are masks, or do not reach it"

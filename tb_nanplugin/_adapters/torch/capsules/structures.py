@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from tb_nanplugin._adapters.torch.replay.objects import copy_object, is_plain_object
+from tb_nanplugin._adapters.torch.replay.objects import copy_object
 from tb_nanplugin._adapters.torch.replay.tape import Given
 from tb_nanplugin._adapters.torch.tensors import dtype_name, is_sparse, map_leaves, to_numpy
-from tb_nanplugin._watch.protocol import Fields, Stored
+from tb_nanplugin._watch.protocol import Fields, Stored, is_plain_object
 
 _MAX_DEPTH = 4
 

@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 from tb_nanplugin._adapters.torch.names import Named
-from tb_nanplugin._adapters.torch.replay.objects import copy_object, is_plain_object
+from tb_nanplugin._adapters.torch.replay.objects import copy_object
 from tb_nanplugin._adapters.torch.tensors import map_leaves, named_tensors
-from tb_nanplugin._watch.protocol import role_of_argument
+from tb_nanplugin._watch.protocol import is_plain_object, role_of_argument
 
 _NOT_COPIED = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
 """These belong to the variables, and are put back with them."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import math
 import numbers
 import operator
 import re
@@ -36,7 +35,7 @@ from tb_nanplugin._adapters.torch.tensors import (
     is_inexact,
     leaves_behind,
     named_tensors,
-    tensors_in,
+    results_in,
 )
 from tb_nanplugin._records.model import Replay, Role
 from tb_nanplugin._watch.protocol import Inquiry, Rerun, TracedCall, describe_error, nearest_first, role_of_argument
@@ -114,10 +113,11 @@ class Call:
                     birth, reached, has_gradients = self._blame(tracer, result)
         if birth and birth.name == tracer.outer.name and birth.op and _loss_in(result) is not None:
             birth = replace(birth, name="loss", phase="backward" if birth.phase == "backward" else "loss")
-        devices = (tensor.device for tensor in tensors_in(result))
+        devices = (tensor.device for tensor in results_in(result))
         device = device_name(next(devices, None) or next(iter(self._accelerators), torch.device("cpu")))
         part = replace(part_of([batch], 0, True), positions=length, first_position=first)
-        return TracedCall(Rerun(birth), device, reached, part, raised, has_gradients=has_gradients)
+        has_numbers = tracer.has_prediction or any(map(is_inexact, results_in(result))) or bool(_numbers_in(result))
+        return TracedCall(Rerun(birth), device, reached, part, raised, 0, has_gradients, has_numbers)
 
     def _give(self, tracer: CallTracer, arguments: Arguments, batch: MicroBatch) -> None:
         for name, tensor in arguments.named:
@@ -129,10 +129,10 @@ class Call:
 
     def _blame(self, tracer: CallTracer, result: Any) -> tuple[Replay | None, Role, bool]:
         """With what the birth has harmed, and whether there were gradients."""
-        birth = tracer.blame_result(tensors_in(result))
-        if birth is None and _holds_bad_number(result):  # As from `loss.item()`.
+        birth = tracer.blame_result(results_in(result))
+        if birth is None and not all(np.isfinite(each).all() for each in _numbers_in(result)):  # As from `loss.item()`.
             birth = tracer.blame(tracer.latest_bad)
-        elif birth is None and not any(map(is_inexact, tensors_in(result))):  # Tokens or classes hide a NaN.
+        elif birth is None and not any(map(is_inexact, results_in(result))):  # Tokens or classes hide a NaN.
             birth = tracer.in_prediction
         if birth:
             return birth, "output", False
@@ -162,7 +162,7 @@ class Call:
     def _compiled_kinds(self) -> int:
         with self._undone(), self._ambient.restored():
             arguments = Arguments(self._function, self._args, self._kwargs, self._array_dtype, all_vary=False)
-            results = filter(is_inexact, tensors_in(self._function(*arguments.args, **arguments.kwargs)))
+            results = filter(is_inexact, results_in(self._function(*arguments.args, **arguments.kwargs)))
             return functools.reduce(operator.or_, (measure_tensor(tensor).counts.kinds for tensor in results), 0)
 
     @contextlib.contextmanager
@@ -210,12 +210,13 @@ def _loss_in(result: Any) -> torch.Tensor | None:
     return scalars[0][1] if scalars else None
 
 
-def _holds_bad_number(result: Any) -> bool:
+def _numbers_in(result: Any) -> list[Any]:
+    """The floating-point values that are no tensors."""
     if isinstance(result, Mapping | list | tuple):
-        return any(map(_holds_bad_number, result.values() if isinstance(result, Mapping) else result))
-    if isinstance(result, np.ndarray):
-        return result.dtype.kind in "fc" and not np.isfinite(result).all()
-    return isinstance(result, numbers.Real) and not math.isfinite(result)
+        parts = result.values() if isinstance(result, Mapping) else result
+        return [each for part in parts for each in _numbers_in(part)]
+    is_numeric = isinstance(result, np.ndarray | numbers.Number)
+    return [result] if is_numeric and np.asarray(result).dtype.kind in "fc" else []
 
 
 def _may_refuse_value(error: Exception) -> bool:

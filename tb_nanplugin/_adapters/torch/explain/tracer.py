@@ -19,7 +19,7 @@ from tb_nanplugin._adapters.torch.names import is_sharded
 from tb_nanplugin._adapters.torch.observe.micro_batches import MicroBatch
 from tb_nanplugin._adapters.torch.optimizers import Optimizer
 from tb_nanplugin._adapters.torch.replay.tracer import PLUMBING, OpTracer, Owner
-from tb_nanplugin._adapters.torch.tensors import tensors_in
+from tb_nanplugin._adapters.torch.tensors import is_inexact, results_in, tensors_in
 from tb_nanplugin._records.model import Measurement, Replay
 from tb_nanplugin._watch.protocol import CannotReplayError, Inquiry
 from tb_nanplugin._watch.replay.lineage import Site
@@ -37,6 +37,7 @@ class CallTracer(OpTracer):
         self.outer, self.keeps_latest = Site(inquiry.spell.tensor.name, "forward"), True
         self.in_prediction: Replay | None = None
         """The first birth that has reached what a model returned, or what an index was chosen from."""
+        self.has_prediction = False
         self._undo, self._batch = undo, batch
         self._around_updates: list[Site] = []
         self._thread = threading.get_ident()
@@ -90,9 +91,10 @@ class CallTracer(OpTracer):
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
         if threading.get_ident() == self._thread and not self._modules:
-            self._note_prediction(tensors_in(output))
+            self._note_prediction(results_in(output))
 
     def _note_prediction(self, tensors: list[torch.Tensor]) -> None:
+        self.has_prediction |= any(map(is_inexact, tensors))
         self.in_prediction = self.in_prediction or self.blame_result(tensors)
 
     def _begin_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:

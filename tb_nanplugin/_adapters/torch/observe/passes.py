@@ -21,14 +21,15 @@ from tb_nanplugin._adapters.torch.observe.micro_batches import MicroBatch
 from tb_nanplugin._adapters.torch.observe.round import Round
 from tb_nanplugin._adapters.torch.observe.round_parts import Depth
 from tb_nanplugin._adapters.torch.replay.attributes import AttributeKeeper, SavedAttributes
-from tb_nanplugin._adapters.torch.replay.objects import ObjectKeeper, is_plain_object
+from tb_nanplugin._adapters.torch.replay.objects import ObjectKeeper
 from tb_nanplugin._adapters.torch.replay.tape import COPIED_BYTES, Given, TapedCall
 from tb_nanplugin._adapters.torch.replay.trail import TrailCall
 from tb_nanplugin._adapters.torch.screen.reduction import PROBE, Clamp, Place, Screening
-from tb_nanplugin._adapters.torch.tensors import REDUCIBLE, map_leaves, stored_bytes, tensors_in
-from tb_nanplugin._watch.protocol import Core
+from tb_nanplugin._adapters.torch.tensors import REDUCIBLE, map_leaves, results_in, stored_bytes, tensors_in
+from tb_nanplugin._watch.protocol import Core, is_plain_object
 
 _UNSAVED = "what `forward` changes in the model could not be saved for a replay"
+_NO_NUMBERS = "the model returns no floating-point tensor, so the output of its last layer stands for its result"
 _MAX_PASSES_READ = 16
 """Of one validation batch. A sampling loop that has gone bad would add tensors without end."""
 _CLAMPS = frozenset((nn.ReLU, nn.ReLU6, nn.Hardtanh, nn.Flatten))
@@ -68,6 +69,7 @@ class PassReader:
         self._enters_readings = True
         self._clamped: tuple[nn.Module, Screening] | None = None
         self._latest: list[Screening] = []
+        self._last_layer: list[Screening] = []
         self._last: tuple[weakref.ref[torch.Tensor], int, Screening] | None = None
 
     def prepare(
@@ -107,7 +109,7 @@ class PassReader:
 
     def begin_call(self, module: nn.Module, args: Any, kwargs: Any, caller: FrameType) -> bool:
         self._round = self._call = self._last = self._glimpse = self._trailed = None
-        self._latest = []
+        self._latest, self._last_layer = [], []
         tensors = tensors_in((args, kwargs))
         if internals.is_transforming() and not self._prologue:
             self._read_transformed(module, args, kwargs)
@@ -232,9 +234,9 @@ class PassReader:
             if self._clamped and self._clamped[0] is module and isinstance(output, torch.Tensor):
                 self._latest = [self._infer(self._round, output_place, *self._clamped, output)]
             else:
-                readings = [self._read(self._round, output_place, t) for t in tensors_in(output)[:MAX_OUTPUTS]]
+                readings = [self._read(self._round, output_place, t) for t in results_in(output)[:MAX_OUTPUTS]]
                 self._latest = [reading for reading in readings if reading]
-            self._clamped = None
+            self._clamped, self._last_layer = None, self._latest or self._last_layer
 
     def end_call(self, output: Any) -> None:
         round_, call = self._round, self._call
@@ -256,14 +258,22 @@ class PassReader:
                 part, stretch, start = self._glimpse
                 part.glimpses[call], self._glimpse = stretch[start:], None
             if call.is_pass:
-                round_.end_pass(call, self._latest)
+                round_.end_pass(call, self._latest or self._stand_in_for_result(round_))
                 self._loop.note_result(round_)
-            for tensor in tensors_in(output):
+            for tensor in results_in(output):
                 if not tensor.ndim:
                     round_.note_scalar(call, "", tensor)
                     self._loop.note_result(round_, tensor)
             if call.is_pass:
                 self._loop.end_pass(round_)
+
+    def _stand_in_for_result(self, round_: Round) -> list[Screening]:
+        """Classes or a NumPy array would hide a NaN from the tripwire."""
+        if not (round_.call_number and self._loop.only_infers and self._last_layer):
+            return []
+        self._core.schedule.read_everything()
+        self._core.narrow(_NO_NUMBERS)
+        return self._last_layer
 
     def take_probe(self, name: str, value: torch.Tensor, expected: int) -> None:
         round_ = self._round or self._loop.round_of([value]) or self._loop.train

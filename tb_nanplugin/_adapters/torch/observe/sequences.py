@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from tb_nanplugin._adapters.torch.replay.objects import copy_object, is_plain_object
+from tb_nanplugin._adapters.torch.replay.objects import copy_object
 from tb_nanplugin._adapters.torch.replay.tape import Given, TapedCall
 from tb_nanplugin._adapters.torch.tensors import is_inexact
+from tb_nanplugin._watch.protocol import is_plain_object
 
 _NO_TOKENS = re.compile("mask|pos|type|label|target|len")
 _CACHE = re.compile("past|cache|^kv")

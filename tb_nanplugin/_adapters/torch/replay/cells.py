@@ -20,8 +20,8 @@ import numpy as np
 import torch
 
 from tb_nanplugin._adapters.torch import internals
-from tb_nanplugin._adapters.torch.replay.objects import is_plain_object
 from tb_nanplugin._adapters.torch.tensors import are_alike, is_ordinary
+from tb_nanplugin._watch.protocol import is_plain_object
 
 QUEUES = (queue.Queue, queue.SimpleQueue, multiprocessing.queues.Queue, multiprocessing.queues.SimpleQueue)
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)

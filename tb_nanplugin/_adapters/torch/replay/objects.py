@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import enum
 import weakref
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 
 from tb_nanplugin._adapters.torch.tensors import are_alike, is_ordinary
-from tb_nanplugin._watch.protocol import CannotReplayError
+from tb_nanplugin._watch.protocol import CannotReplayError, is_plain_object
 
 _MAX_DEPTH = 5
 _MAX_PARTS = 1024
@@ -94,10 +92,6 @@ class ObjectKeeper:
             axis = _longer_axis(tensor.shape, new := slot.content())
             is_appended = axis is not None and are_alike(new.narrow(axis, 0, tensor.shape[axis]), twin)
             self._axes[slot.path] = axis if is_appended else None
-
-
-def is_plain_object(value: Any) -> bool:
-    return hasattr(value, "__dict__") and not callable(value) and not isinstance(value, enum.Enum | ModuleType)
 
 
 def copy_object(original: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:

@@ -12,11 +12,11 @@ from torch import nn
 from tb_nanplugin._adapters.torch.names import Inventory, unwrap
 from tb_nanplugin._adapters.torch.replay import sandbox
 from tb_nanplugin._adapters.torch.replay.cells import Cell
-from tb_nanplugin._adapters.torch.replay.objects import copy_object, is_plain_object
+from tb_nanplugin._adapters.torch.replay.objects import copy_object
 from tb_nanplugin._adapters.torch.replay.tape import Given, Result, TapedCall
-from tb_nanplugin._adapters.torch.tensors import leaves_behind, map_leaves, tensors_in
+from tb_nanplugin._adapters.torch.tensors import leaves_behind, map_leaves, results_in
 from tb_nanplugin._records.model import Phase, Role
-from tb_nanplugin._watch.protocol import CannotReplayError
+from tb_nanplugin._watch.protocol import CannotReplayError, is_plain_object
 from tb_nanplugin._watch.replay.lineage import Site
 
 UNSEEN = "(unseen)"
@@ -78,7 +78,7 @@ class Playback:
             kwargs["retain_graph"] = True
         with call.ambient.restored():
             result = target(*args, **kwargs)
-        self.results[call] = tensors_in(args[0] if call.returns_argument else result)
+        self.results[call] = results_in(args[0] if call.returns_argument else result)
 
     def run_backward(self, backward: TapedCall, receive: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
         """`receive` gets each stand-in for a weight with its gradient, which is then dropped."""

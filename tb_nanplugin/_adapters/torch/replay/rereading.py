@@ -20,7 +20,7 @@ from tb_nanplugin._adapters.torch.replay.playback import Playback
 from tb_nanplugin._adapters.torch.replay.sandbox import fenced
 from tb_nanplugin._adapters.torch.replay.tape import TapedCall
 from tb_nanplugin._adapters.torch.screen.reduction import PROBE, Place, Screen, Screening
-from tb_nanplugin._adapters.torch.tensors import tensors_in
+from tb_nanplugin._adapters.torch.tensors import results_in
 from tb_nanplugin._records.model import Role
 from tb_nanplugin._watch.protocol import Core
 
@@ -84,7 +84,7 @@ class Rereading:
 
     def leave(self, module: nn.Module, output: Any) -> None:
         if self._call and (where := self._inventory.outputs.get(module)) and not internals.is_transforming():
-            for tensor in tensors_in(output)[:MAX_OUTPUTS]:
+            for tensor in results_in(output)[:MAX_OUTPUTS]:
                 self._add(self.outputs[self._call], where, tensor)
 
     def end_call(self, output: Any) -> None:

@@ -12,14 +12,15 @@ from torch import nn
 from tb_nanplugin._adapters.torch.names import is_sharded, unwrap
 from tb_nanplugin._adapters.torch.replay import sandbox
 from tb_nanplugin._adapters.torch.replay.cells import Stream
-from tb_nanplugin._adapters.torch.replay.objects import copy_object, is_plain_object
+from tb_nanplugin._adapters.torch.replay.objects import copy_object
 from tb_nanplugin._adapters.torch.replay.playback import Playback, has_scripted_weights, name_and_role, site_of
 from tb_nanplugin._adapters.torch.replay.tape import Given, Result, TapedCall
 from tb_nanplugin._adapters.torch.replay.tracer import OpTracer
 from tb_nanplugin._adapters.torch.replay.trail import TrailCall, trail_to
 from tb_nanplugin._adapters.torch.screen.counting import measure_tensor
-from tb_nanplugin._adapters.torch.tensors import is_inexact, map_leaves, tensors_in
+from tb_nanplugin._adapters.torch.tensors import is_inexact, map_leaves, results_in
 from tb_nanplugin._records.model import Replay
+from tb_nanplugin._watch.protocol import is_plain_object
 from tb_nanplugin._watch.replay.lineage import ReplayTimeoutError
 
 
@@ -84,7 +85,7 @@ def _run(calls: Sequence[TrailCall], given: Given, tracer: OpTracer) -> dict[Tap
         target = unwrap(call.target) if isinstance(call.target, nn.Module) else call.target
         with call.ambient.restored():
             result = target(*args, **kwargs)
-        results[call] = tensors_in(args[0] if call.returns_argument else result)
+        results[call] = results_in(args[0] if call.returns_argument else result)
         if call.writes_down_nonfinite:
             for tensor in results[call]:
                 tracer.give(tensor, *name_and_role(given))

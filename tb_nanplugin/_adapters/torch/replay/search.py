@@ -14,6 +14,7 @@ from tb_nanplugin._adapters.torch.replay.playback import UNSEEN, Playback, site_
 from tb_nanplugin._adapters.torch.replay.retracing import retrace
 from tb_nanplugin._adapters.torch.replay.tape import Result, TapedCall, ancestors
 from tb_nanplugin._adapters.torch.replay.tracer import HarmFoundError, OpTracer
+from tb_nanplugin._adapters.torch.tensors import is_inexact
 from tb_nanplugin._records.model import Replay, Role
 from tb_nanplugin._watch.protocol import Inquiry
 
@@ -50,7 +51,8 @@ class BirthSearch:
                 replay = tracer.blame(tracer.latest_bad)
             else:  # A result that has fed a later call has been let go.
                 passes = [call for call in playback.calls if call.is_pass] or playback.calls[-1:]
-                replay = tracer.blame_result([tensor for call in passes for tensor in playback.results[call]])
+                results = [tensor for call in passes for tensor in playback.results[call] if is_inexact(tensor)]
+                replay = tracer.blame_result(results or tracer.last_output)
             if replay and not replay.op:
                 replay = retrace(replay, playback, tracer, self._inquiry.spell.has_loss)
             self.met_unsaved_state = replay is None and playback.has_changed_unsaved_state()

@@ -16,8 +16,9 @@ import torch
 from tb_nanplugin._adapters.torch import internals
 from tb_nanplugin._adapters.torch.replay.ambient import Ambient
 from tb_nanplugin._adapters.torch.replay.attributes import SavedAttributes
-from tb_nanplugin._adapters.torch.replay.objects import copy_object, is_plain_object
-from tb_nanplugin._adapters.torch.tensors import is_inexact, map_leaves, stored_bytes, tensors_in
+from tb_nanplugin._adapters.torch.replay.objects import copy_object
+from tb_nanplugin._adapters.torch.tensors import is_inexact, map_leaves, results_in, stored_bytes
+from tb_nanplugin._watch.protocol import is_plain_object
 from tb_nanplugin._watch.replay.source import Frame, is_library, is_ours
 
 MAX_CALLS = 20_000
@@ -176,7 +177,7 @@ class Tape:
         if len(self.calls) >= MAX_CALLS or self._held_bytes > self._budget_bytes:
             self._give_up()
         self.calls.append(call)
-        for index, tensor in enumerate(tensors_in(result)):
+        for index, tensor in enumerate(results_in(result)):
             if is_inexact(tensor) and not self._is_weight(tensor):  # Masks and indices are simply given.
                 self._results[id(tensor)] = (weakref.ref(tensor), Result(call, index))
 

@@ -31,6 +31,7 @@ from tb_nanplugin._adapters.torch.tensors import (
     is_packed,
     is_too_sparse,
     local_part,
+    results_in,
     stored_bytes,
     tensors_in,
     to_numpy,
@@ -95,7 +96,9 @@ class OpTracer(internals.TorchDispatchMode):
         self.stack = stack_between
         """Gives an op's frames."""
         self.latest_bad: list[torch.Tensor] = []
-        self._owner = owner
+        self.last_output: list[torch.Tensor] = []
+        """In a call that no loss follows: of the last module that returned a floating-point tensor."""
+        self._owner, self._is_call = owner, not spell.has_loss
         self._modules: list[nn.Module] = []
         self._storages: weakref.WeakKeyDictionary[Any, _Storage] = weakref.WeakKeyDictionary()
         self._node_numbers: list[int] = []
@@ -128,6 +131,8 @@ class OpTracer(internals.TorchDispatchMode):
         def leave(module: nn.Module, args: Any, output: Any) -> None:
             if ours() and module not in late and self._modules[-1:] == [module]:
                 self._modules.pop()
+                if self._is_call:
+                    self.last_output = list(filter(is_inexact, results_in(output))) or self.last_output
                 self._measure_if_watched(module, output)
 
         def leave_late(module: nn.Module, args: Any, output: Any) -> None:
@@ -239,7 +244,7 @@ class OpTracer(internals.TorchDispatchMode):
         name = (owner := self._owner([module], "")) and owner[0]
         if name and name not in self._bad_outputs and self._wants_output(name):
             with self.looking():
-                values = (self._value(tensor) for tensor in tensors_in(output) if is_inexact(tensor))
+                values = (self._value(tensor) for tensor in results_in(output) if is_inexact(tensor))
                 if bad := next((value for value in values if value and value.bad), None):
                     self._bad_outputs[name] = measure(bad.fetch())
 

@@ -24,10 +24,17 @@ from torch import nn
 from tb_nanplugin._adapters.torch import internals
 from tb_nanplugin._adapters.torch.observe.hand_writes import is_in_place
 from tb_nanplugin._adapters.torch.replay.ambient import Ambient, is_random
-from tb_nanplugin._adapters.torch.replay.objects import copy_object, is_plain_object
+from tb_nanplugin._adapters.torch.replay.objects import copy_object
 from tb_nanplugin._adapters.torch.replay.tape import Given, Result, TapedCall, ancestors, callers_of
 from tb_nanplugin._adapters.torch.screen.counting import is_finite
-from tb_nanplugin._adapters.torch.tensors import is_inexact, is_ordinary, is_same_memory, map_leaves, tensors_in
+from tb_nanplugin._adapters.torch.tensors import (
+    is_inexact,
+    is_ordinary,
+    is_same_memory,
+    map_leaves,
+    results_in,
+)
+from tb_nanplugin._watch.protocol import is_plain_object
 
 _MAX_DEPTH = 512
 _MAX_ROOTS = 2048
@@ -123,7 +130,7 @@ class Trail:
         return call
 
     def end(self, call: TrailCall, result: Any) -> None:
-        for index, tensor in enumerate(tensors_in(result)):
+        for index, tensor in enumerate(results_in(result)):
             if is_inexact(tensor):
                 alive = weakref.ref(tensor, functools.partial(self._entries.pop, id(tensor)))
                 self._entries[id(tensor)] = _Entry(alive, internals.version(tensor), Result(call, index))

@@ -19,7 +19,7 @@ from tb_nanplugin._adapters.torch.observe.passes import PassReader, Prologue
 from tb_nanplugin._adapters.torch.replay.ambient import Ambient, RandomState
 from tb_nanplugin._adapters.torch.replay.keeper import ReplayKeeper
 from tb_nanplugin._adapters.torch.replay.tape import callers_of
-from tb_nanplugin._adapters.torch.tensors import is_inexact, memory_of, tensors_in
+from tb_nanplugin._adapters.torch.tensors import is_inexact, memory_of, results_in, tensors_in
 
 _Callers = list[tuple[CodeType, int]]
 _SEQUENCES = frozenset((list, tuple))
@@ -87,7 +87,7 @@ class Journal:
         self.entries.append(_Pass(module, prologue, callers_of(caller), Ambient.now(self._accelerators, True), []))
 
     def end_pass(self, output: Any) -> list[torch.Tensor]:
-        outputs = tensors_in(output)
+        outputs = results_in(output)
         self.entries[-1].outputs.append(tuple(outputs))
         self._ends += outputs
         self._made += outputs

@@ -62,6 +62,13 @@ class Step:
     is_constant: Callable[[int], bool] = lambda position: False
     """Whether a variable is known not to be written by the step. Asked only of those that began with a NaN."""
 
+    @property
+    def hides_result(self) -> bool:
+        """Whether it is a call that ended with nothing by which it could be judged."""
+        if self.split != "validation" or self.results or self.raised:
+            return False
+        return all(tensor.role not in ("loss", "metric") for tensor in self.layout.tensors)
+
     def bad_positions(self) -> dict[int, int]:
         """The kinds at each position that has any."""
         if self.kinds is None:

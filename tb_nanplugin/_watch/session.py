@@ -34,6 +34,9 @@ from tb_nanplugin._watch.replay.policy import ReplayPolicy
 from tb_nanplugin._watch.schedule import ReadingSchedule
 from tb_nanplugin._watch.settings import setting_values
 
+_HIDDEN_RESULT = (
+    "a call returns no floating-point value and no loss, so a NaN inside it is not judged. Return the scores too"
+)
 _NOTED_STEPS = 64
 """Of the passing spells. A grave one always has its notes."""
 
@@ -99,6 +102,8 @@ class Session:
             if self.steps.follows_trainer:
                 recorder.judge.leap_to(step.number)
             step = self._with_expected(step)
+            if step.hides_result:
+                self.narrow(_HIDDEN_RESULT)
             if step.results and step.kinds is not None:
                 self._look_for_mask(recorder, step, replayer)
             outcome = recorder.add_step(step)

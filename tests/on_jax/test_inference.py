@@ -33,6 +33,19 @@ def test_a_decoder_that_consumes_its_cache_is_replayed_as_it_was(logdir):
     assert origin.notes == {"prompt": 2}
 
 
+def test_classes_are_judged_by_the_scores_that_they_were_chosen_from(logdir):
+    with tb_nanplugin.watch(logdir) as watcher:
+        watcher.wrap(jax.jit(lambda x: jnp.exp(x).argmax(-1)))(TABLE)
+    origin = report(logdir).origin
+    assert (origin.watched_tensor, origin.op, origin.rows) == ("scores", "exp", [2])
+
+
+def test_a_call_that_cannot_be_judged_says_so(logdir):
+    with tb_nanplugin.watch(logdir) as watcher:
+        watcher.wrap(jax.jit(lambda x: jnp.exp(x) > 1))(TABLE)
+    assert "is not judged" in report(logdir).limits[0]
+
+
 def test_weights_that_are_bad_are_not_called_bad_data(logdir):
     with tb_nanplugin.watch(logdir) as watcher:
         watcher.wrap(jax.jit(lambda params, x: x @ params["w"]))({"w": TABLE * np.nan}, jnp.ones((4, 3)))

@@ -58,7 +58,8 @@ class Plan:
         self.has_state = bool(ports.carried) and (not derivatives.gradients or "weight" in self._roles.values())
         """Whether what the step trains is among its results."""
         results = self._results(has_loss=any(tap.role == "loss" for tap in marked))
-        taps = [*self._inputs(), *marked, *self._gradients(variables), *variables, *results]
+        scores = [] if results or variables or self.losses or split == "train" else self._scores()
+        taps = [*self._inputs(), *marked, *self._gradients(variables), *variables, *results, *scores]
         tapped = [graph.avals[tap.value].ndim for tap in taps if tap.role == "loss"]
         # It may leave the step only as part of a running mean, or of a mean over the turns of a scan.
         for value in filter(derivatives.is_used, self.losses):
@@ -71,7 +72,8 @@ class Plan:
             tap.occurrence = seen[tap.name, tap.role]
             seen[tap.name, tap.role] += 1
         has_loss = split == "train" or any(tap.role == "loss" for tap in taps)
-        self.results = [] if has_loss else [tap for tap in self.taps if tap.role == "output" and tap.output is not None]
+        returned = [tap for tap in self.taps if tap.role == "output" and tap.output is not None]
+        self.results = [] if has_loss else returned or scores
         """What a call returns, where no loss follows."""
 
     def given_variables(self) -> list[Tap]:
@@ -239,6 +241,13 @@ class Plan:
                 tap.name = "loss"
                 break
         return taps
+
+    def _scores(self) -> list[Tap]:
+        """What the classes that a call returns were chosen from."""
+        graph = self.graph
+        choices = [graph.origin(value) for value in graph.outputs if graph.op(graph.origin(value)) == "argmax"]
+        values = dict.fromkeys(graph.parents[choice][0] for choice in choices)
+        return [Tap("scores", "output", value) for value in values if self._can_be_bad(value)]
 
     def _result_role(self, index: int) -> Role:
         graph, derivatives, value = self.graph, self.derivatives, self.graph.outputs[index]

@@ -19,7 +19,7 @@ def birth(found):
 
 
 def take_log(x):
-    return x.log()
+    return torch.log(x)
 
 
 def test_a_plain_function_bears_its_own_name_and_takes_arrays():

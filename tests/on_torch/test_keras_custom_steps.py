@@ -88,7 +88,7 @@ def test_a_slot_of_a_torch_optimizer_is_watched(tmp_path):
         for batch in zip(x, y, strict=True):
             model.train_on_batch(*batch)
     run = run_in(tmp_path)
-    assert (run.status, place(run.origin)) == ("failed", (2, "update", "parameter#1/exp_avg_sq", None))
+    assert (run.status, place(run.origin)) == ("failed", (2, "update", "parameter#1/exp_avg_sq", "aten.addcmul_"))
     assert run.setting["optimizer"] == "Adam"
 
 

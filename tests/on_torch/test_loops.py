@@ -351,7 +351,7 @@ def test_a_gradient_that_the_loop_inflates_overflows_a_slot_at_that_step(tmp_pat
             if step == 5:
                 model.head.bias.grad.fill_(1e25)
             optimizer.step()
-    assert place(run_in(tmp_path).origin) == (5, "update", "head.bias.exp_avg_sq", None)
+    assert place(run_in(tmp_path).origin) == (5, "update", "head.bias.exp_avg_sq", "aten.addcmul_")
 
 
 def test_a_write_that_pytorch_does_not_count_is_given_a_range(tmp_path):

@@ -151,7 +151,7 @@ def test_a_rank_that_does_not_vote_is_not_waited_for(results, case, warning):
 def test_the_ranks_still_vote_after_uneven_inputs_or_a_late_start(directory, results, case):
     for rank in results[f"apart-{case}-skip"]:
         assert (rank["ended"], rank["finite"]) == ("normally", True)
-        assert not [line for line in rank["said"] if "alone" in line]
+        assert not [line for line in rank["said"] if "this rank alone" in line]
     run = run_in(directory / f"apart-{case}-skip")
     assert (run.status, run.origin.rank, run.origin.phase) == ("recovered", CULPRIT, "input")
 

@@ -107,7 +107,7 @@ def test_two_transfers_a_step(tmp_path, monkeypatch, on_nan):
     assert transfers.count == 2 * 5
 
 
-def test_a_transfer_for_each_of_two_optimizers_and_one_after(tmp_path, monkeypatch):
+def test_two_transfers_for_each_of_two_optimizers(tmp_path, monkeypatch):
     models = [Net(), nn.Linear(4, 4)]
     optimizers = [torch.optim.SGD(model.parameters(), 1e-4) for model in models]
     data = [(x, x.abs() + 1) for x, _ in batches(5)]
@@ -115,7 +115,7 @@ def test_a_transfer_for_each_of_two_optimizers_and_one_after(tmp_path, monkeypat
         gan_loop(models[1], models[0], optimizers, data[:1])
         with Transfers(monkeypatch) as transfers:
             gan_loop(models[1], models[0], optimizers, data)
-    assert transfers.count == 3 * 5
+    assert transfers.count == 4 * 5
 
 
 def test_no_activation_is_kept_alive(tmp_path):

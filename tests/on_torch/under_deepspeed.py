@@ -86,6 +86,7 @@ def train(directory, scenario):
 
 if __name__ == "__main__":
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would be compiled first.
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True  # It asks for instructions that not every CPU has.
     directory = Path(sys.argv[1])
     (directory / f"{RANK}.json").write_text(json.dumps({name: train(directory, name) for name in sys.argv[2:]}))
     torch.distributed.destroy_process_group()

@@ -28,6 +28,16 @@ def _adapt_again(evidence: Evidence) -> str:
     return f"the data given to adapt() had {value}{where}. Fill or drop those values, and call adapt() again"
 
 
+def _stop_multiplying(evidence: Evidence) -> str:
+    if evidence.setting.get("framework") == "tensorflow" and evidence.setting.get("replicas") != 1:
+        return (
+            "this variable is multiplied at every step. If replicas share it, each assigns the whole sum and those are "
+            "added up, even by Keras's assign_add. Give each replica its own, as a metric's add_variable does from "
+            "Keras 3.10 on"
+        )
+    return "this variable is multiplied at every step. Look for a factor above 1 in its update"
+
+
 def _scale_input(evidence: Evidence) -> str:
     trend = evidence.spell.input_trend
     size = f"{trend.name} has a magnitude of {trend.magnitudes[-1]:.3g}" if trend else "the inputs are large"
@@ -93,9 +103,7 @@ CAUSES = [
     Cause(
         "runaway_accumulator",
         Evidence.accumulator_ran_away,
-        "this variable is multiplied at every step. If replicas share it, each assigns the whole sum and those are "
-        "added up, even by Keras's assign_add. Give each replica its own, as a metric's add_variable does from "
-        "Keras 3.10 on. On one device, look for a factor above 1 in its update",
+        _stop_multiplying,
     ),
     Cause(
         "growing_state",

@@ -60,8 +60,7 @@ class Evidence:
         return self.weights_diverged() and trend is not None and min(trend.magnitudes, default=0) > _UNSCALED_INPUT
 
     def accumulator_ran_away(self) -> bool:
-        """PyTorch's replicas never add up a buffer."""
-        is_variable = self.origin.phase in ("metric", "state") and self.setting.get("framework") != "torch"
+        is_variable = self.origin.phase in ("metric", "state")
         return is_variable and steady_factor(self.spell.trend) is not None and not self._is_in_recurrent_layer
 
     def state_grew(self) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -242,3 +243,19 @@ def test_a_loss_from_a_returned_object_is_traced_into_the_model(tmp_path, pack):
             optimizer.step()
     origin = run_in(tmp_path).origin
     assert (origin.step, origin.phase, origin.op) == (CALL - 1, "forward", "aten.sqrt")
+
+
+def test_an_overflow_in_the_sampling_is_not_taken_for_the_mask_beside_it(tmp_path):
+    model = overflowing_head().eval()
+    with pytest.raises(RuntimeError, match="probability"), tb_nanplugin.watch(tmp_path, model), torch.no_grad():
+        scores = model(inputs(1)).masked_fill(torch.tensor([True, False]), -torch.inf)
+        torch.multinomial((scores / 1e-4).softmax(-1), 1)
+    origin = run_in(tmp_path).origin
+    assert (origin.tensor, origin.phase, origin.op) == ("postprocessing", "forward", "aten.div")
+
+
+def test_a_call_on_another_thread_narrows_the_all_clear(tmp_path):
+    with tb_nanplugin.watch(tmp_path, model := overflowing_head().eval()), ThreadPoolExecutor() as pool:
+        model(inputs(1))
+        pool.submit(model, inputs(CALL)).result()
+    assert "another thread" in run_in(tmp_path).limits[0]

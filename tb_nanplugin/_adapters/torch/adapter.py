@@ -66,7 +66,9 @@ class TorchAdapter:
         steps = StepRoutine(core, variables, self._loop, turns, checker.slots, keeper, journal)
         calls = CallRoutine(core, variables, self._loop, journal)
         self._routine = RoutineListener(passes, self._outside, updates, journal, steps, calls, keeper, attention)
-        self._hooks = Hooks(core, self._routine, self._routine.run_op, attention, self._admits)
+        self._hooks = Hooks(
+            core, self._routine, self._routine.run_op, attention, self._admits, inventory.models.__contains__
+        )
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self._hooks.remove)
             self._optimizer_hooks = OptimizerHooks(updates, self._routine, self._hooks)

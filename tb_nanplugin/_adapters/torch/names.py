@@ -39,6 +39,8 @@ def places(names: tuple[str, ...], role: Role, phase: Phase | None) -> tuple[Pla
 LOSS = place("loss", "loss", "loss")
 IN_LOSS = place("loss", "output", "loss")
 """Where a value is read that the code outside the modules has made."""
+AFTER_MODEL = place("postprocessing", "output", "forward")
+"""The same where nothing is trained, as in the sampling of `generate`."""
 RATE = place(LEARNING_RATE, "learning_rate", "update")
 MAX_OUTPUTS = 16
 """Of one call: a model may return every layer's cache."""

@@ -306,7 +306,7 @@ class Lineage:
                 self._births[birth := given].deliberate = False
             else:
                 birth = len(self._births)
-                deliberate = is_written_down or (only_infinite and self._only_moves_masks(sources))
+                deliberate = is_written_down or (only_infinite and self._only_moves_masks(causes))
                 self._add_birth(site, deliberate, result, elements, operands)
             taint.settle(birth)
         for hidden in gated.births:

@@ -7,18 +7,22 @@ from types import FrameType
 
 import torch
 
-from tb_nanplugin._adapters.torch.names import IN_LOSS, Inventory, unwrap
+from tb_nanplugin._adapters.torch.names import Inventory, unwrap
 from tb_nanplugin._adapters.torch.observe.round import Round
 from tb_nanplugin._adapters.torch.observe.round_parts import Crash
 from tb_nanplugin._adapters.torch.replay.tape import in_torch
+from tb_nanplugin._adapters.torch.screen.reduction import Place
 from tb_nanplugin._adapters.torch.tensors import is_ordinary
 from tb_nanplugin._watch.protocol import describe_error
 
 _FRAMES = 4
 
 
-def note_crash(round_: Round, error: BaseException, inventory: Inventory) -> None:
-    """`torch.distributions` refuses a value that may have been made after the last module's output."""
+def note_crash(round_: Round, error: BaseException, inventory: Inventory, outside: Place) -> None:
+    """`torch.distributions` refuses a value that may have been made after the last module's output.
+
+    `outside` stands for the code that is in no module.
+    """
     round_.screen.fetch()
     last = round_.ledger.stretches[-1][-1:]
     if round_.passes and not (last and last[0].kinds):
@@ -26,7 +30,7 @@ def note_crash(round_: Round, error: BaseException, inventory: Inventory) -> Non
         for frame in reversed([frame for frame, _ in traceback.walk_tb(error.__traceback__)][-_FRAMES:]):
             for tensor in _tensors_of(frame):
                 result = round_.tape.result_of(tensor)
-                where = IN_LOSS if result else module if _is_distribution(frame) else None
+                where = outside if result else module if _is_distribution(frame) else None
                 if where and (reading := round_.screen.read(where, tensor, stays=True)):
                     round_.screen.fetch()
                     if reading.kinds:

@@ -33,6 +33,7 @@ from tb_nanplugin._watch import probes
 from tb_nanplugin._watch.protocol import Core
 
 _GLOBAL_HOOK_WARNING = r"Using `torch.compile\(module\)` when there are global hooks"
+_OTHER_THREAD = "the model is called on another thread, where it is not watched. Call `watch` on that thread"
 _GRAD: Any = torch.Tensor.grad
 _SET_GRAD = _GRAD.__set__
 
@@ -74,10 +75,11 @@ class Hooks:
         run_op: OpHandler | None = None,
         attention: Attention | None = None,
         admits: Callable[[nn.Module], bool] = lambda module: True,
+        is_model: Callable[[nn.Module], bool] = lambda module: False,
     ) -> None:
         self.attention = attention or Attention(core)
         self.safely = self.attention.safely
-        self._core, self._listener, self._admits = core, listener, admits
+        self._core, self._listener, self._admits, self._is_model = core, listener, admits, is_model
         self._thread = threading.get_ident()
         self._stack: list[tuple[nn.Module, RemovableHandle | None]] = []
         self._outside = True
@@ -177,6 +179,8 @@ class Hooks:
             return
         if self.listens:
             self._entered(module, args, sys._getframe(1))
+        elif self._is_installed and not self.attention.is_deaf and self._is_model(module):
+            self._core.narrow(_OTHER_THREAD)
 
     def _entered(self, module: nn.Module, args: tuple[Any, ...], caller: FrameType) -> None:
         if self._stack and module is self._stack[0][0] and not is_running(self._outermost):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from tb_nanplugin._adapters.torch.names import LOSS, place, unwrap
+from tb_nanplugin._adapters.torch.names import AFTER_MODEL, IN_LOSS, LOSS, place, unwrap
 from tb_nanplugin._adapters.torch.observe.cadence import Outlook
 from tb_nanplugin._adapters.torch.observe.crash import note_crash
 from tb_nanplugin._adapters.torch.observe.round import Round
@@ -237,7 +237,8 @@ class Loop:
                 round_.end_in(Crash(describe_error(error), None))
                 round_.screen.fetch()
                 self._tripwire.follow_up([round_] if self.aside else self._turns.rounds)
-                note_crash(round_, error, self._inventory)
+                is_call = self.only_infers and round_ is self.aside and not round_.scalars
+                note_crash(round_, error, self._inventory, AFTER_MODEL if is_call else IN_LOSS)
         self.end_validation()
         self._end_untrained_passes()
         self._skips.end_last()

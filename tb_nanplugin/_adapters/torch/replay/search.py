@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Collection
+from dataclasses import replace
 
 import torch
 
-from tb_nanplugin._adapters.torch.names import Inventory
+from tb_nanplugin._adapters.torch.names import AFTER_MODEL, Inventory
 from tb_nanplugin._adapters.torch.observe.round_parts import Crash, Objective
 from tb_nanplugin._adapters.torch.replay.owners import Owners
 from tb_nanplugin._adapters.torch.replay.playback import UNSEEN, Playback, site_of
@@ -67,8 +68,10 @@ class BirthSearch:
         ends += objective.backward.sources if objective and objective.backward else []
         last_uses |= {source.call: None for source in ends if isinstance(source, Result)}
         before_passes = set(ancestors(call for call in calls if call.is_pass))
+        is_postprocessing = self._inquiry.spell.tensor.name == AFTER_MODEL.name
         for call in calls:
-            self._tracer.outer = site_of(call, "forward" if call in before_passes else "loss")
+            site = site_of(call, "forward" if call in before_passes or is_postprocessing else "loss")
+            self._tracer.outer = replace(site, name=AFTER_MODEL.name) if is_postprocessing else site
             self._playback.run(call)
             for source in call.sources:
                 if isinstance(source, Result) and last_uses[source.call] is call:

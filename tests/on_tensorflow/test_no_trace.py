@@ -123,8 +123,8 @@ def test_a_replay_moves_no_variable_summary_or_random_stream(tmp_path, traced):
 
         def step(x):
             calls.assign_add(1)
-            noise = generator.normal([]) + tf.random.normal([], seed=3) + tf.random.uniform([])
-            tf.summary.scalar("noise", noise, tf.cast(calls, tf.int64))
+            noise = tf.stack([generator.normal([]), tf.random.normal([], seed=3), tf.random.uniform([])])
+            tf.summary.scalar("noise", noise[0], tf.cast(calls, tf.int64))
             return noise, tf.reduce_mean(model(x, training=True)) / tf.cast(calls - 3, tf.float32)
 
         with writer.as_default(), tb_nanplugin.watch(tmp_path / "run" / name, model) as watcher:
@@ -145,7 +145,8 @@ def test_a_fault_from_a_random_stream_is_not_laid_on_the_compiler(tmp_path):
 
     @tf.function
     def step(x):
-        return tf.reduce_mean(model(x)) + tf.math.log(tf.abs(tf.random.uniform([], seed=5) - first))
+        draw = tf.cond(x[0, 0] > 0, lambda: tf.random.uniform([], seed=5), lambda: 2.0)  # No draw is kept in a branch.
+        return tf.reduce_mean(model(x)) + tf.math.log(tf.abs(draw - first))
 
     tf.random.set_seed(1)
     first = tf.function(lambda: tf.random.uniform([], seed=5))()
@@ -158,7 +159,7 @@ def test_a_fault_from_a_random_stream_is_not_laid_on_the_compiler(tmp_path):
 
 
 def test_over_the_budget_there_is_no_copy_and_the_verdict_stands(tmp_path, said, monkeypatch):
-    monkeypatch.setattr("tb_nanplugin._watch.replay.policy.BUDGET_BYTES", 100)
+    monkeypatch.setattr("tb_nanplugin._watch.replay.policy.BUDGET_BYTES", 10)
     origin = watched_fit(tmp_path, price_model(), *prices(zero_at=[4])).origin
     assert (origin.tensor, origin.counts.neginf, origin.replay) == ("log", 1, "unavailable")
     assert "budget" in origin.replay_reason

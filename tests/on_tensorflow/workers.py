@@ -54,7 +54,8 @@ def work(logdir, index):
                 done += 1
         return done, all_finite(weight.value.values[0].numpy() for weight in model.weights)
 
-    print(json.dumps({on_nan: train(on_nan) for on_nan in ("continue", "skip", "raise")}), flush=True)
+    outcome = json.dumps({on_nan: train(on_nan) for on_nan in ("continue", "skip", "raise")})
+    print(outcome + "\n", end="", flush=True)  # In one write, since both workers share the pipe.
 
 
 if __name__ == "__main__":

@@ -259,3 +259,12 @@ def test_a_call_on_another_thread_narrows_the_all_clear(tmp_path):
         model(inputs(1))
         pool.submit(model, inputs(CALL)).result()
     assert "another thread" in run_in(tmp_path).limits[0]
+
+
+def test_a_weight_that_the_loop_spoils_between_calls_makes_no_step(tmp_path):
+    with tb_nanplugin.watch(tmp_path, model := overflowing_head().eval()), torch.no_grad():
+        for call in range(1, 6):
+            model[0].weight.mul_(1000 if call == 4 else 1)
+            model(inputs(call))
+    (incident,) = run_in(tmp_path).incidents
+    assert (incident.origin.inference, incident.origin.batch, incident.origin.tensor) == (True, 4, "0.weight")

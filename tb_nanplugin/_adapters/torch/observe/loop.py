@@ -250,7 +250,8 @@ class Loop:
         self._turns.end_waiting()
         train.screen.fetch_if_awaited()
         # Nothing else would see a write after the last step.
-        if self._variables.written and self._reporter.has_started:
+        has_shown = self.only_infers and self._core.schedule.is_harm_open_in("validation")
+        if self._variables.written and self._reporter.has_started and not has_shown:
             readings = self._variables.read_all()
             if any(reading.place.role != "slot" and self._variables.is_new(reading) for reading in readings):
                 self._turns.end_step(is_late=False, together=False)

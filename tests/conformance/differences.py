@@ -31,6 +31,8 @@ _LACKING = {
     "micro-batches": _ALL - {"torch"},
     # JAX replays a jaxpr, when the Python that made it has long returned.
     "live frames": {"jax", "keras-jax"},
+    # On JAX, Keras itself forgets a stateful RNN's state after each batch.
+    "recurrent state": {"keras-jax"},
     "vmap and scan": _ALL - {"jax"},
 }
 

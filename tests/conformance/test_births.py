@@ -152,6 +152,7 @@ def test_a_bad_learning_rate_is_kept_from_the_weights(driver, logdir):
     assert trainer.is_finite()
 
 
+@pytest.mark.needs("recurrent state")
 def test_a_recurrent_state_that_grows_across_batches_is_the_cause(driver, logdir):
     memory = Memory(programs.amplified, held_as="recurrent state")
     run = driver(Program(programs.ignore_memory, memory=memory)).train(logdir, Data.healthy(8))
@@ -162,7 +163,8 @@ def test_a_recurrent_state_that_grows_across_batches_is_the_cause(driver, logdir
 def test_birth_in_a_metric_stops_nothing(driver, logdir):
     trainer = driver(Program(metric=programs.weighted_mean))
     run = trainer.train(logdir, HEALTHY.plant("y", np.s_[STEP:], 0), on_nan="raise")
-    assert place(run) == (STEP, trainer.tensor("weighted_mean"), "metric")
+    # Whether the result or the running total comes first depends on the release of Keras.
+    assert place(run) in [(STEP, name, "metric") for name in ("weighted_mean", trainer.tensor("weighted_mean"))]
     assert (run.status, run.origin.kind, run.origin.op) == ("failed", "nan", op_name("divide"))
     assert "/ ops.sum(y)" in run.origin.source.code
     assert causes(run) == ["metric_zero_by_zero"]

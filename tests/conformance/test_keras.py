@@ -192,7 +192,7 @@ def test_predict_stops_at_the_bad_batch_and_names_the_line_of_a_bare_op(logdir):
     given = keras.Input((3,))
     logarithm = keras.ops.log(given)
     model, x = keras.Model(given, keras.layers.Dense(1)(logarithm)), arrays()[0]
-    model.compile(steps_per_execution=2)
+    model.compile(steps_per_execution=1 if FRAMEWORK == "torch" else 2)  # Older releases refuse more there.
     x[9, 1] = -1
     callback = tb_nanplugin.NanCallback(logdir, on_nan="stop")
     assert len(model.predict(x, batch_size=4, verbose=0, callbacks=[callback])) == 12

@@ -27,3 +27,6 @@ def test_the_stack_runs_from_the_users_outermost_line_to_the_op():
     assert [frame.line for frame in with_callers(replay, later).stack] == [5, 4, 3, 1]
     under_trainer = with_callers(with_lines(Replay("reproduced"), [model], ()), later)
     assert (with_callers(replay, later).caller, under_trainer.caller.line, under_trainer.source.line) == (None, 9, 3)
+    for phase, lines in {"forward": (3, 1), "update": (1, None)}.items():
+        alone = with_lines(Replay("reproduced", phase=phase), [layer, model], ())
+        assert (alone.source.line, alone.library_source and alone.library_source.line) == lines

@@ -61,9 +61,10 @@ def with_lines(replay: Replay, frames: Sequence[Frame], plumbing: Sequence[str])
     if (chosen := choose_frame(frames, plumbing)) is None:
         return replay
     shown = _telling([frame for frame in frames if not is_ours(frame.file)], plumbing) or [chosen]
+    if is_library(chosen.file) and replay.phase != "update":  # There the optimizer's own line says most.
+        chosen = _model_line(shown) or chosen
     deeper = [frame for frame in shown[: shown.index(chosen)] if not _is_standard(frame.file)]
-    # The line of a model's library says more than that of the framework's layer which it calls.
-    library = next(iter([frame for frame in deeper if not _is_framework(frame.file)] or deeper), None)
+    library = _model_line(deeper) or next(iter(deeper), None)
     return replace(
         replay,
         source=_source(chosen, _CONTEXT_LINES),
@@ -81,6 +82,11 @@ def with_callers(replay: Replay, callers: Sequence[Frame]) -> Replay:
         return replay
     caller = outer[-1] if outer and is_library(replay.source.file) else None
     return replace(replay, stack=(*outer[-_MAX_FRAMES:], *replay.stack), caller=caller)
+
+
+def _model_line(frames: Sequence[Frame]) -> Frame | None:
+    """The line of a model's library says more than that of the framework's layer which it calls."""
+    return next((frame for frame in frames if not (_is_framework(frame.file) or _is_standard(frame.file))), None)
 
 
 def _telling(frames: Sequence[Frame], plumbing: Sequence[str]) -> list[Frame]:

@@ -16,9 +16,10 @@ def uses_nnx() -> bool:
 
 def bare_step(model: Any, make_plain: Callable[[], Any]) -> tuple[Callable[..., Any], Any]:
     """The step that Keras was about to compile, and the shardings of its results, which only it knows."""
-    # Behind a function, since the model would turn the lists in a result into tracked ones, which JAX refuses.
-    with patched(model, "_make_function", lambda step, out_shardings=None, **_: lambda: (step, out_shardings)):
-        return make_plain()()
+    found = []
+    with patched(model, "_make_function", lambda step, out_shardings=None, **_: found.append((step, out_shardings))):
+        make_plain()
+    return found[0]
 
 
 def step_over_iterator(model: Any, step: Callable[..., Any], concatenates: bool) -> Callable[..., Any]:

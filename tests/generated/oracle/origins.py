@@ -18,7 +18,7 @@ Json = dict[str, Any]
 
 _PHASES = {"target": "input"}
 _PLACES = {"input": "x", "target": "y", "forward": "gate", "backward": "gate", "loss": "loss", "metric": "score"}
-_OPS = {"sqrt": ("sqrt", "div", "mul"), "div": ("div",)}
+_OPS = {"sqrt": ("sqrt", "div", "mul"), "div": ("div", "reciprocal")}
 
 
 class OriginCheck:

@@ -6,6 +6,7 @@ import re
 
 import numpy as np
 
+from tests.generated.data import FEATURES
 from tests.generated.oracle.diary import Entry, Variables
 
 _LAYERS = ("affinity", "gate", "body", "stem", "head")
@@ -39,9 +40,10 @@ def arrays_named(entry: Entry, name: str, phase: str | None) -> list[np.ndarray]
     place = place_named(name)
     phase_of_place = {"x": "input", "y": "input", "loss": "loss", "score": "metric"}.get(place or "", "forward")
     is_result = place == "head" and phase == "metric"  # Where no loss follows.
-    return [
-        values[place] for values in entry.passes if place in values and (phase in (None, phase_of_place) or is_result)
-    ]
+    passes = entry.passes if phase in (None, phase_of_place) or is_result else []
+    # What the model's own code hands to its first layer bears the model's name too.
+    slices = [values["x"][:, :FEATURES] for values in passes if words_of(name) == {"net"} and "x" in values]
+    return [values[place] for values in passes if place in values] + slices
 
 
 def was_bad(entry: Entry, label: str) -> bool:

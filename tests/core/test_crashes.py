@@ -95,7 +95,7 @@ def test_exit_without_close_and_an_exception_lose_no_step(tmp_path):
     """
     assert run_python(source, tmp_path).stderr.endswith('KeyError: "the user\'s own"\n')
     attempts = [run.attempts[0] for run in tb_nanplugin.report(tmp_path).runs]
-    assert [(attempt.last_step, attempt.ended) for attempt in attempts] == [(49, "closed"), (49, "interrupted")]
+    assert [(attempt.last_step, attempt.ended) for attempt in attempts] == [(49, "interrupted")] * 2
 
 
 def test_forked_workers_leave_the_parents_file_alone_and_may_record_themselves(tmp_path):

@@ -231,8 +231,8 @@ def test_the_running_function_and_the_hooks_of_an_optimizer():
             seen.append((internals.running_function()[1:], internals.newest_node_number()))
             return 2 * x
 
-    node = Double.apply(x := torch.ones((), requires_grad=True)).grad_fn
-    assert seen == [((Double, (x,), {}), internals.node_number(node))]
+    doubled = Double.apply(x := torch.ones((), requires_grad=True))  # Without it, PyTorch 2.6 frees the node.
+    assert seen == [((Double, (x,), {}), internals.node_number(doubled.grad_fn))]
     with torch.no_grad():
         assert internals.running_function() is None
     assert set(internals.OPTIMIZER_HOOKS) <= set(vars(torch.optim.SGD([x])))

@@ -51,6 +51,12 @@ def _headline(subject: Subject, kind: str, steps: str, place: str) -> bool:
     return _KINDS[kind] == origin["kind"] and is_step and origin["tensor"] in place and origin["device"] in place
 
 
+def _headline_of_call(subject: Subject, kind: str, call: str, place: str) -> bool:
+    origin = subject.check.origin
+    is_call = origin["inference"] and int(call) == origin["batch"]
+    return _KINDS[kind] == origin["kind"] and is_call and origin["tensor"] in place and origin["device"] in place
+
+
 def _rows(subject: Subject, sentence: str) -> bool:
     """Rows are those of the whole batch, unless the sentence says of which part."""
     true = subject.check.rows or []
@@ -155,6 +161,8 @@ def _never(subject: Subject) -> bool:
 
 RULES: list[tuple[str, Callable[..., bool]]] = [
     (r"^first (NaN|[+-]Inf) (at step \d+|between steps \d+ and \d+) in ([^;]*)", _headline),
+    (r"^first (NaN|[+-]Inf) at call (\d+) in ([^;]*)", _headline_of_call),
+    (r"^in batch (\d+)$", lambda s, number: int(number) == s.check.origin["batch"]),
     (r"healthy again(?: after step (\d+))?", _healthy_again),
     (r"only a metric", _only_a_metric),
     (r"made (NaN|[+-]Inf)(?: from (-?[\d.]+)$)?", _made),
@@ -174,7 +182,7 @@ RULES: list[tuple[str, Callable[..., bool]]] = [
     (r"batch (\d+) of epoch (\d+)", lambda s, *at: [*map(int, at)] == [s.check.origin[k] for k in ("batch", "epoch")]),
     (rf"ids=({_LIST}) \(at fault\)", _noted),
     (r"ids=\[(.*)\]", lambda s, ids: set(_numbers(ids)) <= set(s.check.ids)),
-    (r"in the same step it spread to (.*)", _spread),
+    (r"in the same (?:step|call) it spread to (.*)", _spread),
     (r"the loss showed it in the same step", lambda s: s.check.entry.step in s.loss_steps),
     (
         r"the loss showed it at step (\d+)",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 import time
 from collections import deque
 from weakref import WeakKeyDictionary
@@ -35,7 +36,10 @@ class ReadingSchedule:
         self._dense = 1 if self._every else DENSE_STEPS
         """How many more training steps are read whatever their number."""
         self._validations = 0
-        self._seconds: dict[bool, deque[float]] = {in_full: deque(maxlen=_TIMINGS) for in_full in (False, True)}
+        self._ordinary_seconds: deque[float] = deque(maxlen=_TIMINGS)
+        """Since the last full read. Older ones would not compare, as a machine's speed drifts."""
+        self._costs = deque([_FIRST_STRIDE * SHARE_OF_TIME] * (_TIMINGS // 2), maxlen=_TIMINGS)
+        """What the last full reads have added, in ordinary steps."""
         self._begun: tuple[int, bool, float] | None = None
         """Of the training step under way: its number, whether it is due, and when it began."""
         self._peaks: WeakKeyDictionary[Layout, np.ndarray] = WeakKeyDictionary()
@@ -77,13 +81,14 @@ class ReadingSchedule:
             self._dense = DENSE_STEPS
 
     def _note_time(self, in_full: bool, seconds: float) -> None:
-        is_early = len(self._seconds[False]) < _TIMINGS
-        self._seconds[in_full].append(seconds)
-        if (in_full or is_early) and len(self._seconds[False]) == _TIMINGS and self._seconds[True]:
-            # A disturbance only ever adds time, and one that makes a full read look free must not be believed at once.
-            ordinary, full = (sorted(times)[len(times) // 4] for times in (self._seconds[False], self._seconds[True]))
-            needed = max((full - ordinary) / (SHARE_OF_TIME * max(ordinary, 1e-9)), self._stride / 2, 2)
-            self._stride = 1 << math.ceil(math.log2(min(needed, _LONGEST_STRIDE)))
+        if not in_full:
+            self._ordinary_seconds.append(seconds)
+        elif self._ordinary_seconds:
+            self._costs.append(seconds / max(statistics.median(self._ordinary_seconds), 1e-9) - 1)
+            self._ordinary_seconds.clear()
+            # Noise makes many a full read look free, and a pause may make one look dear.
+            needed = sorted(self._costs)[-2] / SHARE_OF_TIME
+            self._stride = 1 << math.ceil(math.log2(min(max(needed, 2), _LONGEST_STRIDE)))
 
     def _has_moved(self, step: Step) -> bool:
         """Whether a large magnitude has outgrown all its earlier ones. That can happen only so often."""

@@ -50,10 +50,22 @@ def test_auto_spends_a_hundredth_of_the_time_on_a_grid_of_powers_of_two(tmp_path
     clock = [0.0]
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
     training = Training(tmp_path)
-    full = follow(training, 600, after=lambda in_full: clock.insert(0, clock[0] + (cost if in_full else 1)))
+    full = follow(training, 800, after=lambda in_full: clock.insert(0, clock[0] + (cost if in_full else 1)))
     training.close()
     assert full[:DENSE_STEPS] == list(range(DENSE_STEPS))
-    assert [step for step in full if step > 64] == [step for step in range(65, 600) if step % stride == 0]
+    assert [step for step in full if step > 256] == [step for step in range(257, 800) if step % stride == 0]
+
+
+def test_auto_is_not_misled_by_a_machine_that_slows_down(tmp_path, monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    training = Training(tmp_path)
+
+    def tick(in_full):
+        clock[0] += (1 + training.step // 100) * (1.2 if in_full else 1)
+
+    assert all(step % 32 == 0 for step in follow(training, 600, after=tick)[DENSE_STEPS:])
+    training.close()
 
 
 def test_auto_reads_densely_while_a_magnitude_moves_so_that_an_inner_output_is_forecast(tmp_path):

@@ -31,6 +31,7 @@ from tb_nanplugin._watch.protocol import Inquiry, Replayer, TrainingSetting
 from tb_nanplugin._watch.recording.recorder import Outcome, Recorder
 from tb_nanplugin._watch.replay.inquiry import SpellInquiry
 from tb_nanplugin._watch.replay.policy import ReplayPolicy
+from tb_nanplugin._watch.replay.time_limit import reserve_thread
 from tb_nanplugin._watch.schedule import ReadingSchedule
 from tb_nanplugin._watch.settings import setting_values
 
@@ -114,6 +115,8 @@ class Session:
                 self._announce(recorder, outcome, replayer)
             elif outcome.harm is not None:
                 self._announcer.remind(recorder.writer.log, outcome.harm, step.number)
+        if self.replays.wanted:
+            reserve_thread()  # By now the framework has started its own.
         self.guard.note_step(step, outcome.harm is not None)
         self.schedule.note_step(step, outcome.harm is not None)
         own = Outcome() if step.received else outcome

@@ -185,3 +185,18 @@ def test_ctrl_c_anywhere_in_a_bad_step_leaves_a_whole_and_truthful_log(tmp_path,
 
     calls, _ = outcome(-1)
     assert {outcome(number)[1] for number in random.Random(0).sample(range(1, calls), 100)} == {"finite", "failed"}
+
+
+def test_a_replay_claims_no_address_space_that_a_capped_job_would_miss(tmp_path):
+    source = """
+        import sys
+        import psutil
+        from tb_nanplugin._watch.protocol import Rerun
+        from tests.core.helpers import Training, passing
+
+        training = Training(sys.argv[1]).train(2)
+        before = psutil.Process().memory_info().vms
+        training.train(1, passing("loss"), replay=lambda spell: Rerun())
+        print(psutil.Process().memory_info().vms - before)
+    """
+    assert int(run_python(source, tmp_path).stdout) < 8 << 20

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import signal
 import sys
 import threading
@@ -49,6 +50,14 @@ def time_limit() -> Iterator[None]:
             stack.callback(keeper.join)
         stack.callback(done.set)
         yield
+
+
+@functools.cache
+def reserve_thread() -> None:
+    """glibc keeps an ended thread's 72 MB of address space for the next. Under `ulimit -v`, later is too late."""
+    with contextlib.suppress(RuntimeError):
+        (thread := threading.Thread()).start()
+        thread.join()
 
 
 def _spare_signal() -> int | None:

@@ -6,6 +6,7 @@ import gc
 import io
 import math
 import sys
+import weakref
 
 import pytest
 import torch
@@ -370,3 +371,15 @@ def test_an_update_that_seemed_sure_is_dated_like_any_other(tmp_path, mishap, st
 
     thin = run(NEVER)
     assert (thin, thin[:4]) == (run(1), ("failed", [6, 6], "update", {"batch": 6}))
+
+
+def test_the_second_pass_holds_no_result_through_its_backward_pass(tmp_path):
+    model, results, alive = Net(), [], []
+    model.register_forward_hook(lambda module, args, result: results.append(weakref.ref(result)))
+
+    def look_in_backward(module, args, hidden):
+        hidden.register_hook(lambda _: alive.append(results[-1]() is not None))
+
+    model.first.register_forward_hook(look_in_backward)
+    run = watched(tmp_path, model, batches(4, mine_at=3), loss_of=lambda result, y: result.mean(), every=1000)
+    assert (run.origin.step, alive[4:]) == (3, [False])

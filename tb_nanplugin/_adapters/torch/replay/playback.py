@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from tb_nanplugin._adapters.torch.names import Inventory, unwrap
+from tb_nanplugin._adapters.torch.observe.round_parts import Objective
 from tb_nanplugin._adapters.torch.replay import sandbox
 from tb_nanplugin._adapters.torch.replay.cells import Cell
 from tb_nanplugin._adapters.torch.replay.objects import copy_object
@@ -79,6 +80,20 @@ class Playback:
         with call.ambient.restored():
             result = target(*args, **kwargs)
         self.results[call] = results_in(args[0] if call.returns_argument else result)
+
+    def run_forward(self, objective: Objective | None, begin: Callable[[TapedCall], None]) -> None:
+        """`begin` hears of each call before it runs. A result is held until its last use."""
+        uses = [(source, call) for call in self.calls for source in call.sources]
+        last_uses: dict[TapedCall, TapedCall | None] = {s.call: call for s, call in uses if isinstance(s, Result)}
+        ends = [source for source, _ in objective.losses] if objective else []
+        ends += objective.backward.sources if objective and objective.backward else []
+        last_uses |= {source.call: None for source in ends if isinstance(source, Result)}
+        for call in self.calls:
+            begin(call)
+            self.run(call)
+            for source in call.sources:
+                if isinstance(source, Result) and last_uses[source.call] is call:
+                    self.results[source.call] = []
 
     def run_backward(self, backward: TapedCall, receive: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
         """`receive` gets each stand-in for a weight with its gradient, which is then dropped."""

@@ -42,8 +42,7 @@ class Rereading:
         with self._core.replays.time_limit(), playback.staged(self), fenced():
             hooks = Hooks(self._core, self)
             try:
-                for self._call in playback.calls:
-                    playback.run(self._call)
+                playback.run_forward(objective, self._begin)
             finally:
                 self._call = None
                 hooks.remove()
@@ -51,6 +50,9 @@ class Rereading:
                 self._add(self.losses, LOSS, playback.value_of(source))
             if objective and objective.backward:
                 self._read_backward(playback, objective.backward)
+
+    def _begin(self, call: TapedCall) -> None:
+        self._call = call
 
     def _read_backward(self, playback: Playback, backward: TapedCall) -> None:
         names = {id(playback.value_of(weight)): name for name, weight in self._weights}

@@ -13,7 +13,7 @@ from tb_nanplugin._adapters.torch.observe.round_parts import Crash, Objective
 from tb_nanplugin._adapters.torch.replay.owners import Owners
 from tb_nanplugin._adapters.torch.replay.playback import UNSEEN, Playback, site_of
 from tb_nanplugin._adapters.torch.replay.retracing import retrace
-from tb_nanplugin._adapters.torch.replay.tape import Result, TapedCall, ancestors
+from tb_nanplugin._adapters.torch.replay.tape import TapedCall, ancestors
 from tb_nanplugin._adapters.torch.replay.tracer import HarmFoundError, OpTracer
 from tb_nanplugin._adapters.torch.tensors import is_inexact
 from tb_nanplugin._records.model import Replay, Role
@@ -60,22 +60,14 @@ class BirthSearch:
         return None if replay is None or replay.name == UNSEEN else replay
 
     def _run_forward(self, objective: Objective | None) -> None:
-        """A result is held until its last use."""
-        calls = self._playback.calls
-        uses = [(source, call) for call in calls for source in call.sources]
-        last_uses: dict[TapedCall, TapedCall | None] = {s.call: call for s, call in uses if isinstance(s, Result)}
-        ends = [source for source, _ in objective.losses] if objective else []
-        ends += objective.backward.sources if objective and objective.backward else []
-        last_uses |= {source.call: None for source in ends if isinstance(source, Result)}
-        before_passes = set(ancestors(call for call in calls if call.is_pass))
+        before_passes = set(ancestors(call for call in self._playback.calls if call.is_pass))
         is_postprocessing = self._inquiry.spell.tensor.name == AFTER_MODEL.name
-        for call in calls:
+
+        def begin(call: TapedCall) -> None:
             site = site_of(call, "forward" if call in before_passes or is_postprocessing else "loss")
             self._tracer.outer = replace(site, name=AFTER_MODEL.name) if is_postprocessing else site
-            self._playback.run(call)
-            for source in call.sources:
-                if isinstance(source, Result) and last_uses[source.call] is call:
-                    self._playback.results[source.call] = []
+
+        self._playback.run_forward(objective, begin)
 
     def _blame(self, objective: Objective) -> Replay | None:
         playback, tracer = self._playback, self._tracer

@@ -38,6 +38,9 @@ def marking(models: Sequence[Model], model: Model | None, data: Any) -> Iterator
     rate = keras.optimizers.Optimizer.learning_rate
     with contextlib.ExitStack() as stack:
         stack.enter_context(patched(keras.Layer, "__call__", hook(keras.Layer.__call__, marker.call_layer)))
+        stack.enter_context(
+            patched(keras.Layer, "stateless_call", hook(keras.Layer.stateless_call, marker.call_statelessly))
+        )
         stack.enter_context(patched(keras.Operation, "__call__", hook(keras.Operation.__call__, marker.call_op)))
         stack.enter_context(
             patched(keras.optimizers.Optimizer, "learning_rate", rate.getter(hook(rate.fget, marker.read_rate)))
@@ -84,6 +87,17 @@ class _Marker:
             self._running.pop()
             self._builders = outside
         return outputs
+
+    def call_statelessly(self, proceed: Callable[[], Any], layer: Layer, given: Any) -> Any:
+        """Keras's step enters the model in this way, which passes `__call__` by."""
+        if (name := self._inventory.name_of(layer)) is None:
+            return proceed()
+        self._running.append((Mark(name, layer_type=type(layer).__name__), True))
+        try:
+            with jax.named_scope(LAYER_SCOPE + name):
+                return proceed()
+        finally:
+            self._running.pop()
 
     def read_rate(self, proceed: Callable[[], Any], optimizer: Optimizer, given: Any) -> Any:
         with jax.named_scope(RATE_SCOPE):

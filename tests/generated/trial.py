@@ -22,12 +22,8 @@ from tests.generated.oracle.findings import Findings
 from tests.generated.oracle.origins import Json
 from tests.generated.oracle.truth import Ending, Truth
 from tests.generated.program import Program
+from tests.quick_xla import quick_xla_flags
 
-# Nearly all of JAX's time goes into compiling. This spares LLVM's share, and XLA still rewrites and fuses as ever.
-_QUICK_XLA = (
-    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
-    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
-)
 _ANNOUNCEMENT = re.compile(r"tb_nanplugin: (first |.*\n  note: )")
 
 
@@ -38,7 +34,7 @@ def set_up(framework: str) -> None:
         importlib.import_module("torch").set_num_threads(1)
     elif framework == "jax":
         os.environ["JAX_PLATFORMS"] = "cpu"
-        os.environ.setdefault("XLA_FLAGS", _QUICK_XLA)
+        os.environ.setdefault("XLA_FLAGS", quick_xla_flags())
         importlib.import_module("jax").config.update("jax_num_cpu_devices", 2)
     else:
         os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")

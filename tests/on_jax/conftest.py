@@ -1,14 +1,11 @@
 import logging
 import os
 
+from tests.quick_xla import quick_xla_flags
+
 os.environ["KERAS_BACKEND"] = "jax"
 os.environ["JAX_PLATFORMS"] = "cuda,cpu" if os.environ.get("TEST_DEVICE") == "cuda" else "cpu"
-# Nearly all the time goes into compiling. This spares LLVM's share, and XLA still rewrites and fuses as ever.
-os.environ.setdefault(
-    "XLA_FLAGS",
-    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
-    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1",
-)
+os.environ.setdefault("XLA_FLAGS", quick_xla_flags())
 
 import jax
 import pytest

@@ -5,16 +5,12 @@ import os
 import tempfile
 from types import SimpleNamespace
 
+from tests.quick_xla import quick_xla_flags
+
 os.environ["KERAS_BACKEND"] = "jax"
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
-# Nearly all the time goes into compiling. This spares most of the code generator's share, and XLA still rewrites and
-# fuses as ever.
-os.environ.setdefault(
-    "XLA_FLAGS",
-    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
-    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1",
-)
+os.environ.setdefault("XLA_FLAGS", quick_xla_flags())
 
 import jax
 import jax.numpy as jnp

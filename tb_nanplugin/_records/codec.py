@@ -95,7 +95,8 @@ def _to_json(value: Any) -> Any:
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
     # Most fields keep their defaults, and a reader pays for each one that is written.
-    defaults = _defaults(type(value))
+    kind: type = type(value)
+    defaults = _defaults(kind)
     return {
         name: item
         for name, item in vars(value).items()

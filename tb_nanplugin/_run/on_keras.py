@@ -44,7 +44,7 @@ def _with_callback(lookout: Lookout, fit: Callable[..., Any]) -> Callable[..., A
         callback = _callback_class()(**lookout.options)
         with contextlib.ExitStack() as stack:
             stack.enter_context(lookout.occupied())
-            if hasattr(given, "callbacks"):  # Keras takes a `CallbackList` as it is.
+            if given is not None and hasattr(given, "callbacks"):  # Keras takes a `CallbackList` as it is.
                 callback.set_model(model)
                 given.callbacks.insert(0, callback)
                 stack.callback(given.callbacks.remove, callback)

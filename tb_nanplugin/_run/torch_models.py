@@ -51,8 +51,6 @@ def weights_of(models: Sequence[nn.Module], optimizers: Sequence[Any]) -> set[in
 
 def _roots(called: nn.Module | None) -> list[nn.Module]:
     """The collector does not list what `gc.freeze` has put aside, and a module may not be initialised yet."""
-    modules = [
-        module for module in (*alive(nn.Module), called) if hasattr(module, "__dict__") and "training" in vars(module)
-    ]
+    modules = [module for module in (*alive(nn.Module), called) if module is not None and "training" in vars(module)]
     inner = {id(child) for module in modules for child in module.children()}
     return list({id(module): module for module in modules if id(module) not in inner}.values())

@@ -159,7 +159,8 @@ def list_arguments(
         for position, value in enumerate(args)
     ]
     given += [(names.index(name) if name in names else None, name, kwargs[name]) for name in sorted(kwargs)]
-    arguments, first = [], 0
+    arguments: list[Argument] = []
+    first = 0
     for position, name, value in given:
         sparse = [first + index for index, is_sparse in enumerate(_sparseness(value, counts)) if is_sparse]
         leaves, place = leaves_of(value, counts), len(arguments) if len(arguments) < len(args) else name

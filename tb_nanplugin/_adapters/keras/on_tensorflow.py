@@ -69,7 +69,7 @@ class KerasSteps:
             if (call := self._next_call(iterator, is_first=ran is None)) is None:
                 break
             if loops:
-                watched = functools.partial(self._run_several, *call.args, iterator, min(left, self._most_steps))
+                watched = functools.partial(self._run_several, call.args[0], iterator, min(left, self._most_steps))
             else:
                 watched = functools.partial(self._run_one, call)
             ran = self._run(call, watched)

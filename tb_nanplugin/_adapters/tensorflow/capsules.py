@@ -55,7 +55,7 @@ def contents_of(
         dict(_as_arrays(call.inputs())),
         saved,
         framework="tensorflow",
-        **(model_call(*args, spell.split == "train") if call.is_of_keras else {"args": args, "kwargs": kwargs}),
+        **(model_call(args[0], spell.split == "train") if call.is_of_keras else {"args": args, "kwargs": kwargs}),
         ambient={**saved_counters(variables.models, optimizers, value_of), "draws": draws},
         lacks=None if is_intact else 'the update had overwritten the weights; on_nan="stop" keeps them',
     )

@@ -160,8 +160,8 @@ def _sparing_decoder() -> Callable[[bytes], model.Record]:
     known: dict[bytes, model.Record] = {}
 
     def decode_once(data: bytes) -> model.Record:
-        if (record := known.get(data)) is not None:
-            return record
+        if (earlier := known.get(data)) is not None:
+            return earlier
         if isinstance(record := decode(data), _REPEATED):
             known[data] = record
         return record

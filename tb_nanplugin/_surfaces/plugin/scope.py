@@ -134,7 +134,7 @@ class Scope:
         """The first column of `table` as it was read, or NaN where the records have it only rounded."""
         table = self.table(device)
         rows = {place_of(tensor): row for row, tensor in enumerate(table.tensors)}
-        own, others = np.full((2, len(rows)), np.nan)
+        own, others = np.full(len(rows), np.nan), np.full(len(rows), np.nan)
         for stream, detail in self._details(self._streams_of(device)) if rows else ():
             for tensor, magnitude in detail.unrounded_at(int(table.sheet.windows.first[0])):
                 if (row := rows.get(place_of(tensor))) is not None:

@@ -137,7 +137,7 @@ class StepReplayer:
         harmed, weight, _ = self.stage.variables.weight_and_slots(inquiry.spell.tensor.name)
         slot = None if harmed is weight else harmed.place.name.rpartition("/")[2]
         call = next((call for call in self.updates if any(each is weight.get() for each in call.weights)), None)
-        return call and UpdateSearch(call, inquiry, weight.place.name, weight.get(), slot, None)
+        return UpdateSearch(call, inquiry, weight.place.name, weight.get(), slot, None) if call else None
 
     def _allowed_stage(self) -> ReplayStage:
         if self.stage.refusal:

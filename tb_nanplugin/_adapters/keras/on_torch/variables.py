@@ -154,8 +154,8 @@ class StepVariables:
         ]
         names = {id(named.variable.value): named.name for named in of_layers}
         for named in [*of_layers, *metric_variables(self._models)]:
-            key, tracked = _tracked(named.variable, named.role, named.name, named.frozen, is_seed(named.variable))
-            yield key, replace(tracked, layer_type=named.layer_type)
+            own, tracked = _tracked(named.variable, named.role, named.name, named.frozen, is_seed(named.variable))
+            yield own, replace(tracked, layer_type=named.layer_type)
         if (seed := internals.global_seed_state()) is not None:
             yield _tracked(seed, "state", None, goes_on=True)
         for key, tracked in self._of_torch():

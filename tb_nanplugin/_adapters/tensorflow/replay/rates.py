@@ -74,7 +74,7 @@ def blame_rate(tracer: OpTracer, optimizer: Optimizer) -> Replay | None:
 
 def with_counts(watched: Watched, before: Mapping[int, tf.Tensor]) -> dict[int, tf.Tensor]:
     """Adds the optimizers' counts from before a step that has updated, where those were not kept."""
-    counts = {}
+    counts: dict[int, tf.Tensor] = {}
     for optimizer in watched.optimizers.values():
         parts = watched.variables.parts(batch_counter(without_loss_scaler(optimizer))).values()
         count = next((before[id(part)] for part in parts if id(part) in before), None)

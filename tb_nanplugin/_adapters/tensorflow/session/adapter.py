@@ -126,7 +126,7 @@ class SessionAdapter:
 
 
 def _by_name(graph: tf.Graph, feed_dict: Mapping[Any, Any]) -> dict[str, Any]:
-    feeds = {}
+    feeds: dict[str, Any] = {}
     for key, value in feed_dict.items():
         if isinstance(key, tf.SparseTensor):
             key, value = (key.indices, key.values, key.dense_shape), tuple(value)

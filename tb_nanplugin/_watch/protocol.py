@@ -40,6 +40,8 @@ Array = Any
 """Whatever `numpy.asarray` takes."""
 StepFunction = Callable[..., Any]
 
+LAST_LAYER_STANDS_IN = "a call returns no floating-point tensor, so the output of its last layer stands for its result"
+
 _TARGET_NAMES = frozenset(("y", "sample_weight", "label", "labels", "target", "targets", "y_true"))
 
 

@@ -57,6 +57,15 @@ def test_a_loop_that_calls_the_model_needs_no_wrap(tmp_path):
     assert "call" not in vars(model)
 
 
+def test_classes_are_judged_by_the_last_layer(tmp_path):
+    with tb_nanplugin.watch(tmp_path, model := price_model()) as watcher:
+        classify = watcher.wrap(tf.function(lambda x: tf.argmax(model(x), -1)))
+        for x in np.split(prices(steps=3, zero_at=[1])[0], 3):
+            classify(x)
+    run = run_in(tmp_path)
+    assert (run.origin.batch, run.origin.op) == (2, "Log") and "last layer" in run.limits[0]
+
+
 def test_training_outside_a_wrapped_step_narrows_the_all_clear(tmp_path):
     with tb_nanplugin.watch(tmp_path, model := price_model()):
         with tf.GradientTape():

@@ -126,7 +126,7 @@ def _the_spread(outbreak: Outbreak, origin: Origin) -> Iterator[str]:
     loss_steps = [episode.course.loss_step for episode in outbreak.episodes if episode.course.loss_step is not None]
     if loss_steps and origin.phase != "loss":
         yield "the loss showed it " + (
-            "in the same step" if min(loss_steps) == origin.step else f"at step {min(loss_steps):,}"
+            f"in the same {occasion(origin)}" if min(loss_steps) == origin.step else f"at step {min(loss_steps):,}"
         )
     elif not loss_steps and spell.has_loss and outbreak.reached != ["metric"] and outbreak.last_step > origin.step:
         yield f"the loss did not show it: it was still finite at step {outbreak.last_step:,}"

@@ -73,7 +73,7 @@ def _all_clear(call: TracedCall, has_births: bool) -> Explanation:
     if has_births and not call.has_numbers:
         return Explanation(
             "unknown",
-            "a NaN or Inf was made inside the call, and the result has no floating-point value that could show it; "
+            "a NaN or Inf was made inside the call, and the result has no floating-point tensor that could show it; "
             "explain a function that returns the scores",
         )
     if has_births:

@@ -183,7 +183,7 @@ RULES: list[tuple[str, Callable[..., bool]]] = [
     (rf"ids=({_LIST}) \(at fault\)", _noted),
     (r"ids=\[(.*)\]", lambda s, ids: set(_numbers(ids)) <= set(s.check.ids)),
     (r"in the same (?:step|call) it spread to (.*)", _spread),
-    (r"the loss showed it in the same step", lambda s: s.check.entry.step in s.loss_steps),
+    (r"the loss showed it in the same (?:step|call)", lambda s: s.check.entry.step in s.loss_steps),
     (
         r"the loss showed it at step (\d+)",
         lambda s, step: int(step) in s.loss_steps[: 1 + bool(s.check.program.injection)] + _surely_bad_losses(s)[:1],

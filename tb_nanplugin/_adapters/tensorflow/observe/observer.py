@@ -23,7 +23,7 @@ from tb_nanplugin._adapters.tensorflow.observe.updates import OptimizerCall, Upd
 from tb_nanplugin._adapters.tensorflow.observe.watched import Watched
 from tb_nanplugin._adapters.tensorflow.screen.reduction import holds_nonfinite
 from tb_nanplugin._records.model import Phase
-from tb_nanplugin._watch.protocol import role_of_argument
+from tb_nanplugin._watch.protocol import LAST_LAYER_STANDS_IN, role_of_argument
 
 # Fewer activations than this may as well wait for the gradients, and save a branch.
 _WORTH_FREEING = 1 << 20
@@ -286,6 +286,9 @@ class StepObserver(hooks.Listener):
                 names = ["/".join(filter(None, (self.watched.name, path))) for path, _ in results]
                 places = map(self.scopes.add_result, names, (value for _, value in results))
                 self.watched.results.update(filter(None, places))
+                if not (results or self._variables.optimizers) and (last := self.scopes.last_output()):
+                    self.watched.results.add(last)
+                    self._variables.core.narrow(LAST_LAYER_STANDS_IN)
         if self._carried:
             self._carried.finish(results if logs else [])
 

@@ -116,6 +116,11 @@ class Scopes:
         tensor = self._read.get(id(value), (None, None))[1]
         return (tensor.name, tensor.occurrence) if tensor and tensor.role == "output" else None
 
+    def last_output(self) -> tuple[str, int] | None:
+        """Its name and occurrence."""
+        outputs = [tensor for _, tensor in self._read.values() if tensor.role == "output"]
+        return (outputs[-1].name, outputs[-1].occurrence) if outputs else None
+
     def add_variables(self, variables: Sequence[NamedVariable]) -> None:
         self._watched.variables.mark_seen(variables)
         for named in variables:

@@ -30,6 +30,7 @@ class HarmTracer(OpTracer):
         others = [*self.variables.of_metrics(), *self.variables.slots(watched.optimizers.values())]
         self._others = {id(part): named for named in others for part in self.variables.parts(named.variable).values()}
         self._watched_was_bad: bool | None = None
+        self._last_output: list[Value] = []
 
     def run(self, call: StepCall) -> Replay | None:
         """The birth of the harm, or None if the harm does not come again."""
@@ -37,7 +38,7 @@ class HarmTracer(OpTracer):
             with self.tracing(call.inputs()):
                 result = call.function(*call.args, **call.kwargs)
                 if self._is_in_result:
-                    self.found = self.lineage.blame_result(self.values(result))
+                    self.found = self.lineage.blame_result(self.values(result) or self._last_output)
                 self.look_at(result, "metric", "loss")
         except Exception:
             if not self.spell.raised:
@@ -60,6 +61,8 @@ class HarmTracer(OpTracer):
 
     def on_output(self, name: str, outputs: Any) -> None:
         """A replay that fails somewhere else has found another fault, not this one."""
+        if self._is_in_result:
+            self._last_output = self.values(outputs) or self._last_output
         if self._is_watched(name):
             self._watched_was_bad = self._watched_was_bad or self._is_bad(outputs)
 

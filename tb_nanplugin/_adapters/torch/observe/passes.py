@@ -26,10 +26,9 @@ from tb_nanplugin._adapters.torch.replay.tape import COPIED_BYTES, Given, TapedC
 from tb_nanplugin._adapters.torch.replay.trail import TrailCall
 from tb_nanplugin._adapters.torch.screen.reduction import PROBE, Clamp, Place, Screening
 from tb_nanplugin._adapters.torch.tensors import REDUCIBLE, map_leaves, results_in, stored_bytes, tensors_in
-from tb_nanplugin._watch.protocol import Core, is_plain_object
+from tb_nanplugin._watch.protocol import LAST_LAYER_STANDS_IN, Core, is_plain_object
 
 _UNSAVED = "what `forward` changes in the model could not be saved for a replay"
-_NO_NUMBERS = "the model returns no floating-point tensor, so the output of its last layer stands for its result"
 _MAX_PASSES_READ = 16
 """Of one validation batch. A sampling loop that has gone bad would add tensors without end."""
 _CLAMPS = frozenset((nn.ReLU, nn.ReLU6, nn.Hardtanh, nn.Flatten))
@@ -272,7 +271,7 @@ class PassReader:
         if not (round_.call_number and self._loop.only_infers and self._last_layer):
             return []
         self._core.schedule.read_everything()
-        self._core.narrow(_NO_NUMBERS)
+        self._core.narrow(LAST_LAYER_STANDS_IN)
         return self._last_layer
 
     def take_probe(self, name: str, value: torch.Tensor, expected: int) -> None:

@@ -70,7 +70,7 @@ def _all_clear(call: TracedCall, has_births: bool) -> Explanation:
     read = "the result or its gradients" if call.has_gradients else "the result"
     if call.rerun.doubt:
         return Explanation("unknown", f"nothing harmful was seen in {read}, but {call.rerun.doubt}")
-    if has_births and not call.has_numbers:
+    if has_births and not (call.has_numbers or call.has_gradients):
         return Explanation(
             "unknown",
             "a NaN or Inf was made inside the call, and the result has no floating-point tensor that could show it; "

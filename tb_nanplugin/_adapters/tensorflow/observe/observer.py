@@ -286,7 +286,7 @@ class StepObserver(hooks.Listener):
                 names = ["/".join(filter(None, (self.watched.name, path))) for path, _ in results]
                 places = map(self.scopes.add_result, names, (value for _, value in results))
                 self.watched.results.update(filter(None, places))
-                if not (results or self._variables.optimizers) and (last := self.scopes.last_output()):
+                if not (results or self._variables.has_trained) and (last := self.scopes.last_output()):
                     self.watched.results.add(last)
                     self._variables.core.narrow(LAST_LAYER_STANDS_IN)
         if self._carried:

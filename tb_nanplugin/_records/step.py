@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -20,6 +21,10 @@ class Layout:
 
     A position that is left out may come from any earlier one.
     """
+
+    @cached_property
+    def has_loss_or_metric(self) -> bool:
+        return any(tensor.role in ("loss", "metric") for tensor in self.tensors)
 
 
 @dataclass
@@ -65,9 +70,7 @@ class Step:
     @property
     def hides_result(self) -> bool:
         """Whether it is a call that ended with nothing by which it could be judged."""
-        if self.split != "validation" or self.results or self.raised:
-            return False
-        return all(tensor.role not in ("loss", "metric") for tensor in self.layout.tensors)
+        return self.split == "validation" and not (self.results or self.raised or self.layout.has_loss_or_metric)
 
     def bad_positions(self) -> dict[int, int]:
         """The kinds at each position that has any."""

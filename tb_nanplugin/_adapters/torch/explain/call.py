@@ -113,11 +113,14 @@ class Call:
                     birth, reached, has_gradients = self._blame(tracer, result)
         if birth and birth.name == tracer.outer.name and birth.op and _loss_in(result) is not None:
             birth = replace(birth, name="loss", phase="backward" if birth.phase == "backward" else "loss")
-        devices = (tensor.device for tensor in results_in(result))
+        results = results_in(result)
+        devices = (tensor.device for tensor in results)
         device = device_name(next(devices, None) or next(iter(self._accelerators), torch.device("cpu")))
         part = replace(part_of([batch], 0, True), positions=length, first_position=first)
-        has_numbers = tracer.has_prediction or any(map(is_inexact, results_in(result))) or bool(_numbers_in(result))
-        return TracedCall(Rerun(birth), device, reached, part, raised, 0, has_gradients, has_numbers)
+        has_numbers = tracer.has_prediction or any(map(is_inexact, results)) or bool(_numbers_in(result))
+        return TracedCall(
+            Rerun(birth), device, reached, part, raised, has_gradients=has_gradients, has_numbers=has_numbers
+        )
 
     def _give(self, tracer: CallTracer, arguments: Arguments, batch: MicroBatch) -> None:
         for name, tensor in arguments.named:
@@ -129,10 +132,10 @@ class Call:
 
     def _blame(self, tracer: CallTracer, result: Any) -> tuple[Replay | None, Role, bool]:
         """With what the birth has harmed, and whether there were gradients."""
-        birth = tracer.blame_result(results_in(result))
+        birth = tracer.blame_result(results := results_in(result))
         if birth is None and not all(np.isfinite(each).all() for each in _numbers_in(result)):  # As from `loss.item()`.
             birth = tracer.blame(tracer.latest_bad)
-        elif birth is None and not any(map(is_inexact, results_in(result))):  # Tokens or classes hide a NaN.
+        elif birth is None and not any(map(is_inexact, results)):  # Tokens or classes hide a NaN.
             birth = tracer.in_prediction
         if birth:
             return birth, "output", False
